@@ -1,0 +1,94 @@
+"""Upstream's private names, and what differs between its versions."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+_ABSENT = object()
+
+
+@contextmanager
+def shadow(owner: Any, **values: Any) -> Iterator[None]:
+    """Give one object other attributes for the length of a block: a hook where upstream offers none."""
+    before = {name: vars(owner).get(name, _ABSENT) for name in values}
+    vars(owner).update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is _ABSENT:
+                vars(owner).pop(name, None)
+            else:
+                vars(owner)[name] = value
+
+
+def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
+def intercept_call(module: nn.Module, wrap: Callable[[Callable[..., Any]], Any]) -> AbstractContextManager[None]:
+    """Wrap ``module(...)``, hooks included."""
+    return shadow(module, _call_impl=wrap(module._call_impl))
+
+
+def innermost_function(function: Any) -> Any:
+    """The function under every decorator and binding, such as accelerate's mixed-precision wrappers."""
+    while True:
+        inner = getattr(function, "__func__", None) or inspect.unwrap(function)
+        if inner is function:
+            return function
+        function = inner
+
+
+def without_compile(model: Any) -> Any:
+    return vars(model).get("_modules", {}).get("_orig_mod", model)
+
+
+def arrow_row_numbers(dataset: Any) -> np.ndarray | None:
+    """Which rows of its table a shuffled or filtered ``datasets.Dataset`` shows; ``None`` for all, in order."""
+    return None if dataset._indices is None else dataset._indices.column(0).to_numpy()
+
+
+def is_split_by_node(stream: Any) -> bool:
+    """Whether ``datasets.distributed.split_dataset_by_node`` already gave this rank its own share."""
+    return getattr(stream, "_distributed", None) is not None
+
+
+def is_zero3_parameter(parameter: nn.Parameter) -> bool:
+    return hasattr(parameter, "ds_id")
+
+
+def t5_distance_buckets(attention: Any, distances: Any) -> Any:
+    return attention._relative_position_bucket(
+        -distances,
+        bidirectional=False,
+        num_buckets=attention.relative_attention_num_buckets,
+        max_distance=attention.relative_attention_max_distance,
+    )
+
+
+def set_generation_options(config: Any) -> dict[str, Any]:
+    """The options that someone set on a ``GenerationConfig``; the others are ``None``."""
+    return {
+        name: value
+        for name, value in vars(config).items()
+        if value is not None and not name.startswith("_") and name != "transformers_version"
+    }
+
+
+class NoBatches:
+    """Stands in for a loader, so that upstream's evaluation loop prepares the model and evaluates nothing."""
+
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+        self.dataset = getattr(loader, "dataset", None)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(())
+
+    def __len__(self) -> int:
+        return len(self._loader)

@@ -1,0 +1,120 @@
+"""The added options, and their validation."""
+
+import os
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+import torch
+import transformers
+from transformers.utils import is_torch_xla_available
+
+from .metrics.direction import lower_is_better
+from .old_spellings import translate_old_spellings
+from .reporting.logger import warn
+
+
+def _option(default: Any, description: str) -> Any:
+    return field(default=default, metadata={"help": description})
+
+
+@dataclass
+class Seq2SeqTrainingArguments(transformers.Seq2SeqTrainingArguments):
+    """Upstream's arguments with the same defaults, and the options in docs/options.md."""
+
+    greater_is_better: bool | None = _option(
+        None, "Whether metric_for_best_model should rise. Default: yes, except for losses, perplexity and error rates."
+    )
+    max_tokens_per_batch: int | None = _option(
+        None, "Cap on padded source plus padded target tokens in one device's batch. Implies sortish_sampler."
+    )
+    sortish_buffer_size: int = _option(10_000, "Rows of a streamed data set that are held and sorted at a time.")
+    lean_loss: bool = _option(True, "Compute the loss in chunks at real label positions, where the model allows it.")
+    fast_decoding: bool = _option(True, "Generate with the fast decoder where it applies. False calls model.generate.")
+    target_language_from: str | None = _option(
+        None, "Where each row's target language is when generating: 'labels', or the name of a column."
+    )
+    eval_subset_size: int | None = _option(
+        None, "Rows in the fixed, seeded subset that is scored during training. evaluate() scores all rows."
+    )
+    save_predictions: bool = _option(False, "Write each evaluation's texts to output_dir/predictions as JSON Lines.")
+    metric_digits: int = _option(5, "Significant digits on the console and in the files that people read.")
+    xla_buckets: int = _option(4, "How many batch shapes XLA compiles for, at most.")
+    xla_spmd: bool = _option(False, "Drive all XLA devices from this one process, with SPMD data parallelism.")
+
+    evaluation_strategy: str | None = _option(None, "Old spelling of eval_strategy.")
+    evaluate_during_training: bool | None = _option(None, "Old spelling of eval_strategy='steps'.")
+    group_by_length: bool | None = _option(None, "Old spelling of train_sampling_strategy='group_by_length'.")
+    warmup_ratio: float | None = _option(None, "Old spelling of warmup_steps below 1.")
+    label_smoothing: float | None = _option(None, "Old spelling of label_smoothing_factor.")
+    overwrite_output_dir: bool | None = _option(None, "No longer needed: a used output_dir is never refused.")
+
+    def __post_init__(self) -> None:
+        translate_old_spellings(self)
+        if self.greater_is_better is None and lower_is_better(self.metric_for_best_model or ""):
+            self.greater_is_better = False
+        if self.xla_spmd:
+            from .backends import enable_spmd
+
+            enable_spmd()
+        if _launched_without_accelerator():
+            # Otherwise accelerate forms no process group, and each process trains alone as rank 0.
+            self.use_cpu = True
+        super().__post_init__()
+        complete_arguments(self)
+
+
+def _launched_without_accelerator() -> bool:
+    launched = int(os.environ.get("WORLD_SIZE", "1")) > 1
+    return launched and not torch.accelerator.is_available() and not is_torch_xla_available()
+
+
+def complete_arguments(args: Any) -> None:
+    """Give any ``TrainingArguments`` the options that it lacks, then check them."""
+    for option in fields(Seq2SeqTrainingArguments):
+        if not hasattr(args, option.name):
+            setattr(args, option.name, option.default)
+    _validate(args)
+    if args.max_tokens_per_batch is not None:
+        args.sortish_sampler = True
+    if args.run_name is None:
+        args.run_name = args.output_dir
+    if args.greater_is_better and lower_is_better(args.metric_for_best_model or ""):
+        warn(f"Lower is better for {args.metric_for_best_model}, so greater_is_better is now False.")
+        args.greater_is_better = False
+
+
+_AT_LEAST_ONE = (
+    "per_device_train_batch_size",
+    "per_device_eval_batch_size",
+    "gradient_accumulation_steps",
+    "generation_max_length",
+    "generation_num_beams",
+    "max_tokens_per_batch",
+    "sortish_buffer_size",
+    "eval_subset_size",
+    "metric_digits",
+    "xla_buckets",
+)
+
+
+def _validate(args: Any) -> None:
+    for name in _AT_LEAST_ONE:
+        value = getattr(args, name)
+        if value is not None and (isinstance(value, bool) or not hasattr(value, "__index__") or value < 1):
+            raise ValueError(f"{name} must be a whole number of at least 1, but is {value!r}.")
+    if not 0 <= args.label_smoothing_factor < 1:
+        raise ValueError(
+            f"label_smoothing_factor must be at least 0 and below 1, but is {args.label_smoothing_factor}."
+        )
+    if args.save_predictions and (args.prediction_loss_only or not args.predict_with_generate):
+        raise ValueError(
+            "save_predictions writes generated text: set predict_with_generate=True and prediction_loss_only=False."
+        )
+    if args.sortish_sampler or args.max_tokens_per_batch is not None:
+        if args.train_sampling_strategy != "random":
+            raise ValueError(
+                f"sortish_sampler and train_sampling_strategy={args.train_sampling_strategy!r} both choose the "
+                "batches. Drop one of them (max_tokens_per_batch implies sortish_sampler)."
+            )
+        if args.accelerator_config.split_batches:
+            raise ValueError("sortish_sampler plans whole batches for each device: turn split_batches off.")

@@ -1,0 +1,86 @@
+"""What the trainer needs from a device, and its simplest provider."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+import torch
+
+
+class Backend(Protocol):
+    device: torch.device
+    rank: int
+    world_size: int
+    devices_per_process: int
+    """How many devices share each batch of this process, beyond what upstream's batch size counts."""
+    fixed_shapes: bool
+    """Whether each new tensor shape costs a compilation."""
+    owns_precision: bool
+    """Whether ``autocast`` takes the place of accelerate's mixed precision."""
+
+    def sum_counts(self, counts: Sequence[int]) -> torch.Tensor:
+        """Add integers over all ranks, without waiting for the device."""
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's picklable ``value``, in rank order. Also a barrier."""
+
+    def scalar(self, value: int) -> torch.Tensor:
+        """``value`` on the device, without waiting for it."""
+
+    def shard(self, batch: Mapping[str, Any]) -> None:
+        """Spread the rows of a placed batch over this process's devices."""
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        """The mixed precision that training runs under."""
+
+    def keeping_random_state(self) -> AbstractContextManager[Any]:
+        """Random numbers drawn within the block are drawn again after it."""
+
+    def flush(self) -> None:
+        """Start the work that a lazy device has only recorded."""
+
+    def synchronize(self) -> None:
+        """Wait until the device is idle."""
+
+    def compilations(self) -> int | None:
+        """How many graphs have been compiled, where that happens."""
+
+
+class SingleDevice:
+    rank = 0
+    world_size = 1
+    devices_per_process = 1
+    fixed_shapes = False
+    owns_precision = False
+
+    def __init__(self, device: torch.device, autocast: Any) -> None:
+        self.device = device
+        self._autocast = autocast
+
+    def sum_counts(self, counts: Sequence[int]) -> torch.Tensor:
+        return torch.tensor(counts, dtype=torch.int64)
+
+    def gather(self, value: Any) -> list[Any]:
+        return [value]
+
+    def scalar(self, value: int) -> torch.Tensor:
+        return torch.full((), value, device=self.device)
+
+    def shard(self, batch: Mapping[str, Any]) -> None:
+        pass
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        return self._autocast()
+
+    def keeping_random_state(self) -> AbstractContextManager[Any]:
+        return torch.random.fork_rng([self.device] if self.device.type == "cuda" else [])
+
+    def flush(self) -> None:
+        pass
+
+    def synchronize(self) -> None:
+        if self.device.type != "cpu":
+            torch.accelerator.synchronize(self.device)
+
+    def compilations(self) -> int | None:
+        return None

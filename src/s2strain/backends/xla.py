@@ -1,0 +1,85 @@
+"""TPUs through torch-xla: one device, one process for each device, or SPMD."""
+
+import pickle
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+import torch_xla
+import torch_xla.core.xla_model as xm
+import torch_xla.debug.metrics as metrics
+import torch_xla.distributed.spmd as spmd
+import torch_xla.runtime as runtime
+from transformers.training_args import OptimizerNames
+
+_SMALLEST_PAYLOAD = 1024
+
+
+class Xla:
+    fixed_shapes = True
+    # accelerate would set XLA_USE_BF16, which is deprecated and turns the weights and the optimizer to bf16 too.
+    owns_precision = True
+
+    def __init__(self, args: Any) -> None:
+        if args.fp16:
+            raise ValueError("XLA devices have no fp16 training: use bf16.")
+        if args.optim == OptimizerNames.ADAMW_TORCH_FUSED:
+            # The fused kernel rejects XLA tensors, and the compiler fuses the plain one anyway.
+            args.optim = OptimizerNames.ADAMW_TORCH
+        self.device, self.rank, self.world_size = args.device, args.process_index, args.world_size
+        self._bf16 = args.mixed_precision == "bf16"
+        self._mesh = None
+        self.devices_per_process = 1
+        if runtime.is_spmd():
+            if runtime.process_count() > 1:
+                raise ValueError("xla_spmd drives the devices of one host. Across hosts, use torch_xla.launch.")
+            self.devices_per_process = runtime.global_runtime_device_count()
+            self._mesh = spmd.Mesh(np.arange(self.devices_per_process), (self.devices_per_process,), ("rows",))
+
+    def sum_counts(self, counts: Sequence[int]) -> torch.Tensor:
+        own = torch.tensor(counts, dtype=torch.int64)
+        if self.world_size == 1:
+            return own
+        # In float32, which every TPU reduces; the digits of a split keep the sum exact for up to 4,096 ranks.
+        digits = torch.stack([own % 4096, own // 4096 % 4096, own // 4096**2]).float().to(self.device)
+        low, middle, high = xm.all_reduce(xm.REDUCE_SUM, digits).long()
+        return low + 4096 * (middle + 4096 * high)
+
+    def gather(self, value: Any) -> list[Any]:
+        if self.world_size == 1:
+            return [value]
+        payload = pickle.dumps(value)
+        # A rendezvous compiles once for each size. Unpickling ignores the padding.
+        size = max(1 << (len(payload) - 1).bit_length(), _SMALLEST_PAYLOAD)
+        return [pickle.loads(part) for part in xm.rendezvous("s2strain.gather", payload.ljust(size, b"\0"))]
+
+    def scalar(self, value: int) -> torch.Tensor:
+        # Sent as data: `torch.full` would write the value into the graph.
+        return torch.tensor([value]).to(self.device)[0]
+
+    def shard(self, batch: Mapping[str, Any]) -> None:
+        for value in batch.values() if self._mesh is not None else ():
+            if isinstance(value, torch.Tensor) and value.device.type == "xla" and value.ndim:
+                spmd.mark_sharding(value, self._mesh, ("rows", *[None] * (value.ndim - 1)))
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        return torch.autocast("xla", dtype=torch.bfloat16, enabled=self._bf16)
+
+    @contextmanager
+    def keeping_random_state(self) -> Iterator[None]:
+        seed = xm.get_rng_state()
+        with torch.random.fork_rng([]):
+            yield
+        xm.set_rng_state(seed)
+
+    def flush(self) -> None:
+        torch_xla.sync()
+
+    def synchronize(self) -> None:
+        torch_xla.sync(wait=True)
+
+    def compilations(self) -> int | None:
+        compiled = metrics.metric_data("CompileTime")
+        return compiled[0] if compiled else 0

@@ -1,0 +1,1 @@
+"""From row lengths to a plan of steps to one rank's batches."""

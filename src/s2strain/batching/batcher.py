@@ -1,0 +1,148 @@
+"""Turns a run's options into samplers, collators and loaders."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch.utils.data import IterableDataset
+
+from .. import _compat
+from ..backends import Backend
+from ..introspection import base_model, is_decoder_only, pad_token_id, position_limit
+from ..reporting.logger import get_logger
+from .buckets import Buckets, choose_shapes
+from .collate import Collate, Counter
+from .lengths import Lengths, Ruler
+from .loaders import row_loader, training_loader, worker_options
+from .sampler import DistributedSortishSampler
+from .stream import SortishStream
+
+# These move a row's last label to the front of the decoder's input.
+_ROTATING_MODELS = ("mbart", "plbart")
+
+
+@dataclass
+class Batcher:
+    """
+    Args:
+        collator: The user's collator, asked how it pads.
+        given_lengths: The training rows' lengths, if the user knows them.
+    """
+
+    args: Any
+    backend: Backend
+    model: Any
+    tokenizer: Any
+    collator: Any
+    given_lengths: Any = None
+
+    def __post_init__(self) -> None:
+        self.counter = Counter(is_decoder_only(self.model), pad_token_id(self.model, self.tokenizer))
+        config = getattr(base_model(self.model), "config", None)
+        self._rotates_labels = getattr(config, "model_type", None) in _ROTATING_MODELS
+        self.seed = self.args.seed if self.args.data_seed is None else self.args.data_seed
+
+    def ruler(self, collate: Callable[..., Any], exact: bool = True) -> Ruler:
+        return Ruler(self.args.length_column_name, exact, self.counter.decoder_only, collate)
+
+    def collate(self, collate: Callable[..., Any], buckets: Buckets | None, max_tokens: int | None = None) -> Collate:
+        return Collate(collate, self.counter, self._rotates_labels, max_tokens, buckets)
+
+    def buckets(self, lengths: Lengths | None, rows: int, max_tokens: int | None = None) -> Buckets | None:
+        """``None`` unless the device compiles each shape."""
+        if not self.backend.fixed_shapes:
+            return None
+        return Buckets(
+            shapes=[] if lengths is None else choose_shapes(lengths, self.args.xla_buckets),
+            rows=rows,
+            max_tokens=max_tokens,
+            row_multiple=self.backend.devices_per_process,
+            pad_token_id=self.counter.pad_token_id or 0,
+            decoder_only=self.counter.decoder_only,
+            position_limit=position_limit(self.model),
+            decoder_inputs=base_model(self.model).prepare_decoder_input_ids_from_labels
+            if self._rotates_labels
+            else None,
+        )
+
+    def stock_collate(self, dataset: Any, collate: Callable[..., Any], batch_size: int) -> Collate:
+        """For upstream's samplers, whose batches are as wide as the longest of some random rows."""
+        if not self.backend.fixed_shapes or isinstance(dataset, IterableDataset):
+            return self.collate(self.collator, self.buckets(None, batch_size))
+        lengths = self._measure(dataset, collate, exact=True)
+        groups = np.random.default_rng(0).permutation(len(lengths))
+        starts = np.arange(0, len(lengths), batch_size)
+        widest = Lengths(*(np.maximum.reduceat(side[groups], starts) for side in (lengths.source, lengths.target)))
+        return self.collate(self.collator, self._announced(self.buckets(widest, batch_size), lengths))
+
+    def sortish_loader(
+        self, raw: Any, dataset: Any, collate: Callable[..., Any], batch_size: int, max_tokens: int | None
+    ) -> tuple[Any, DistributedSortishSampler | SortishStream]:
+        """``raw`` is ``dataset`` with all its columns. ``batch_size`` is for all of this process's devices."""
+        exact = max_tokens is not None or self.backend.fixed_shapes
+        budget = max_tokens and max_tokens * self.backend.devices_per_process
+        if isinstance(dataset, IterableDataset):
+            buckets = self.buckets(None, batch_size, max_tokens)
+            stream = self._stream(dataset, self.ruler(collate, exact), buckets, batch_size, budget)
+            return training_loader(stream, self.collate(collate, buckets, budget), self.args, batch_size=None), stream
+        lengths = self._measure(raw, collate, exact)
+        buckets = self._announced(self.buckets(lengths, batch_size, max_tokens), lengths)
+        sampler = DistributedSortishSampler(
+            self._planned(lengths, buckets, max_tokens),
+            None if budget else batch_size,
+            max_tokens=budget,
+            num_replicas=self.backend.world_size,
+            rank=self.backend.rank,
+            seed=self.seed,
+            drop_last=self.args.dataloader_drop_last,
+        )
+        options = {"batch_sampler": sampler, **worker_options(self.args)}
+        return training_loader(dataset, self.collate(collate, buckets, budget), self.args, **options), sampler
+
+    def _planned(self, lengths: Lengths, buckets: Buckets | None, max_tokens: int | None) -> Lengths:
+        """The lengths that rows will have in a batch."""
+        if buckets is None:
+            return lengths
+        padded = buckets.round_up(lengths)
+        if max_tokens is None:
+            return padded
+        padded.check_budget(max_tokens)
+        # Each device takes whole rows, so the tokens that no further row fits in are shared out among its rows.
+        width = np.maximum(padded.source + padded.target, 1)
+        rows = max_tokens // width * buckets.row_multiple
+        needed = max_tokens * buckets.row_multiple // (rows + 1) + 1
+        return Lengths(padded.source + np.maximum(needed - width, 0), padded.target)
+
+    def _measure(self, dataset: Any, collate: Callable[..., Any], exact: bool) -> Lengths:
+        if self.given_lengths is None:
+            lengths = self.ruler(collate, exact).measure(dataset, self.backend)
+        elif len(lengths := Lengths.of(self.given_lengths)) != len(dataset):
+            raise ValueError(f"train_lengths has {len(lengths)} entries, but train_dataset has {len(dataset)} rows.")
+        return lengths.as_padded_by(self.collator)
+
+    def _stream(
+        self, dataset: Any, ruler: Ruler, buckets: Buckets | None, batch_size: int, budget: int | None
+    ) -> SortishStream:
+        def measure(rows: list[Any]) -> Lengths:
+            lengths = ruler.measure_rows(rows).as_padded_by(self.collator)
+            return self._planned(lengths, buckets, buckets and buckets.max_tokens)
+
+        shared = not _compat.is_split_by_node(dataset)
+        return SortishStream(
+            row_loader(dataset, self.args),
+            measure,
+            batch_size=batch_size,
+            max_tokens=budget,
+            buffer_size=self.args.sortish_buffer_size,
+            rank=self.backend.rank if shared else 0,
+            ranks=self.backend.world_size if shared else 1,
+            seed=self.seed,
+            drop_last=self.args.dataloader_drop_last,
+        )
+
+    @staticmethod
+    def _announced(buckets: Buckets | None, lengths: Lengths) -> Buckets | None:
+        if buckets is not None:
+            get_logger().info(buckets.describe(lengths))
+        return buckets

@@ -1,0 +1,179 @@
+"""How long each row's source and target are, found as cheaply as the data set allows."""
+
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from tqdm.auto import tqdm
+
+from .. import _compat
+
+if TYPE_CHECKING:
+    from ..backends import Backend
+
+
+@dataclass(frozen=True)
+class Lengths:
+    source: np.ndarray
+    target: np.ndarray
+
+    @classmethod
+    def of(cls, values: Any) -> "Lengths":
+        """From one length, or one (source, target) pair, for each row."""
+        array = np.asarray(values)
+        if array.ndim == 1:
+            array = np.stack([array, np.zeros_like(array)], axis=1)
+        if array.shape[1:] != (2,) or array.dtype.kind not in "iuf" or not (array >= 0).all():
+            raise ValueError("Lengths must be one number, or one (source, target) pair, for each row; none negative.")
+        source, target = np.ceil(array.T).astype(np.int32, order="C") if array.dtype.kind == "f" else array.T
+        return cls(source.astype(np.int32), target.astype(np.int32))
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    def __getitem__(self, rows: Any) -> "Lengths":
+        return Lengths(self.source[rows], self.target[rows])
+
+    def as_padded_by(self, collator: Any) -> "Lengths":
+        """The widths that one of transformers' collators would give each row on its own."""
+        fixed = getattr(collator, "max_length", None) if getattr(collator, "padding", None) == "max_length" else None
+        multiple = getattr(collator, "pad_to_multiple_of", None) or 1
+
+        def padded(lengths: np.ndarray) -> np.ndarray:
+            return -(-np.maximum(lengths, fixed or 0) // multiple) * multiple if lengths.any() else lengths
+
+        return Lengths(padded(self.source), padded(self.target)) if fixed or multiple > 1 else self
+
+    def check_budget(self, max_tokens: int, first_row: int = 0) -> None:
+        total = self.source + self.target
+        if (over := int((total > max_tokens).sum())) > 0:
+            row = int(total.argmax())
+            raise ValueError(
+                f"Row {first_row + row} has {total[row]} tokens ({self.source[row]} source, {self.target[row]} "
+                f"target), more than max_tokens_per_batch={max_tokens}; rows too large: {over}. "
+                f"Truncate or drop them, or raise the budget to at least {total[row]}."
+            )
+
+
+def is_arrow(dataset: Any) -> bool:
+    """Whether this is a ``datasets.Dataset``. If so, the user has imported that library already."""
+    return "datasets" in sys.modules and isinstance(dataset, sys.modules["datasets"].Dataset)
+
+
+def is_stored(dataset: Any) -> bool:
+    """Whether an Arrow table holds the rows just as the data set hands them out."""
+    return is_arrow(dataset) and dataset.format["type"] != "custom"
+
+
+@dataclass(frozen=True)
+class Ruler:
+    """Measures rows.
+
+    Args:
+        length_column: A column that holds each row's source length, or a (source, target) pair.
+        exact: Prefer the tokens themselves to ``length_column``, as a token budget must.
+        decoder_only: The labels lie over ``input_ids``, so they add no width.
+        collate: Turns rows that hold no token ids yet into a batch.
+    """
+
+    length_column: str | None = None
+    exact: bool = False
+    decoder_only: bool = False
+    collate: Callable[[list[Any]], Any] | None = None
+
+    def _source_column(self, columns: Any) -> str | None:
+        choices = ("input_ids", self.length_column) if self.exact else (self.length_column, "input_ids", "input_values")
+        return next((name for name in choices if name in columns), None)
+
+    def measure(self, dataset: Any, backend: "Backend | None" = None) -> Lengths:
+        """Every rank of ``backend`` must call this, as they share the rows that have to be built."""
+        if is_arrow(dataset) and (lengths := self._from_table(dataset)) is not None:
+            return lengths
+        if backend is None or isinstance(dataset, list | tuple):
+            return self.measure_rows(dataset[row] for row in range(len(dataset)))
+        share: Iterable[int] = range(backend.rank, len(dataset), backend.world_size)
+        # disable=None draws only on a terminal.
+        share = tqdm(share, "Measuring rows", delay=1, leave=False, disable=None if backend.rank == 0 else True)
+        pairs = np.zeros((len(dataset), 2), np.int32)
+        for rank, part in enumerate(backend.gather(self.measure_rows(dataset[row] for row in share))):
+            pairs[rank :: backend.world_size] = np.stack([part.source, part.target], axis=1)
+        return Lengths.of(pairs)
+
+    def measure_rows(self, rows: Iterable[Any]) -> Lengths:
+        return Lengths.of(np.fromiter(map(self._measure_row, rows), dtype=np.dtype((np.float32, 2))))
+
+    def _measure_row(self, row: Any) -> tuple[float, float]:
+        if isinstance(row, Mapping):
+            column = self._source_column(row)
+            given = np.ravel(row[column]) if column is not None and column == self.length_column else None
+            if given is not None and len(given) == 2:
+                return given[0], given[1]
+            labels = row.get("labels")
+            if (column is not None or labels is not None) and not isinstance(labels, str):
+                source = given[0] if given is not None else _size(row.get(column))
+                return source, 0 if self.decoder_only else _size(labels)
+        if self.collate is None:
+            raise ValueError(
+                "Cannot tell a row's length: it has neither 'input_ids' nor 'labels'. Tokenise the data set, or "
+                "pass the lengths instead."
+            )
+        batch = self.collate([row])
+        source, target = (_size(batch[name][0]) if name in batch else 0 for name in ("input_ids", "labels"))
+        return source, 0 if self.decoder_only else target
+
+    def _from_table(self, dataset: Any) -> Lengths | None:
+        import pyarrow as pa
+
+        column = self._source_column(dataset.column_names)
+        if column is not None and column == self.length_column:
+            given = dataset.data.column(column)
+            if pa.types.is_nested(given.type):
+                return _shown(dataset, Lengths.of(given.combine_chunks().flatten().to_numpy().reshape(-1, 2)))
+            source = Lengths.of(given.to_numpy()).source
+        elif is_stored(dataset):
+            source = list_lengths(dataset, column)
+        else:
+            return None
+        target = None if self.decoder_only else list_lengths(dataset, "labels")
+        if source is None and target is None:
+            return None
+        zeros = np.zeros(dataset.data.num_rows, np.int32)
+        return _shown(dataset, Lengths(zeros if source is None else source, zeros if target is None else target))
+
+
+def _size(value: Any) -> int:
+    try:
+        return len(value)
+    except TypeError:
+        return int(value is not None)
+
+
+def _shown(dataset: Any, lengths: Lengths) -> Lengths:
+    rows = _compat.arrow_row_numbers(dataset)
+    return lengths if rows is None else lengths[rows]
+
+
+def list_lengths(dataset: Any, column: str | None) -> Any:
+    """The sizes of a column of lists, from Arrow's offsets alone; ``None`` for any other column."""
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    if column not in dataset.column_names:
+        return None
+    values = dataset.data.column(column)
+    if not isinstance(values.type, pa.ListType | pa.LargeListType | pa.FixedSizeListType):
+        return None
+    return pc.list_value_length(values).fill_null(0).to_numpy().astype(np.int32)
+
+
+def as_lengths(data: Any) -> Lengths:
+    """From lengths as a user gives them, or from a tokenised data set."""
+    if isinstance(data, Lengths):
+        return data
+    if not hasattr(data, "__len__"):
+        raise TypeError("A sampler needs a data set with a length. The trainer sorts streams within a buffer instead.")
+    if len(data) and (is_arrow(data) or isinstance(data[0], Mapping)):
+        return Ruler().measure(data)
+    return Lengths.of(data)

@@ -1,0 +1,63 @@
+"""Build the loaders of our own samplers."""
+
+import os
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from accelerate.data_loader import prepare_data_loader
+from torch.utils.data import DataLoader
+from transformers.trainer_utils import seed_worker
+
+
+def _start_worker(worker: int, num_workers: int, rank: int) -> None:
+    # torchrun stops a rank by signalling its process group; the workers must live until the checkpoint is written.
+    if hasattr(os, "setpgrp"):
+        os.setpgrp()
+    seed_worker(worker, num_workers, rank)
+
+
+def worker_options(args: Any) -> dict[str, Any]:
+    workers = args.dataloader_num_workers
+    if not workers:
+        return {}
+    return {
+        "num_workers": workers,
+        "persistent_workers": args.dataloader_persistent_workers,
+        "prefetch_factor": args.dataloader_prefetch_factor,
+        "multiprocessing_context": args.dataloader_multiprocessing_context,
+        "worker_init_fn": partial(_start_worker, num_workers=workers, rank=args.process_index),
+    }
+
+
+def pins_memory(args: Any) -> bool:
+    return args.dataloader_pin_memory and args.device.type not in ("cpu", "mps", "xla")
+
+
+def _unchanged(row: Any) -> Any:
+    return row
+
+
+def row_loader(stream: Any, args: Any) -> DataLoader[Any]:
+    """A stream's rows one by one, read by the loader's workers."""
+    return DataLoader(
+        stream, batch_size=None, collate_fn=_unchanged, generator=torch.Generator(), **worker_options(args)
+    )
+
+
+def training_loader(dataset: Any, collate: Callable[..., Any], args: Any, **options: Any) -> Any:
+    """A loader for batches that are one rank's already, so accelerate only places them on the device."""
+    # With a generator of its own, starting an epoch leaves the dropout's random numbers alone.
+    loader = DataLoader(
+        dataset, collate_fn=collate, pin_memory=pins_memory(args), generator=torch.Generator(), **options
+    )
+    return prepare_data_loader(
+        loader,
+        args.device,
+        num_processes=1,
+        process_index=0,
+        put_on_device=True,
+        dispatch_batches=False,
+        non_blocking=args.accelerator_config.non_blocking,
+    )

@@ -1,0 +1,102 @@
+"""Sortish batches from a data set that can only be iterated."""
+
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch.utils.data import IterableDataset
+
+from .lengths import Lengths
+from .plan import FILLER, plan_by_rows, plan_by_tokens
+
+_KEPT_RECEIPTS = 1024
+
+
+class Receipt(NamedTuple):
+    filler: bool
+    checksum: int
+    """Of the lengths of all rows read so far in this pass."""
+
+
+def windows(rows: Iterable[Any], size: int) -> Iterator[list[Any]]:
+    iterator = iter(rows)
+    while window := list(islice(iterator, size)):
+        yield window
+
+
+class SortishStream(IterableDataset[list[Any]]):
+    """Yields one rank's batches as lists of rows.
+
+    Every rank reads the whole stream and plans each buffer alike, so no row travels between ranks.
+    """
+
+    def __init__(
+        self,
+        rows: Iterable[Any],
+        measure: Callable[[list[Any]], Lengths],
+        *,
+        batch_size: int,
+        max_tokens: int | None,
+        buffer_size: int,
+        rank: int,
+        ranks: int,
+        seed: int,
+        drop_last: bool,
+    ) -> None:
+        self._rows, self._measure = rows, measure
+        self._batch_size, self._max_tokens, self._seed, self._drop_last = batch_size, max_tokens, seed, drop_last
+        self.rank, self.ranks = rank, ranks
+        # A whole number of steps, so that only the last buffer has short batches.
+        per_step = ranks * (1 if max_tokens else batch_size)
+        self._buffer_size = max(buffer_size // per_step, 1) * per_step
+        self._epoch = 0
+        # The loader reads ahead of training, so what is known of its last few batches waits here.
+        self._receipts: dict[int, Receipt] = {}
+        self._expected: tuple[int, int] | None = None
+
+    def set_epoch(self, epoch: int) -> None:
+        self._epoch = epoch
+
+    def expect(self, batches: int, checksum: int) -> None:
+        """Have the next pass fail unless it begins with the data that a checkpoint was trained on."""
+        self._expected = (batches, checksum)
+
+    def receipt(self, step: int) -> Receipt:
+        return self._receipts[step]
+
+    def __iter__(self) -> Iterator[list[Any]]:
+        expected, self._expected = self._expected, None
+        for step, (rows, receipt) in enumerate(self._batches()):
+            if expected and step + 1 == expected[0]:
+                if receipt.checksum != expected[1]:
+                    break
+                expected = None
+            self._receipts[step] = receipt
+            self._receipts.pop(step - _KEPT_RECEIPTS, None)
+            yield rows
+        if expected:
+            raise ValueError(
+                "The stream does not begin with the rows that this checkpoint was trained on, so its place in the "
+                "data is unknown. Restore the data, or set ignore_data_skip=True to start the pass again."
+            )
+
+    def _batches(self) -> Iterator[tuple[list[Any], Receipt]]:
+        source = getattr(self._rows, "dataset", self._rows)
+        if hasattr(source, "set_epoch"):
+            source.set_epoch(self._epoch)
+        checksum = 0
+        for number, buffer in enumerate(windows(self._rows, self._buffer_size)):
+            lengths = self._measure(buffer)
+            checksum = zlib.crc32(lengths.source.tobytes() + lengths.target.tobytes(), checksum)
+            start = (lengths.source, lengths.target, np.random.default_rng([self._seed, self._epoch, number]))
+            if self._max_tokens is not None:
+                lengths.check_budget(self._max_tokens, first_row=number * self._buffer_size)
+                plan = plan_by_tokens(*start, self._max_tokens, self.ranks, None)
+            elif self._drop_last and len(buffer) < self._batch_size * self.ranks:
+                return
+            else:
+                plan = plan_by_rows(*start, self._batch_size, self.ranks, self._drop_last)
+            for step, batch in enumerate(plan.steps[:, self.rank]):
+                yield [buffer[row] for row in plan.rows(step, self.rank)], Receipt(bool(batch == FILLER), checksum)

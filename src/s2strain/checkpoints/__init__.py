@@ -1,0 +1,1 @@
+"""Atomic saves, finding the last whole checkpoint, and stop signals."""

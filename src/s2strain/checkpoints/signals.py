@@ -1,0 +1,56 @@
+"""SIGTERM as a request: finish the step, save, and only then die of it."""
+
+import os
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NoReturn
+
+
+class StopSignal:
+    def __init__(self) -> None:
+        self.received = False
+        self.agreed = False
+        """All ranks know of the signal, and stop at the end of this step."""
+        self.listening = False
+        self._previous: Any = None
+
+    @contextmanager
+    def listen(self, wanted: bool) -> Iterator[None]:
+        self.received = self.agreed = False
+        if not wanted or threading.current_thread() is not threading.main_thread():
+            yield
+            return
+        owner = os.getpid()
+
+        def note(*_: Any) -> None:
+            self.received = True
+            # A forked worker inherits this handler, and must still die when told to.
+            if os.getpid() != owner:
+                self._die()
+
+        self._previous, self.listening = signal.signal(signal.SIGTERM, note), True
+        try:
+            yield
+        finally:
+            self.listening = False
+            signal.signal(signal.SIGTERM, self._previous or signal.SIG_DFL)
+        if self.received:
+            self.exit()
+
+    def exit(self) -> NoReturn:
+        """End as terminated, so that a scheduler requeues the job and the script does not go on."""
+        if callable(self._previous):
+            self._previous(signal.SIGTERM, None)
+        sys.stdout.flush()
+        sys.stderr.flush()
+        self._die()
+
+    @staticmethod
+    def _die() -> NoReturn:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGTERM)
+        # A container's first process ignores the default action.
+        os._exit(128 + signal.SIGTERM)

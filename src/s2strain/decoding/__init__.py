@@ -1,0 +1,1 @@
+"""Greedy and beam search on the live training weights."""

@@ -1,0 +1,8 @@
+"""Pegasus: Marian with the norms first."""
+
+from .marian import Marian
+
+
+class Pegasus(Marian):
+    model_classes = ("PegasusForConditionalGeneration",)
+    norm_first = True

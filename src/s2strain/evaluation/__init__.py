@@ -1,0 +1,1 @@
+"""The evaluation loop: sort, share among ranks, generate, restore the order, score."""

@@ -1,0 +1,1 @@
+"""The token-weighted loss, label smoothing and chunked logits."""

@@ -1,0 +1,8 @@
+"""Whether a metric should fall or rise."""
+
+_FALLING = ("loss", "perplexity", "wer", "cer", "ter", "gen_limit_ratio")
+
+
+def lower_is_better(key: str) -> bool:
+    """``key`` may carry a prefix, as in ``eval_dev_wer``."""
+    return any(key == name or key.endswith(f"_{name}") for name in _FALLING)

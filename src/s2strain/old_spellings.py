@@ -1,0 +1,35 @@
+"""Arguments that tutorials still use and transformers has dropped."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from .reporting.logger import warn
+
+# old name -> (current name, its default, how the value translates)
+RENAMED: dict[str, tuple[str, Any, Callable[[Any], Any]]] = {
+    "evaluation_strategy": ("eval_strategy", "no", lambda strategy: strategy),
+    "evaluate_during_training": ("eval_strategy", "no", lambda on: "steps" if on else "no"),
+    "group_by_length": ("train_sampling_strategy", "random", lambda on: "group_by_length" if on else "random"),
+    # warmup_steps is a share of the run only below 1.
+    "warmup_ratio": ("warmup_steps", 0, lambda ratio: min(ratio, math.nextafter(1, 0))),
+    "label_smoothing": ("label_smoothing_factor", 0, lambda factor: factor),
+}
+
+
+def translate_old_spellings(args: Any) -> None:
+    if args.warmup_ratio is not None and not 0 <= args.warmup_ratio <= 1:
+        raise ValueError(f"warmup_ratio must lie between 0 and 1, but is {args.warmup_ratio}.")
+    for old, (new, default, translate) in RENAMED.items():
+        if (given := getattr(args, old)) is None:
+            continue
+        value, current = translate(given), getattr(args, new)
+        if value != default and current not in (default, value):
+            raise ValueError(f"{old}={given!r} contradicts {new}={current!r}. Keep only {new}.")
+        warn(f"{old} is an old spelling: write {new}={value!r}.")
+        if value != default:
+            setattr(args, new, value)
+        # A copy of the arguments must not translate it again.
+        setattr(args, old, None)
+    if args.overwrite_output_dir is not None:
+        warn("overwrite_output_dir has no effect and can be dropped: a used output_dir is never refused.")

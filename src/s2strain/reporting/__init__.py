@@ -1,0 +1,1 @@
+"""What people see of a run: the console, the files and the trackers."""

@@ -1,0 +1,78 @@
+"""Weights & Biases and TensorBoard: upstream's callbacks, with resumed runs and sample predictions."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from transformers.integrations import TensorBoardCallback, WandbCallback
+from transformers.integrations.integration_utils import default_logdir
+
+from .._compat import shadow
+from .logger import current_rank
+from .records import printable
+
+Samples = Sequence[Mapping[str, Any]]
+
+
+def init_wandb(**options: Any) -> Any:
+    """``wandb.init`` for a job of many processes: world rank 0 gets the run, and the others one that does nothing."""
+    import wandb
+
+    return wandb.init(**(options if current_rank() == 0 else {**options, "mode": "disabled"}))
+
+
+def _cells(sample: Mapping[str, Any]) -> dict[str, str]:
+    return {name: "\n".join(text) if isinstance(text, list) else text or "" for name, text in sample.items()}
+
+
+class Wandb(WandbCallback):
+    def setup(self, args: Any, state: Any, model: Any, **kwargs: Any) -> None:
+        if not state.is_world_process_zero or state.is_hyper_param_search:
+            super().setup(args, state, model, **kwargs)
+            return
+        wandb = self._wandb
+        if wandb.run is None:
+            earlier = {"id": state.wandb_run_id, "resume": "allow"} if state.wandb_run_id else {}
+            wandb.init(project=os.getenv("WANDB_PROJECT", "huggingface"), name=args.run_name, **earlier)
+        # Upstream warns about a run named after its folder, which is our default.
+        with shadow(args, run_name=None if args.run_name == args.output_dir else args.run_name):
+            super().setup(args, state, model, **kwargs)
+        wandb.config.update({"run_name": args.run_name}, allow_val_change=True)
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        super().on_train_begin(args, state, control, **kwargs)
+        if state.is_world_process_zero and self._wandb.run is not None:
+            state.wandb_run_id = self._wandb.run.id
+
+    def on_samples(self, args: Any, state: Any, model: Any, prefix: str, samples: Samples) -> None:
+        if not self._initialized:
+            self.setup(args, state, model)
+        rows = [_cells(sample) for sample in samples]
+        table = self._wandb.Table(columns=list(rows[0]), data=[list(row.values()) for row in rows])
+        axes = {"train/global_step": state.global_step, "train/tokens_seen": state.tokens_seen}
+        self._wandb.log({f"samples/{prefix}": table, **axes})
+
+
+def _verbatim(text: str) -> str:
+    """An indented block, which no content can close, so that TensorBoard renders no Markdown or HTML from it."""
+    return "\n".join(f"    {printable(line)}" for line in text.split("\n"))
+
+
+class TensorBoard(TensorBoardCallback):
+    logging_dir: str | None
+
+    def _init_summary_writer(self, args: Any) -> None:
+        # Without training, upstream would write to ./runs.
+        self.logging_dir = self.logging_dir or os.path.join(args.output_dir, default_logdir())
+        super()._init_summary_writer(args)
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
+        safe = {key: _verbatim(value) if isinstance(value, str) else value for key, value in logs.items()}
+        super().on_log(args, state, control, logs=safe, **kwargs)
+
+    def on_samples(self, args: Any, state: Any, model: Any, prefix: str, samples: Samples) -> None:
+        if self.tb_writer is None:
+            self._init_summary_writer(args)
+        blocks = ("\n".join(f"{name + ':':<12}{text}" for name, text in _cells(row).items()) for row in samples)
+        self.tb_writer.add_text(f"samples/{prefix}", _verbatim("\n\n".join(blocks)), state.global_step)
+        self.tb_writer.flush()

@@ -1,0 +1,75 @@
+"""``TrainerState`` with token and sample counters."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+FORMAT = 1
+# Stock loads trainer_state.json with `TrainerState(**json)`, so what we add lives in a file beside it.
+FILE_NAME = "s2strain_state.json"
+_STORED = (
+    "source_tokens_seen",
+    "target_tokens_seen",
+    "samples_seen",
+    "samples_per_second",
+    "tokens_per_second",
+    "data_position",
+    "best_evaluation",
+    "wandb_run_id",
+)
+
+
+class TrainerState(transformers.TrainerState):
+    """Adds counters over all ranks. They are not dataclass fields, which keeps trainer_state.json stock's."""
+
+    source_tokens_seen: int = 0
+    target_tokens_seen: int = 0
+    samples_seen: int = 0
+    samples_per_second: float = 0.0
+    tokens_per_second: float = 0.0
+    # How the batches were cut and how far they have been read; None in a checkpoint written by stock.
+    data_position: dict[str, Any] | None = None
+    # The best evaluation's log line at full precision.
+    best_evaluation: dict[str, Any] | None = None
+    wandb_run_id: str | None = None
+
+    @property
+    def tokens_seen(self) -> int:
+        """Real source plus real target tokens trained on since the run began."""
+        return self.source_tokens_seen + self.target_tokens_seen
+
+    @classmethod
+    def from_stock(cls, state: transformers.TrainerState) -> "TrainerState":
+        upgraded = cls()
+        vars(upgraded).update(vars(state))
+        return upgraded
+
+    def save_to_json(self, json_path: str) -> None:
+        stored = {"format": FORMAT, "global_step": self.global_step, **{name: getattr(self, name) for name in _STORED}}
+        Path(json_path).with_name(FILE_NAME).write_text(json.dumps(stored, indent=2) + "\n", encoding="utf-8")
+        super().save_to_json(json_path)
+
+    @classmethod
+    def load_from_json(cls, json_path: str) -> "TrainerState":
+        state = super().load_from_json(json_path)
+        state.load_counters(Path(json_path).parent)
+        return state
+
+    def load_counters(self, folder: str | Path) -> None:
+        """Read what s2strain stored in a checkpoint folder, if anything."""
+        path = Path(folder, FILE_NAME)
+        if not path.exists():
+            return
+        try:
+            stored = json.loads(path.read_text(encoding="utf-8"))
+            if stored["format"] != FORMAT:
+                raise ValueError(
+                    f"{path} has format {stored['format']}, and this is format {FORMAT}: upgrade s2strain."
+                )
+            # At another step, it was left behind when stock wrote over the folder.
+            if stored["global_step"] == self.global_step:
+                vars(self).update({name: stored[name] for name in _STORED})
+        except (json.JSONDecodeError, KeyError, TypeError) as error:
+            raise ValueError(f"{path} is damaged ({error!r}). Delete it to resume with the counters at 0.") from error

@@ -1,0 +1,635 @@
+"""The subclass: short overrides that hand over to the packages."""
+
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+from transformers.trainer_utils import EvalLoopOutput, PredictionOutput, TrainOutput, has_length, speed_metrics
+
+from . import _compat, introspection, preflight
+from ._compat import shadow
+from .arguments import Seq2SeqTrainingArguments, complete_arguments
+from .backends import choose_backend
+from .batching.batcher import Batcher
+from .batching.checks import check_data, missing_column
+from .batching.feed import Feed, Order, describe, find_order
+from .batching.lengths import is_arrow
+from .checkpoints.folders import choose_checkpoint, warn_of_earlier_checkpoints
+from .checkpoints.signals import StopSignal
+from .checkpoints.staging import Staging
+from .evaluation.encoder import remembering_encoder
+from .evaluation.evaluation import Evaluation
+from .evaluation.loss_pass import loss_from_encoded
+from .evaluation.prompts import in_dtype
+from .evaluation.schedule import EvalSet
+from .evaluation.scoring import search_objective
+from .evaluation.settings import merge_config
+from .evaluation.sharded import reshard
+from .loss.objective import Loss, Objective
+from .loss.step import Step, with_item_count
+from .metrics import TextMetrics
+from .reporting.console import metrics_table, say
+from .reporting.logger import Notices, get_logger, set_up_logging, warn
+from .reporting.records import rounded
+from .reporting.reporter import Reporter, opening_line, replace_callbacks
+from .state import TrainerState
+
+
+class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
+    """``transformers.Seq2SeqTrainer`` with exact losses, sortish batches and fast generation.
+
+    Takes upstream's arguments, and:
+
+    Args:
+        generation_kwargs: Options for ``generate`` at every evaluation, such as ``prefix_allowed_tokens_fn``.
+        train_lengths: One length, or one (source, target) pair, for each training row. Saves measuring a data set
+            that builds its rows on the fly.
+    """
+
+    state: TrainerState
+    control: Any
+    compute_metrics: Any
+
+    def __init__(
+        self,
+        model: Any = None,
+        args: Any = None,
+        data_collator: Any = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        processing_class: Any = None,
+        model_init: Callable[..., Any] | None = None,
+        compute_loss_func: Callable[..., Any] | None = None,
+        compute_metrics: Any = None,
+        callbacks: list[Any] | None = None,
+        optimizers: tuple[Any, Any] = (None, None),
+        preprocess_logits_for_metrics: Callable[[Tensor, Tensor], Tensor] | None = None,
+        *,
+        generation_kwargs: Mapping[str, Any] | None = None,
+        train_lengths: Any = None,
+        tokenizer: Any = None,
+    ) -> None:
+        args = Seq2SeqTrainingArguments(output_dir="tmp_trainer") if args is None else args
+        set_up_logging(args.log_level)
+        complete_arguments(args)
+        if tokenizer is not None:
+            warn("tokenizer= is an old spelling: write processing_class=.")
+            processing_class = tokenizer if processing_class is None else processing_class
+        if hasattr(compute_metrics, "compute") and not callable(compute_metrics):
+            compute_metrics = TextMetrics(compute_metrics)
+        self.generation_kwargs, self.train_lengths = dict(generation_kwargs or {}), train_lengths
+        self._backend = choose_backend(args, lambda: self.accelerator.autocast())
+        self._reporter = Reporter(args, self._backend)
+        self._notices, self._stop = Notices(), StopSignal()
+        self._order: Order = None
+        self._step: Step | None = None
+        self._evaluation: Evaluation | None = None
+        self._gen_kwargs: dict[str, Any] = {}
+        self._added_keys: set[str] = set()
+        self._scheduled = False
+        self._saved_step: int | None = None
+        self._flops_per_input: int | None = None
+        # Upstream would replace the model's generation config, and listen for SIGTERM on each rank alone.
+        with shadow(args, generation_config=None, enable_jit_checkpoint=False):
+            super().__init__(
+                model=model,
+                args=args,
+                data_collator=data_collator,
+                train_dataset=train_dataset,
+                eval_dataset=eval_dataset,
+                processing_class=processing_class,
+                model_init=model_init,
+                compute_loss_func=compute_loss_func,
+                compute_metrics=compute_metrics,
+                callbacks=callbacks,
+                optimizers=optimizers,
+                preprocess_logits_for_metrics=preprocess_logits_for_metrics,
+            )
+        self.state = TrainerState.from_stock(self.state)
+        self._generation_config = args.generation_config and self.load_generation_config(args.generation_config)
+        if data_collator is None and preflight.needs_seq2seq_collator(self.model, processing_class):
+            self.data_collator = transformers.DataCollatorForSeq2Seq(processing_class)
+        replace_callbacks(self.callback_handler.callbacks, callbacks or [])
+        preflight.check_set_up(args, self.model, self.get_tp_size() * self.get_cp_size() * self.get_sp_size())
+        self._objective = self._make_objective()
+
+    @property
+    def tokenizer(self) -> Any:
+        """The old name of ``processing_class``."""
+        return self.processing_class
+
+    @tokenizer.setter
+    def tokenizer(self, value: Any) -> None:
+        self.processing_class = value
+
+    def log_scalars(self, **values: float | Tensor) -> None:
+        """Call from ``compute_loss``: each value's mean over the window and the ranks joins the next training log."""
+        if self._step is not None and self._step.counts and self._reporter.meter is not None:
+            for name, value in values.items():
+                self._reporter.meter.add_scalar(name, value)
+
+    def _overrides(self, *methods: str) -> bool:
+        bound = ((name, getattr(self, name)) for name in methods)
+        return any(getattr(method, "__func__", None) is not getattr(Seq2SeqTrainer, name) for name, method in bound)
+
+    def _build_accelerator_args(self, **kwargs: Any) -> dict[str, Any]:
+        return super()._build_accelerator_args(
+            **kwargs, **({"mixed_precision": "no"} if self._backend.owns_precision else {})
+        )
+
+    def autocast_smart_context_manager(self, cache_enabled: bool | None = True) -> AbstractContextManager[Any]:
+        return (
+            self._backend.autocast()
+            if self._backend.owns_precision
+            else super().autocast_smart_context_manager(cache_enabled)
+        )
+
+    # Loaders
+
+    def _batcher(self) -> Batcher:
+        tokenizer = introspection.find_tokenizer(self.processing_class, self.data_collator, self.compute_metrics)
+        return Batcher(self.args, self._backend, self.model, tokenizer, self.data_collator, self.train_lengths)
+
+    def _model_columns(self, dataset: Any, description: str) -> tuple[Any, Callable[..., Any]]:
+        """The data set and collator between which upstream drops the columns that the model does not take."""
+        if is_arrow(dataset):
+            return self._remove_unused_columns(dataset, description=description), self.data_collator
+        return dataset, self._get_collator_with_removed_columns(self.data_collator, description=description)
+
+    def _get_dataloader(
+        self,
+        dataset: Any,
+        description: str,
+        batch_size: int,
+        sampler_fn: Any = None,
+        is_training: bool = False,
+        dataloader_key: str | None = None,
+    ) -> Any:
+        needs_labels = is_training and self._has_stock_loss() and "labels" in self.label_names
+        check_data(dataset, description.lower(), self.data_collator, ["labels"] if needs_labels else [])
+        trimmed, collate = self._model_columns(dataset, description)
+        if not is_training:
+            # Every row, in order. No key, since upstream's cache of loaders hands back another set's.
+            with shadow(self.args, dataloader_drop_last=False, train_sampling_strategy="random"):
+                loader = super()._get_dataloader(dataset, description, batch_size, sampler_fn)
+            if not self._overrides("_get_eval_sampler"):
+                loader.s2strain_set = EvalSet(dataset, trimmed, collate)
+            return loader
+        batcher, (rows, max_tokens) = self._batcher(), self._batch_limits(batch_size)
+        if self.args.sortish_sampler and not self._overrides("_get_train_sampler"):
+            loader, self._order = batcher.sortish_loader(dataset, trimmed, collate, rows, max_tokens)
+            return loader
+        with shadow(self, data_collator=batcher.stock_collate(dataset, collate, rows)):
+            return super()._get_dataloader(dataset, description, rows, sampler_fn, is_training)
+
+    def _batch_limits(self, batch_size: int) -> tuple[int, int | None]:
+        """Rows in this process's batch, and tokens in one device's."""
+        max_tokens = self.args.max_tokens_per_batch
+        if max_tokens is not None and self.args.auto_find_batch_size and self.is_in_train:
+            max_tokens = batch_size
+        return batch_size * self._backend.devices_per_process, max_tokens and max_tokens * max(self.args.n_gpu, 1)
+
+    def _hp_search_setup(self, trial: Any) -> None:
+        super()._hp_search_setup(trial)
+        if self.args.max_tokens_per_batch is not None and self.args.auto_find_batch_size:
+            # Upstream's search lowers this number, and its checkpoints remember it.
+            self._train_batch_size: int = self.args.max_tokens_per_batch
+
+    # Training
+
+    def train(
+        self, resume_from_checkpoint: Any = None, trial: Any = None, ignore_keys_for_eval: list[str] | None = None
+    ) -> TrainOutput:
+        args = self.args
+        if resume_from_checkpoint:
+            resume_from_checkpoint = choose_checkpoint(resume_from_checkpoint, args.output_dir, self._backend)
+        elif trial is None and args.save_strategy != "no":
+            warn_of_earlier_checkpoints(args.output_dir)
+        if args.eval_strategy != "no" or args.eval_on_start:
+            preflight.check_evaluation(args, self.eval_dataset, self.data_collator, self.compute_metrics)
+        try:
+            with self._stop.listen(args.save_strategy != "no" or args.enable_jit_checkpoint):
+                return super().train(resume_from_checkpoint or None, trial, ignore_keys_for_eval)
+        finally:
+            self._step, self._order, self.is_in_train = None, None, False
+
+    def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
+        batcher, (rows, max_tokens) = self._batcher(), self._batch_limits(self._train_batch_size)
+        order = self._order or find_order(dataloader)
+        settings = describe(self.train_dataset, order, args, rows, max_tokens)
+        self._feed, self._sized = Feed(order, settings, batcher.counter, self._backend, args), has_length(dataloader)
+        return super().set_initial_training_values(args, dataloader)
+
+    def _init_training_state(
+        self,
+        max_steps: int,
+        num_update_steps_per_epoch: int,
+        num_train_epochs: int,
+        resume_from_checkpoint: Any,
+        trial: Any,
+    ) -> tuple[int, int]:
+        start = super()._init_training_state(
+            max_steps, num_update_steps_per_epoch, num_train_epochs, resume_from_checkpoint, trial
+        )
+        state = self.state = TrainerState.from_stock(self.state)
+        if resumed := resume_from_checkpoint is not None:
+            state.load_counters(resume_from_checkpoint)
+            start = self._feed.resume(state.data_position, *start, self._sized)
+        self._objective, self._flops_per_input, self._saved_step = self._make_objective(), None, None
+        self._meter = self._reporter.start(state, self._get_output_dir(trial), resumed)
+        steps_per_epoch = num_update_steps_per_epoch if self._sized else None
+        get_logger().info(opening_line(self.args, state, *self._batch_limits(self._train_batch_size), steps_per_epoch))
+        return start
+
+    def _run_epoch(self, **options: Any) -> None:
+        epoch, loader = options["epoch"], options["train_dataloader"]
+        first = options["steps_trained_in_current_epoch"] if epoch == options["epochs_trained"] else 0
+        self._feed.start_epoch(epoch, first)
+        self.state.data_position = self._feed.position
+        # Before upstream wraps the loader to skip batches, which hides the sampler from its own call.
+        if hasattr(loader, "set_epoch"):
+            loader.set_epoch(epoch)
+        self._steps_in_epoch, self._hide_nonfinite = options["steps_in_epoch"], self.args.logging_nan_inf_filter
+        # Upstream's filter reads each micro-batch's loss back from the device; ours is in `training_step`.
+        with shadow(self.args, logging_nan_inf_filter=False):
+            super()._run_epoch(**options)
+        self._stop_if_agreed(options["model"], options["trial"])
+
+    def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: Any) -> tuple[list[Any], Any]:
+        self._meter.run()
+        taken = self._feed.take(epoch_iterator, num_batches, self._stop.received)
+        self.state.data_position = self._feed.position
+        if taken is None:
+            return [], None
+        self._step, self._totals = taken
+        first = self._step.batches[0].inputs
+        if self._has_stock_loss() and self.label_names == ["labels"] and "labels" not in first:
+            raise missing_column("labels", "training", list(first))
+        return [batch.inputs for batch in self._step.batches], self._step.num_items
+
+    def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
+        if (step := self._step) is None:
+            return super().training_step(model, inputs, num_items_in_batch)
+        compute_loss = with_item_count(self.compute_loss)
+        self._unchanged_labels = not self._overrides(
+            "compute_loss", "training_step", "_prepare_inputs", "get_batch_samples"
+        )
+        if self.compute_loss_func is not None and getattr(self, "loss_is_scaled_for_ga", None) is not False:
+            count, weight = num_items_in_batch, float(step.ranks * step.counts)
+        else:
+            # Told the batch's own count, a loss is the batch's mean whether or not it divides by that count.
+            count, weight = self._backend.scalar(max(step.current.tally.loss_terms, 1)), step.weight
+
+        def weighted(*args: Any, **kwargs: Any) -> Tensor:
+            return compute_loss(*args, **kwargs) * weight
+
+        with shadow(self, compute_loss=weighted, current_gradient_accumulation_steps=1):
+            loss = super().training_step(model, inputs, count)
+        return self._meter.screen(loss, step.weight, self._hide_nonfinite)
+
+    def _track_num_input_tokens(self, inputs: Any) -> None:
+        """Upstream calls this after each micro-batch, whoever's ``training_step`` ran it."""
+        assert self._step is not None
+        super()._track_num_input_tokens(inputs)
+        self._backend.flush()
+        self._step.index += 1
+        if self._step.index == len(self._step.batches):
+            self._step = None
+            self._meter.add_step(self._totals)
+
+    def floating_point_ops(self, inputs: Any) -> int:
+        if self._step is not None and not self._step.current.counts:
+            return 0
+        main = inputs.get(getattr(self.model, "main_input_name", "input_ids"))
+        if not isinstance(main, Tensor) or not main.numel():
+            return super().floating_point_ops(inputs)
+        # Upstream counts the model's parameters anew for every micro-batch.
+        if self._flops_per_input is None:
+            self._flops_per_input = super().floating_point_ops(inputs) // main.numel()
+        return self._flops_per_input * main.numel()
+
+    def _maybe_log_save_evaluate(
+        self, tr_loss: Tensor, grad_norm: Any, model: Any, trial: Any, *rest: Any, **named: Any
+    ) -> None:
+        self._backend.flush()
+        if self.control.should_log and self.state.global_step > self._globalstep_last_logged:
+            self._reporter.close_window(self.state)
+        self._reporter.hint_at_padding(self.state)
+        with shadow(self.args, logging_nan_inf_filter=self._hide_nonfinite):
+            super()._maybe_log_save_evaluate(tr_loss, grad_norm, model, trial, *rest, **named)
+            self._stop.agreed = self._meter.stop_requested
+            # At an epoch's end the stop waits for that epoch's evaluation, which a resumed run would not repeat.
+            if self._feed.position["batches"] < self._steps_in_epoch:
+                self._stop_if_agreed(model, trial)
+
+    def _finalize_training(self, trial: Any, num_train_samples: Any, start_time: float) -> TrainOutput:
+        self._stop.agreed = any(self._backend.gather(self._stop.received))
+        self._stop_if_agreed(self.model_wrapped, trial)
+        self._reporter.close_window(self.state)
+        return super()._finalize_training(trial, num_train_samples, start_time)
+
+    # Loss
+
+    def _make_objective(self) -> Objective:
+        obstacle = preflight.lean_loss_obstacle(
+            self.args, self.model, self.is_fsdp_enabled or self.is_deepspeed_enabled
+        )
+        self._unchanged_labels = False
+        return Objective(
+            introspection.is_decoder_only(self.model),
+            self.args.lean_loss and not self._backend.fixed_shapes,
+            obstacle,
+            self._notices,
+        )
+
+    def _has_stock_loss(self) -> bool:
+        return self.compute_loss_func is None and not self._overrides("compute_loss")
+
+    def compute_loss(
+        self, model: nn.Module, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        """The batch's mean loss over its real target tokens, or whatever ``compute_loss_func`` returns."""
+        step = self._step
+        inputs = in_dtype(inputs, getattr(self.model, "dtype", None))
+        if self.compute_loss_func is not None:
+            loss = self._objective.user_loss(self.compute_loss_func, model, inputs, num_items_in_batch)
+        else:
+            known = step.current.tally.target_tokens if step and self._unchanged_labels else None
+            loss = self._objective.mean_loss(model, inputs, self.label_smoother, return_outputs, known or None)
+        mean = loss.mean
+        # A `training_step` written from scratch passes the whole step's count, and expects its share of the step.
+        if step is not None and num_items_in_batch is step.num_items and "compute_loss" not in vars(self):
+            mean = mean * (step.weight if self.compute_loss_func is None else float(step.ranks * step.counts))
+        return (mean, loss.outputs) if return_outputs else mean
+
+    def _get_num_items_in_batch(self, batch_samples: list[Any], device: Any) -> Any:
+        """Only evaluation asks, where the ranks do not run in step and so cannot add their counts."""
+        if not batch_samples or not isinstance(batch_samples[0].get("labels"), Tensor):
+            return None
+        first = 1 if self._objective.decoder_only else 0
+        return sum((batch["labels"][..., first:] != -100).sum() for batch in batch_samples).clamp(min=1)
+
+    # Evaluation
+
+    def _evaluate(self, trial: Any, ignore_keys_for_eval: Any, skip_scheduler: bool = False) -> dict[str, float]:
+        if skip_scheduler and self._reporter.has_evaluated(self.state):
+            return {}
+        with ExitStack() as stack:
+            stack.enter_context(shadow(self, _scheduled=True))
+            if self.args.sortish_sampler:
+                # So that a run is the same however often it evaluates, and wherever it is resumed.
+                stack.enter_context(self._backend.keeping_random_state())
+            return super()._evaluate(trial, ignore_keys_for_eval, skip_scheduler)
+
+    def evaluate(
+        self,
+        eval_dataset: Any = None,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "eval",
+        **gen_kwargs: Any,
+    ) -> dict[str, float]:
+        sets = self.eval_dataset if eval_dataset is None else eval_dataset
+        if isinstance(sets, dict):
+            metrics: dict[str, float] = {}
+            for name, data in sets.items():
+                given = name if eval_dataset is None else data
+                metrics |= self.evaluate(given, ignore_keys, f"{metric_key_prefix}_{name}", **gen_kwargs)
+            return metrics
+        self._memory_tracker.start()
+        loss_only = True if self.compute_metrics is None and not self.args.predict_with_generate else None
+        loader = self.get_eval_dataloader(eval_dataset)
+        output = self._timed_loop(loader, "Evaluation", loss_only, ignore_keys, metric_key_prefix, gen_kwargs)
+        self.log(output.metrics)
+        self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, output.metrics)
+        self._memory_tracker.stop_and_update_metrics(output.metrics)
+        return output.metrics
+
+    def predict(
+        self,
+        test_dataset: Any,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "test",
+        **gen_kwargs: Any,
+    ) -> PredictionOutput:
+        self._memory_tracker.start()
+        loader = self.get_test_dataloader(test_dataset)
+        output = self._timed_loop(loader, "Prediction", None, ignore_keys, metric_key_prefix, gen_kwargs)
+        self.control = self.callback_handler.on_predict(self.args, self.state, self.control, output.metrics)
+        self._memory_tracker.stop_and_update_metrics(output.metrics)
+        return PredictionOutput(output.predictions, output.label_ids, output.metrics)
+
+    def _timed_loop(
+        self,
+        loader: Any,
+        description: str,
+        loss_only: bool | None,
+        ignore_keys: Any,
+        prefix: str,
+        options: dict[str, Any],
+    ) -> EvalLoopOutput:
+        self._gen_kwargs, began = options, time.time()
+        output = self.evaluation_loop(
+            loader,
+            description=description,
+            prediction_loss_only=loss_only,
+            ignore_keys=ignore_keys,
+            metric_key_prefix=prefix,
+        )
+        steps = -(-output.num_samples // (self.args.eval_batch_size * self.args.world_size))
+        # Rank 0's timing for all, so that every rank's callbacks see the same numbers.
+        output.metrics.update(self._backend.gather(speed_metrics(prefix, began, output.num_samples, steps))[0])
+        return output
+
+    def _new_evaluation(self, loader: Any = None, loss_only: bool = False, prefix: str = "eval") -> Evaluation:
+        args = self.args
+        limits = {"max_length": args.generation_max_length, "num_beams": args.generation_num_beams}
+        return Evaluation(
+            self.model,
+            args,
+            self._backend,
+            self._batcher(),
+            self._notices,
+            data=vars(loader).get("s2strain_set") if hasattr(loader, "__dict__") else None,
+            layers=({"generation_config": self._generation_config, **limits}, self.generation_kwargs),
+            generates=args.predict_with_generate and not loss_only,
+            loss_only=loss_only,
+            subset=args.eval_subset_size if self._scheduled else None,
+            own_step=self._overrides("prediction_step") or not self._has_stock_loss(),
+            prefix=prefix,
+        )
+
+    def evaluation_loop(
+        self,
+        dataloader: Any,
+        description: str,
+        prediction_loss_only: bool | None = None,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "eval",
+    ) -> EvalLoopOutput:
+        args, handler = self.args, self.callback_handler
+        loss_only = args.prediction_loss_only if prediction_loss_only is None else prediction_loss_only
+        with self._reporter.evaluating():
+            prepared = super().evaluation_loop(
+                _compat.NoBatches(dataloader), description, loss_only, None, metric_key_prefix
+            )
+            model = self._wrap_model(self.model, training=False)
+            evaluation = self._new_evaluation(dataloader, loss_only, metric_key_prefix)
+            reduces_logits = self.preprocess_logits_for_metrics is not None or args.batch_eval_metrics
+            if self.compute_metrics is not None and not (evaluation.generates or loss_only or reduces_logits):
+                evaluation.warn_of_large_logits()
+
+            def step(inputs: Any) -> tuple[Any, Any, Any]:
+                inputs = self._prepare_input(inputs)
+                self._backend.shard(inputs)
+                loss, logits, labels = self.prediction_step(model, inputs, loss_only, ignore_keys=ignore_keys)
+                if logits is not None and self.preprocess_logits_for_metrics is not None:
+                    logits = self.preprocess_logits_for_metrics(logits, labels)
+                return loss, logits, labels
+
+            def after_batch() -> None:
+                self.control = handler.on_prediction_step(args, self.state, self.control)
+
+            keep_texts = evaluation.generates and self._reporter.wants_texts(
+                handler.callbacks, evaluation.batcher.tokenizer
+            )
+            schedule = evaluation.schedule(dataloader, self._gen_kwargs)
+            with shadow(self, _evaluation=evaluation, _step=None), shadow(handler, eval_dataloader=schedule):
+                output = evaluation.run(
+                    schedule, step, after_batch, self.compute_metrics, keep_texts, description == "Prediction"
+                )
+            handler.eval_dataloader = dataloader
+            reshard(self.model)
+            self._added_keys |= evaluation.added_keys
+            if keep_texts:
+                self._reporter.report_texts(
+                    evaluation.records, metric_key_prefix, self.state, self.model, handler.callbacks
+                )
+            output.metrics.update(self._backend.gather(prepared.metrics)[0])
+        return output
+
+    def prediction_step(
+        self,
+        model: nn.Module,
+        inputs: Any,
+        prediction_loss_only: bool,
+        ignore_keys: list[str] | None = None,
+        **gen_kwargs: Any,
+    ) -> tuple[Any, Any, Any]:
+        evaluation = self._evaluation or self._new_evaluation(loss_only=prediction_loss_only)
+        inputs = {name: value for name, value in self._prepare_inputs(inputs).items() if value is not None}
+        if prediction_loss_only or not self.args.predict_with_generate:
+            return self._teacher_forced(evaluation, model, inputs, prediction_loss_only, ignore_keys)
+        generator, labels = evaluation.generator({**self._gen_kwargs, **gen_kwargs}), inputs.get("labels")
+        languages = evaluation.languages(inputs)
+        shareable = not (generator.sharded or self._backend.fixed_shapes or isinstance(model, nn.DataParallel))
+        with remembering_encoder(introspection.base_model(model)) if shareable else nullcontext():
+            sequences, encoded = generator.generate(inputs, languages)
+            # A decoder-only model's labels may be just the answer, which gives text to score and no loss.
+            if labels is None or (self._objective.decoder_only and labels.shape != inputs["input_ids"].shape):
+                return None, sequences, labels
+            if encoded is None or not self._has_stock_loss():
+                return self._teacher_forced(evaluation, model, inputs, True, ignore_keys)[0], sequences, labels
+        with torch.no_grad(), self.compute_loss_context_manager():
+            rows = None if self._backend.fixed_shapes else generator.batch_size
+            loss = loss_from_encoded(partial(self._mean_loss, self.model), inputs, encoded, rows)
+        evaluation.unsmoothed_loss = loss.unsmoothed
+        return loss.mean, sequences, labels
+
+    def _mean_loss(self, model: nn.Module, inputs: Any, targets: int | None = None) -> Loss:
+        inputs = in_dtype(inputs, getattr(self.model, "dtype", None))
+        return self._objective.mean_loss(model, inputs, self.label_smoother, False, targets)
+
+    def _teacher_forced(
+        self, evaluation: Evaluation, model: nn.Module, inputs: Any, loss_only: bool, ignore_keys: Any
+    ) -> tuple[Any, Any, Any]:
+        labels = inputs.get("labels")
+        if loss_only and labels is not None and self._has_stock_loss():
+            with torch.no_grad(), self.compute_loss_context_manager():
+                loss = self._mean_loss(model, inputs)
+            evaluation.unsmoothed_loss = loss.unsmoothed if introspection.can_generate(model) else None
+            return loss.mean.mean(), None, None
+        compute_loss = with_item_count(self.compute_loss)
+
+        def observed(*args: Any, **kwargs: Any) -> Any:
+            loss, outputs = compute_loss(*args, **kwargs)
+            evaluation.unsmoothed_loss = self._objective.unsmoothed(outputs, labels)
+            return loss, outputs
+
+        with shadow(self, compute_loss=observed):
+            return transformers.Trainer.prediction_step(self, model, inputs, loss_only, ignore_keys=ignore_keys)
+
+    def hyperparameter_search(
+        self,
+        hp_space: Any = None,
+        compute_objective: Any = None,
+        n_trials: int = 20,
+        direction: Any = None,
+        *rest: Any,
+        **named: Any,
+    ) -> Any:
+        """As upstream's. With ``TextMetrics`` and no objective, the first metric decides, in its own direction."""
+        ready = compute_objective is None and isinstance(self.compute_metrics, TextMetrics)
+        direction = direction or ("maximize" if ready and self.compute_metrics.greater_is_better else "minimize")
+        objective = compute_objective or self._default_objective
+        return super().hyperparameter_search(hp_space, objective, n_trials, direction, *rest, **named)
+
+    def _default_objective(self, metrics: dict[str, float]) -> float:
+        return search_objective(metrics, self._added_keys, self.compute_metrics)
+
+    # Reporting
+
+    def log(self, logs: dict[str, Any], start_time: float | None = None) -> None:
+        super().log(self._reporter.complete(logs, self.state, self._scheduled), start_time)
+        self._reporter.record(self.state)
+
+    def log_metrics(self, split: str, metrics: dict[str, Any]) -> None:
+        if self.is_world_process_zero():
+            say(metrics_table(split, metrics, self.args.metric_digits))
+
+    def save_metrics(self, split: str, metrics: dict[str, Any], combined: bool = True) -> None:
+        super().save_metrics(split, rounded(metrics, self.args.metric_digits), combined)
+
+    # Checkpoints
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        base, saved = introspection.base_model(self.model), {}
+        if self._generation_config is not None:
+            # As with stock, the saved model generates the way it was evaluated.
+            options = _compat.set_generation_options(self._generation_config)
+            saved["generation_config"] = merge_config(base.generation_config, options)
+        with shadow(base, **saved):
+            super().save_model(output_dir, _internal_call)
+
+    def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
+        args, state, run_dir = self.args, self.state, self._get_output_dir(trial)
+        self._reporter.pause()
+        staging = Staging(run_dir, state.global_step, self._backend, self.is_local_process_zero())
+        best, earlier_best = Path(run_dir, f"checkpoint-{state.best_global_step}"), state.best_model_checkpoint
+        with staging.writing():
+            with shadow(self, _get_output_dir=lambda trial: str(staging.root), _push_from_checkpoint=lambda _: None):
+                super()._save_checkpoint(model, trial)
+            state.best_model_checkpoint = str(best) if best == staging.final or best.is_dir() else earlier_best
+            if args.should_save:
+                state.save_to_json(str(staging.staged / "trainer_state.json"))
+        if args.push_to_hub:
+            self._push_from_checkpoint(str(staging.final))
+        staging.rotate(args.save_total_limit, state.best_model_checkpoint, args.should_save)
+        self._saved_step = state.global_step
+
+    def _stop_if_agreed(self, model: nn.Module, trial: Any) -> None:
+        if not self._stop.agreed:
+            return
+        if self._saved_step != self.state.global_step:
+            self._save_checkpoint(model, trial)
+            self.control = self.callback_handler.on_save(self.args, self.state, self.control)
+        self._reporter.close_console(self.callback_handler.callbacks)
+        warn(f"Stopping on SIGTERM, with a checkpoint at step {self.state.global_step}.")
+        self._finish_current_push()
+        self._backend.gather(None)
+        self._stop.exit()

@@ -1,0 +1,27 @@
+import logging
+import os
+
+# Before transformers is imported, so that the suite also runs on the CPU where torch-xla is installed.
+os.environ.setdefault("USE_TORCH_XLA", "0")
+os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+os.environ["WANDB_MODE"] = "offline"
+
+import pytest
+import torch
+
+# Tiny models are faster on one thread, and subprocesses need the other core.
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def work_in_tmp_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def said(caplog):
+    """The messages of s2strain's logger that contain some text."""
+    caplog.set_level(logging.INFO, logger="s2strain")
+    return lambda text: [
+        r.getMessage() for r in caplog.records if r.name.startswith("s2strain") and text in r.getMessage()
+    ]

@@ -1,0 +1,165 @@
+"""Tiny models and data, and answers worked out without s2strain."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers as hf
+from tokenizers import Tokenizer, models, pre_tokenizers, processors
+
+import s2strain
+
+PAD, EOS, UNK, BOS = 0, 1, 2, 3
+WORDS = ["<pad>", "</s>", "<unk>", "<s>", *(f"w{number}" for number in range(4, 40))]
+FAMILIES = ["t5", "flan", "mt5", "bart", "mbart", "marian", "pegasus", "m2m100"]
+ROOT = Path(__file__).parent.parent
+
+
+def tokenizer():
+    core = Tokenizer(models.WordLevel({word: number for number, word in enumerate(WORDS)}, unk_token="<unk>"))
+    core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    core.post_processor = processors.TemplateProcessing(single="$A </s>", special_tokens=[("</s>", EOS)])
+    special = {"pad_token": "<pad>", "eos_token": "</s>", "unk_token": "<unk>", "bos_token": "<s>"}
+    return hf.PreTrainedTokenizerFast(
+        tokenizer_object=core, model_input_names=["input_ids", "attention_mask"], **special
+    )
+
+
+def model(family="t5", seed=0, dropout=0.0, layers=2, cls=None, **changes):
+    """Weights are large enough that outputs depend on the source and end at different lengths."""
+    common = {"vocab_size": len(WORDS), "pad_token_id": PAD, "eos_token_id": EOS, "bos_token_id": BOS}
+    if family in ("t5", "flan", "mt5"):
+        sizes = {"d_model": 16, "d_kv": 4, "d_ff": 32, "num_heads": 2, "num_layers": layers, "dropout_rate": dropout}
+        gated = {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False} if family == "flan" else {}
+        options = {**common, **sizes, **gated, "decoder_start_token_id": PAD, **changes}
+        config = (hf.MT5Config if family == "mt5" else hf.T5Config)(**options)
+    elif family == "gpt2":
+        drops = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), dropout)
+        config = hf.GPT2Config(n_embd=16, n_layer=layers, n_head=2, n_positions=128, **common, **drops)
+    else:
+        sizes = {"d_model": 16, "max_position_embeddings": 128, "dropout": dropout, "attention_dropout": 0.0}
+        for side in ("encoder", "decoder"):
+            sizes |= {
+                f"{side}_layers": layers,
+                f"{side}_attention_heads": 2,
+                f"{side}_ffn_dim": 32,
+                f"{side}_layerdrop": 0.0,
+            }
+        options = {"decoder_start_token_id": EOS, "scale_embedding": family != "bart", "forced_eos_token_id": None}
+        config = hf.AutoConfig.for_model(
+            family.replace("m2m100", "m2m_100"), **{**common, **sizes, **options, **changes}
+        )
+    torch.manual_seed(seed)
+    auto = hf.AutoModelForCausalLM if family == "gpt2" else hf.AutoModelForSeq2SeqLM
+    built = cls(config) if cls else auto.from_config(config)
+    with torch.no_grad():
+        for name, weight in built.named_parameters():
+            if weight.requires_grad and "norm" not in name and ".ln_" not in name:
+                weight.normal_(0, 0.4)
+        if hasattr(built, "final_logits_bias"):
+            built.final_logits_bias.normal_(0, 0.3)
+        built.get_output_embeddings().weight[EOS] *= 2
+    return built.eval()
+
+
+def rows(count, seed=0, longest=12):
+    rng = np.random.default_rng(seed)
+    made = []
+    for _ in range(count):
+        source, target = ([*rng.integers(4, len(WORDS), rng.integers(1, longest)).tolist(), EOS] for _ in range(2))
+        made.append({"input_ids": source, "attention_mask": [1] * len(source), "labels": target})
+    return made
+
+
+def text(ids):
+    return " ".join(WORDS[token] for token in ids if token > BOS)
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __iter__(self):
+        return iter(self.rows)
+
+
+def collate(batch):
+    return dict(hf.DataCollatorForSeq2Seq(tokenizer())(batch))
+
+
+def trainer(net=None, train=None, evaluation=None, cls=s2strain.Seq2SeqTrainer, stock=False, **options):
+    """Options that the trainer takes go to it, and the rest to its arguments."""
+    names = (
+        "data_collator compute_metrics compute_loss_func callbacks model_init generation_kwargs train_lengths "
+        "preprocess_logits_for_metrics processing_class"
+    )
+    own = {"processing_class": tokenizer(), "data_collator": hf.DataCollatorForSeq2Seq(tokenizer())}
+    own |= {name: options.pop(name) for name in names.split() if name in options}
+    defaults = {"output_dir": "out", "use_cpu": True, "save_strategy": "no", "report_to": "none", "disable_tqdm": True}
+    args = (hf if stock else s2strain).Seq2SeqTrainingArguments(**{**defaults, **options})
+    net = model() if net is None and "model_init" not in own else net
+    return (hf.Seq2SeqTrainer if stock else cls)(net, args, train_dataset=train, eval_dataset=evaluation, **own)
+
+
+def token_mean_loss(net, data, smoothing=0.0):
+    """Row by row, so that there is no padding and no batch."""
+    total = 0
+    for row in data:
+        labels = torch.tensor([row["labels"]])
+        logits = net(input_ids=torch.tensor([row["input_ids"]]), labels=labels).logits[0]
+        total = total + torch.nn.functional.cross_entropy(logits, labels[0], reduction="sum", label_smoothing=smoothing)
+    return total / sum(len(row["labels"]) for row in data)
+
+
+def gradient_norm(net, loss):
+    gradients = torch.autograd.grad(loss, [p for p in net.parameters() if p.requires_grad], allow_unused=True)
+    return torch.cat([g.flatten() for g in gradients if g is not None]).norm().item()
+
+
+def trimmed(sequences, ends=(EOS,), skip=1):
+    """Each sequence up to its first EOS, without padding after it."""
+    result = []
+    for ids in np.asarray(sequences).tolist():
+        stop = next((place + 1 for place in range(skip, len(ids)) if ids[place] in ends), len(ids))
+        ids = ids[:stop]
+        while ids and ids[-1] == PAD:
+            ids.pop()
+        result.append(ids)
+    return result
+
+
+def generated(net, data, **options):
+    """``model.generate`` on one row at a time."""
+    ends = np.ravel(options.get("eos_token_id", EOS)).tolist()
+    outputs = (net.generate(input_ids=torch.tensor([row["input_ids"]]), **options) for row in data)
+    return [ids for output in outputs for ids in trimmed(output, ends)]
+
+
+def real_tokens(data):
+    return sum(len(row["input_ids"]) + len(row["labels"]) for row in data)
+
+
+def logged(run, key):
+    return [line[key] for line in run.state.log_history if key in line]
+
+
+def same_weights(first, second):
+    return all(
+        torch.equal(a, b) for a, b in zip(first.state_dict().values(), second.state_dict().values(), strict=True)
+    )
+
+
+def environment(**changes):
+    path = os.pathsep.join([str(ROOT / "tests"), *filter(None, [os.environ.get("PYTHONPATH")])])
+    return {**os.environ, "PYTHONPATH": path, "OMP_NUM_THREADS": "1", **changes}
+
+
+def python(*arguments, ranks=1, check=True, cwd=None, **variables):
+    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc_per_node={ranks}"]
+    command = [sys.executable, *(launcher if ranks > 1 else []), *map(str, arguments)]
+    done = subprocess.run(command, env=environment(**variables), capture_output=True, text=True, timeout=500, cwd=cwd)
+    assert done.returncode == 0 or not check, done.stdout[-3000:] + done.stderr[-6000:]
+    return done
