@@ -121,7 +121,7 @@ def hooked():
         (lambda: toys.model(cls=OwnGenerate), {}, "OwnGenerate.generate is overridden"),
         (hooked, {}, "decoder.block.1 has a forward hook"),
         (toys.model, {"do_sample": True, "top_k": 1}, "this is sample"),
-        (toys.model, {"encoder_no_repeat_ngram_size": 2}, "EncoderNoRepeatNGram"),
+        (toys.model, {"encoder_no_repeat_ngram_size": 2, "suppress_tokens": [toys.PAD]}, "EncoderNoRepeatNGram"),
         (toys.model, {"prefix_allowed_tokens_fn": lambda row, ids: [5, 6, 7]}, "prefix_allowed_tokens_fn"),
         (lambda: toys.model("blenderbot-small"), {}, "does not know BlenderbotSmall"),
     ],

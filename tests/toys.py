@@ -55,13 +55,14 @@ def model(family="t5", seed=0, dropout=0.0, layers=2, cls=None, **changes):
     torch.manual_seed(seed)
     auto = hf.AutoModelForCausalLM if family == "gpt2" else hf.AutoModelForSeq2SeqLM
     built = cls(config) if cls else auto.from_config(config)
+    embedding = 0.6 if family in ("t5", "flan", "mt5") else 0.3
     with torch.no_grad():
         for name, weight in built.named_parameters():
             if weight.requires_grad and "norm" not in name and ".ln_" not in name:
-                weight.normal_(0, 0.4)
+                weight.normal_(0, 0.05 if weight.ndim == 1 else embedding if len(weight) == len(WORDS) else 0.6)
         if hasattr(built, "final_logits_bias"):
             built.final_logits_bias.normal_(0, 0.3)
-        built.get_output_embeddings().weight[EOS] *= 2
+        built.get_output_embeddings().weight[EOS] *= 1.5
     return built.eval()
 
 

@@ -6,7 +6,6 @@ from transformers import PreTrainedTokenizerBase
 
 from .batching.checks import check_data
 from .introspection import base_model, can_generate, is_sharded
-from .metrics import TextMetrics
 from .reporting.logger import warn
 
 
@@ -33,15 +32,15 @@ def check_set_up(args: Any, model: Any, ranks_per_batch: int) -> None:
         )
 
 
-def check_evaluation(args: Any, eval_dataset: Any, collator: Any, compute_metrics: Any) -> None:
-    """Faults that would otherwise show at the first evaluation, perhaps hours in."""
+def evaluation_sets(eval_dataset: Any, collator: Any) -> dict[str, Any]:
+    """The sets that training will evaluate, checked, by the prefix of their keys."""
     if eval_dataset is None or (isinstance(eval_dataset, dict) and not eval_dataset):
         raise ValueError("The arguments ask for evaluation, but there is no eval_dataset. Pass one, or turn it off.")
-    sets = eval_dataset if isinstance(eval_dataset, dict) else {"evaluation": eval_dataset}
+    named = isinstance(eval_dataset, dict)
+    sets = eval_dataset if named else {"evaluation": eval_dataset}
     for name, dataset in sets.items():
         check_data(dataset, name, collator)
-    if isinstance(compute_metrics, TextMetrics) and not args.predict_with_generate:
-        raise ValueError("TextMetrics scores generated text: set predict_with_generate=True.")
+    return {f"eval_{name}" if named else "eval": dataset for name, dataset in sets.items()}
 
 
 def lean_loss_obstacle(args: Any, model: Any, shards_later: bool) -> str | None:

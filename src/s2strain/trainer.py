@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor, nn
+from transformers.trainer_pt_utils import LabelSmoother
 from transformers.trainer_utils import EvalLoopOutput, PredictionOutput, TrainOutput, has_length, speed_metrics
 
 from . import _compat, introspection, preflight
@@ -41,6 +42,10 @@ from .reporting.reporter import Reporter, opening_line, replace_callbacks
 from .state import TrainerState
 
 
+class _Pruned(Exception):
+    """Rank 0 has ended this trial."""
+
+
 class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
     """``transformers.Seq2SeqTrainer`` with exact losses, sortish batches and fast generation.
 
@@ -55,6 +60,7 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
     state: TrainerState
     control: Any
     compute_metrics: Any
+    label_smoother: Any
 
     def __init__(
         self,
@@ -197,6 +203,10 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
 
     def _hp_search_setup(self, trial: Any) -> None:
         super()._hp_search_setup(trial)
+        if trial is not None and (self.label_smoother is None or type(self.label_smoother) is LabelSmoother):
+            # Upstream keeps the smoother that it made at the start, whatever factor a trial chose.
+            factor = self.args.label_smoothing_factor
+            self.label_smoother = LabelSmoother(epsilon=factor) if factor else None
         if self.args.max_tokens_per_batch is not None and self.args.auto_find_batch_size:
             # Upstream's search lowers this number, and its checkpoints remember it.
             self._train_batch_size: int = self.args.max_tokens_per_batch
@@ -212,12 +222,22 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
         elif trial is None and args.save_strategy != "no":
             warn_of_earlier_checkpoints(args.output_dir)
         if args.eval_strategy != "no" or args.eval_on_start:
-            preflight.check_evaluation(args, self.eval_dataset, self.data_collator, self.compute_metrics)
+            self._rehearse_evaluation()
         try:
             with self._stop.listen(args.save_strategy != "no" or args.enable_jit_checkpoint):
                 return super().train(resume_from_checkpoint or None, trial, ignore_keys_for_eval)
+        except _Pruned:
+            return TrainOutput(self.state.global_step, float("nan"), {})
         finally:
             self._step, self._order, self.is_in_train = None, None, False
+
+    def _rehearse_evaluation(self) -> None:
+        """Find the faults that would otherwise show at the first evaluation, perhaps hours in."""
+        if self._overrides("evaluate", "get_eval_dataloader") or self.model is None:
+            return
+        for prefix, dataset in preflight.evaluation_sets(self.eval_dataset, self.data_collator).items():
+            data = EvalSet(dataset, dataset, self.data_collator)
+            self._new_evaluation(data, self.args.prediction_loss_only, prefix).check(self.compute_metrics, {})
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
         batcher, (rows, max_tokens) = self._batcher(), self._batch_limits(self._train_batch_size)
@@ -245,7 +265,8 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
         self._meter = self._reporter.start(state, self._get_output_dir(trial), resumed)
         steps_per_epoch = num_update_steps_per_epoch if self._sized else None
         get_logger().info(opening_line(self.args, state, *self._batch_limits(self._train_batch_size), steps_per_epoch))
-        return start
+        # Resumed at its last step, upstream would take one more.
+        return (num_train_epochs, 0) if state.global_step >= max_steps else start
 
     def _run_epoch(self, **options: Any) -> None:
         epoch, loader = options["epoch"], options["train_dataloader"]
@@ -446,7 +467,7 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
         output.metrics.update(self._backend.gather(speed_metrics(prefix, began, output.num_samples, steps))[0])
         return output
 
-    def _new_evaluation(self, loader: Any = None, loss_only: bool = False, prefix: str = "eval") -> Evaluation:
+    def _new_evaluation(self, data: EvalSet | None = None, loss_only: bool = False, prefix: str = "eval") -> Evaluation:
         args = self.args
         limits = {"max_length": args.generation_max_length, "num_beams": args.generation_num_beams}
         return Evaluation(
@@ -455,7 +476,7 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
             self._backend,
             self._batcher(),
             self._notices,
-            data=vars(loader).get("s2strain_set") if hasattr(loader, "__dict__") else None,
+            data=data,
             layers=({"generation_config": self._generation_config, **limits}, self.generation_kwargs),
             generates=args.predict_with_generate and not loss_only,
             loss_only=loss_only,
@@ -479,7 +500,8 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
                 _compat.NoBatches(dataloader), description, loss_only, None, metric_key_prefix
             )
             model = self._wrap_model(self.model, training=False)
-            evaluation = self._new_evaluation(dataloader, loss_only, metric_key_prefix)
+            evaluation = self._new_evaluation(EvalSet.behind(dataloader), loss_only, metric_key_prefix)
+            evaluation.check(self.compute_metrics, self._gen_kwargs)
             reduces_logits = self.preprocess_logits_for_metrics is not None or args.batch_eval_metrics
             if self.compute_metrics is not None and not (evaluation.generates or loss_only or reduces_logits):
                 evaluation.warn_of_large_logits()
@@ -578,6 +600,18 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
         direction = direction or ("maximize" if ready and self.compute_metrics.greater_is_better else "minimize")
         objective = compute_objective or self._default_objective
         return super().hyperparameter_search(hp_space, objective, n_trials, direction, *rest, **named)
+
+    def _report_to_hp_search(self, trial: Any, step: int, metrics: dict[str, float]) -> None:
+        if trial is None:
+            return
+        pruned = True
+        try:
+            super()._report_to_hp_search(trial, step, metrics)
+            pruned = False
+        finally:
+            # Only rank 0 has the study. Left alone, the others would wait for it in the next step.
+            if self._backend.gather(pruned)[0] and not pruned:
+                raise _Pruned
 
     def _default_objective(self, metrics: dict[str, float]) -> float:
         return search_objective(metrics, self._added_keys, self.compute_metrics)

@@ -120,6 +120,8 @@ class Feed:
         if isinstance(self._order, SortishStream):
             taken = self._agree_on_stream(self._order, taken, wanted, totals.cpu())
         if not taken:
+            if self._epoch == self._batches == 0:
+                raise ValueError("The training data gave no rows. Check its source and any filter applied to it.")
             self._exhausted = True
             return None
         return self._step(taken, own, totals), totals

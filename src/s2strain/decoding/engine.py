@@ -11,6 +11,7 @@ from .decoder import Decoder
 from .families import Family
 from .fixed_processors import FixedProcessors
 from .memory import Footprint
+from .products import quick_products
 from .recipe import Recipe
 from .rows import Compaction, real_widths
 from .search import Search, start_search
@@ -43,7 +44,8 @@ def decode(family: Family, recipe: Recipe, encoded: Tensor, mask: Tensor, allowa
     waiting, at_once = np.arange(len(encoded)), len(encoded)
     while len(waiting):
         rows, waiting = waiting[:at_once], waiting[at_once:]
-        deferred = _decode_rows(family, recipe, encoded, mask, widths, rows, result, allowance)
+        with quick_products(family):
+            deferred = _decode_rows(family, recipe, encoded, mask, widths, rows, result, allowance)
         if len(deferred):
             waiting, at_once = (
                 np.concatenate([deferred, waiting]),

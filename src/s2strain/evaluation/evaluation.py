@@ -153,9 +153,7 @@ class Evaluation:
     ) -> EvalLoopOutput:
         """``step`` is ``prediction_step`` on a collated batch. Every rank gets the same output."""
         args, include = self.args, self.args.include_for_metrics
-        references = compute_metrics.references if isinstance(compute_metrics, TextMetrics) else None
-        self.texts = Texts(self.batcher.tokenizer, self.data, self._chosen, references, self.prefix)
-        self._check_scoring(compute_metrics)
+        self.texts = self._texts(compute_metrics)
         input_name = getattr(self.model, "main_input_name", "input_ids") if "inputs" in include else None
         input_name = input_name or ("input_ids" if keep_texts else None)
         can_split = not is_sharded(self.model) and not self.backend.fixed_shapes
@@ -232,16 +230,19 @@ class Evaluation:
         self.added_keys = set(ours)
         return {**loss, **users, **ours, **loss}
 
-    def _check_scoring(self, compute_metrics: Any) -> None:
-        """What would go wrong only after the whole loop."""
-        if compute_metrics is None or self.loss_only:
-            return
-        if isinstance(compute_metrics, TextMetrics):
+    def check(self, compute_metrics: Any, options: Mapping[str, Any]) -> None:
+        """Raise what would otherwise go wrong only in or after the loop."""
+        if self.generates:
+            Settings.resolve(self.model, *self.layers, options).config.validate()
+        if isinstance(compute_metrics, TextMetrics) and not self.loss_only:
             if not self.generates:
                 raise ValueError("TextMetrics scores generated text: set predict_with_generate=True.")
-            assert self.texts is not None
             if compute_metrics.references is not None:
-                self.texts.raw_references()
+                self._texts(compute_metrics).raw_references()
+
+    def _texts(self, compute_metrics: Any) -> Texts:
+        references = compute_metrics.references if isinstance(compute_metrics, TextMetrics) else None
+        return Texts(self.batcher.tokenizer, self.data, self._chosen, references, self.prefix)
 
     def warn_of_large_logits(self) -> None:
         vocabulary = getattr(getattr(base_model(self.model), "config", None), "vocab_size", None)

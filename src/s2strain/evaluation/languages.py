@@ -14,6 +14,12 @@ Language = tuple[tuple[str, Any], ...]
 """Options of ``generate``, in a form that can be sorted and hashed."""
 
 
+def language_option(tokenizer: Any) -> str:
+    """The first mBART starts its decoder with the language; its successors start with EOS and then force it."""
+    starts = type(tokenizer).__name__.removesuffix("Fast") in ("MBartTokenizer", "PLBartTokenizer")
+    return "decoder_start_token_id" if starts else "forced_bos_token_id"
+
+
 @dataclass(frozen=True)
 class Languages:
     """``source`` is "labels" or the name of a column."""
@@ -38,9 +44,7 @@ class Languages:
             language, task = (value, None) if isinstance(value, str) else value
             return (("language", language), *([("task", task)] if task else []))
         token = value if isinstance(value, int) else self._token(value)
-        # The first mBART starts its decoder with the language; its successors start with EOS and then force it.
-        starts = type(self.tokenizer).__name__.removesuffix("Fast") in ("MBartTokenizer", "PLBartTokenizer")
-        return (("decoder_start_token_id" if starts else "forced_bos_token_id", token),)
+        return ((language_option(self.tokenizer), token),)
 
     def _of_labels(self, labels: list[int]) -> Language:
         config = self.model.generation_config

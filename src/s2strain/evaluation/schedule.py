@@ -28,6 +28,11 @@ class EvalSet:
     dataset: Any
     collate: Callable[[list[Any]], Any]
 
+    @staticmethod
+    def behind(loader: Any) -> "EvalSet | None":
+        # Not getattr, which a user's wrapper around our loader might pass on.
+        return getattr(loader, "__dict__", {}).get("s2strain_set")
+
     @property
     def streamed(self) -> bool:
         return isinstance(self.dataset, IterableDataset)

@@ -19,6 +19,7 @@ class Scores(NamedTuple):
 
 Scorer = Callable[[Sequence[str], References, str | None], Scores]
 
+ROUGE_KEYS = ["rouge1", "rouge2", "rougeL", "rougeLsum"]
 # Scripts written without spaces between words: Thai and Lao, Myanmar, Khmer, kana, Han.
 _KANA, _HAN = "\u3040-\u30ff", "\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U0003134f"
 _UNSPACED = re.compile(f"[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff{_KANA}{_HAN}]")
@@ -94,13 +95,12 @@ def rouge(
     # rouge-score's own tokeniser, which published English scores use, drops every letter outside a-z.
     letters = [char for row in references[:1000] for char in row[0] if char.isalpha()]
     english = language == "en" or (language is None and sum(not c.isascii() for c in letters) <= 0.002 * len(letters))
-    keys = ["rouge1", "rouge2", "rougeL", "rougeLsum"]
-    scorer = RougeScorer(keys, tokenizer=DefaultTokenizer(use_stemmer) if english else UnicodeWords())
+    scorer = RougeScorer(ROUGE_KEYS, tokenizer=DefaultTokenizer(use_stemmer) if english else UnicodeWords())
     rows = [
         scorer.score_multi([split_sentences(reference) for reference in row], split_sentences(prediction))
         for prediction, row in zip(predictions, references, strict=True)
     ]
-    values = {key: 100 * sum(row[key].fmeasure for row in rows) / len(rows) for key in keys}
+    values = {key: 100 * sum(row[key].fmeasure for row in rows) / len(rows) for key in ROUGE_KEYS}
     stemmed = "yes" if english and use_stemmer else "no"
     return Scores(values, f"ROUGE: F1|tok:{'rouge-score' if english else 'unicode'}|stemmer:{stemmed}")
 

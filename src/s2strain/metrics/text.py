@@ -50,8 +50,9 @@ class TextMetrics:
         self._scorers = [_scorer(metric, use_stemmer) for metric in metrics]
         self.tokenizer, self.references = tokenizer, references
         self.target_lang, self.normalize = target_lang, normalize
-        first = metrics[0].lower() if isinstance(metrics[0], str) else metrics[0].name
-        self.main_key: str = "rougeL" if first == "rouge" else first
+        names = [metric.lower() if isinstance(metric, str) else metric.name for metric in metrics]
+        self.keys = [key for name in names for key in (scorers.ROUGE_KEYS if name == "rouge" else [name])]
+        self.main_key: str = "rougeL" if names[0] == "rouge" else names[0]
         self.greater_is_better = not lower_is_better(self.main_key)
         self._notices = Notices()
 

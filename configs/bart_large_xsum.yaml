@@ -1,0 +1,25 @@
+format: 1
+model_name_or_path: facebook/bart-large
+dataset_name: EdinburghNLP/xsum
+source_column: document
+target_column: summary
+max_source_length: 1024
+max_target_length: 60
+metrics: [rouge]
+metric_for_best_model: rouge2
+output_dir: runs/bart-large-xsum
+max_tokens_per_batch: 8192
+gradient_accumulation_steps: 4
+per_device_eval_batch_size: 16
+learning_rate: 3e-5
+warmup_steps: 500
+num_train_epochs: 4
+label_smoothing_factor: 0.1
+weight_decay: 0.01
+bf16: true
+generation_config: {num_beams: 6, min_length: 10, max_length: 62, no_repeat_ngram_size: 3}
+eval_subset_size: 1000
+eval_steps: 1000
+save_steps: 1000
+save_total_limit: 2
+load_best_model_at_end: true

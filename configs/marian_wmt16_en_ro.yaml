@@ -1,0 +1,23 @@
+format: 1
+model_name_or_path: Helsinki-NLP/opus-mt-en-ro
+dataset_name: wmt/wmt16
+dataset_config_name: ro-en
+source_lang: en
+target_lang: ro
+max_source_length: 128
+max_target_length: 128
+metrics: [bleu, chrf]
+output_dir: runs/marian-wmt16-en-ro
+max_tokens_per_batch: 8192
+per_device_eval_batch_size: 64
+learning_rate: 3e-4
+warmup_steps: 500
+num_train_epochs: 6
+label_smoothing_factor: 0.1
+freeze_embeds: true
+bf16: true
+generation_num_beams: 4
+eval_steps: 2000
+save_steps: 2000
+save_total_limit: 2
+load_best_model_at_end: true

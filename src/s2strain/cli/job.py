@@ -1,0 +1,84 @@
+"""The keys of a config that are not training arguments."""
+
+import textwrap
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+
+def _key(default: Any, description: str) -> Any:
+    return field(default=default, metadata={"help": description})
+
+
+@dataclass
+class Job:
+    model_name_or_path: str = _key("", "A model on the Hub or in a folder. Required.")
+    tokenizer_name: str | None = _key(None, "If not the model's.")
+    model_revision: str | None = _key(None, "A branch, tag or commit on the Hub.")
+    trust_remote_code: bool = _key(False, "Run the model repository's own code.")
+    cache_dir: str | None = _key(None, "For downloads and tokenised data.")
+
+    train_file: str | None = _key(None, ".jsonl, .json, .csv, .tsv or .parquet; or sources line by line.")
+    validation_file: str | None = _key(None, "As train_file.")
+    test_file: str | None = _key(None, "As train_file; references are optional.")
+    train_target_file: str | None = _key(None, "Targets line by line, beside train_file.")
+    validation_target_file: str | None = _key(None, "Targets line by line, beside validation_file.")
+    test_target_file: str | None = _key(None, "Targets line by line, beside test_file.")
+    encoding: str | None = _key(None, "Of text files. Default: UTF-8, UTF-16 or Windows-1252, as found.")
+    dataset_name: str | None = _key(None, "A data set on the Hub or in a folder, for the splits without a file.")
+    dataset_config_name: str | None = _key(None, "Its configuration.")
+    demo_data: bool = _key(False, "Use made-up travel bookings instead of files.")
+    source_column: str | None = _key(None, "Default: source. Also spelt text_column.")
+    target_column: str | None = _key(None, "Default: target. Also spelt summary_column.")
+    source_lang: str | None = _key(None, "For 'translation' rows and multilingual tokenizers.")
+    target_lang: str | None = _key(None, "As source_lang; also chooses the metrics' tokenisers.")
+    forced_bos_token: str | None = _key(None, "First generated token. Default: target_lang, if the model needs it.")
+    source_prefix: str = _key("", "Put before each source, as T5 expects.")
+    max_source_length: int = _key(1024, "In tokens; longer sources are truncated.")
+    max_target_length: int = _key(128, "In tokens; longer targets are truncated.")
+    val_max_target_length: int | None = _key(None, "For validation and test. Default: max_target_length.")
+    max_train_samples: int | None = _key(None, "Use only the first rows.")
+    max_eval_samples: int | None = _key(None, "Use only the first rows.")
+    max_predict_samples: int | None = _key(None, "Use only the first rows.")
+
+    metrics: list[str] | None = _key(None, "Of bleu, chrf, rouge, wer and cer. Default: bleu and chrf.")
+    use_stemmer: bool = _key(True, "Stem English words for ROUGE.")
+    dropout: float | None = _key(None, "Overrides the model's.")
+    attention_dropout: float | None = _key(None, "Overrides the model's.")
+    activation_dropout: float | None = _key(None, "Overrides the model's.")
+    freeze_encoder: bool = _key(False, "Train none of the encoder's weights, shared embeddings included.")
+    freeze_embeds: bool = _key(False, "Train no token or position embeddings.")
+    lora_r: int | None = _key(None, "Train LoRA adapters of this rank instead of the model.")
+    lora_alpha: int | None = _key(None, "Default: twice lora_r.")
+    lora_dropout: float = _key(0.0, "On the adapters' inputs.")
+    lora_target_modules: list[str] | None = _key(None, "Default: every linear layer but the output's.")
+    xla_launch: bool = _key(False, "Start one process for each XLA device, with torch_xla.launch.")
+
+    sweep_trials: int = _key(20, "Trials in a sweep, over all its runs.")
+    sweep_space: dict[str, Any] | None = _key(None, "key: [choices] or key: {low, high, log}.")
+
+    def __post_init__(self) -> None:
+        if not self.model_name_or_path:
+            raise ValueError("model_name_or_path is missing: name a model on the Hub, or a folder.")
+        for option in fields(self):
+            value = getattr(self, option.name)
+            if type(value) is int and value < 1 and not option.name.endswith("dropout"):
+                raise ValueError(f"{option.name} must be at least 1, but is {value}.")
+            if option.name.endswith("dropout") and value is not None and not 0 <= value < 1:
+                raise ValueError(f"{option.name} must be at least 0 and below 1, but is {value}.")
+        for split in ("train", "validation", "test"):
+            if getattr(self, f"{split}_target_file") and not getattr(self, f"{split}_file"):
+                raise ValueError(f"{split}_target_file needs {split}_file, with the sources line by line.")
+
+
+JOB_KEYS = {option.name for option in fields(Job)}
+
+
+def describe_options() -> str:
+    lines = ["config keys, besides every field of Seq2SeqTrainingArguments:"]
+    for option in fields(Job):
+        shown = f" Default: {option.default}." if option.default else ""
+        indent = f"  {option.name:<24}"
+        lines.append(
+            textwrap.fill(option.metadata["help"] + shown, 80, initial_indent=indent, subsequent_indent=" " * 26)
+        )
+    return "\n".join(lines)

@@ -1,0 +1,149 @@
+"""``s2strain sweep``: an Optuna search through ``hyperparameter_search``."""
+
+import argparse
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ..reporting.console import say, show
+from ..reporting.logger import get_logger
+from ..reporting.records import evaluation_prefix
+from ..trainer import Seq2SeqTrainer
+from .config import check_key, load_config, save_config
+from .job import JOB_KEYS
+from .model import load_model
+from .setup import Setup, make_job, prepare
+
+FORMAT = 1
+_DEFAULT_SPACE = {
+    "learning_rate": {"low": 1e-5, "high": 1e-3, "log": True},
+    "gradient_accumulation_steps": [1, 2, 4],
+    "label_smoothing_factor": [0.0, 0.1, 0.2],
+    "dropout": [0.0, 0.1, 0.2, 0.3],
+}
+_MODEL_KEYS = ("dropout", "attention_dropout", "activation_dropout", "lora_r", "lora_alpha", "lora_dropout")
+
+
+class _Trainer(Seq2SeqTrainer):
+    def _report_to_hp_search(self, trial: Any, step: int, metrics: dict[str, float]) -> None:
+        # Trials are compared at the same evaluation, as a step means more data under more accumulation.
+        number = sum(evaluation_prefix(line) is not None for line in self.state.log_history)
+        super()._report_to_hp_search(trial, number, metrics)
+
+
+def _checked_space(given: dict[str, Any] | None) -> dict[str, Any]:
+    space = {check_key(key, "sweep_space"): values for key, values in (given or _DEFAULT_SPACE).items()}
+    for key, values in space.items():
+        if key in JOB_KEYS and key not in _MODEL_KEYS:
+            raise ValueError(f"sweep_space: {key} cannot vary. Training arguments can, and {', '.join(_MODEL_KEYS)}.")
+        bounded = isinstance(values, dict) and {"low", "high"} <= set(values) <= {"low", "high", "log"}
+        if not (isinstance(values, list) and values) and not (bounded and _is_range(values)):
+            raise ValueError(f"sweep_space: {key} must be a list of choices, or {{low: ..., high: ..., log: true}}.")
+    return space
+
+
+def _is_range(bounds: dict[str, Any]) -> bool:
+    low, high = bounds["low"], bounds["high"]
+    return (
+        all(isinstance(end, int | float) for end in (low, high)) and low <= high and (low > 0 or not bounds.get("log"))
+    )
+
+
+def _suggest(trial: Any, space: dict[str, Any]) -> dict[str, Any]:
+    def one(key: str, values: Any) -> Any:
+        if isinstance(values, list):
+            return trial.suggest_categorical(key, values)
+        whole = isinstance(values["low"], int) and isinstance(values["high"], int)
+        return (trial.suggest_int if whole else trial.suggest_float)(key, **values)
+
+    return {key: one(key, values) for key, values in space.items()}
+
+
+def _open_study(optuna: Any, setup: Setup, space: dict[str, Any], settings: dict[str, Any]) -> int:
+    """Returns the number of trials still to run."""
+    study = optuna.create_study(**settings)
+    varying = {*space, "output_dir", "sweep_trials", "sweep_space", "hub_token", "cache_dir", "disable_tqdm"}
+    identity = {"space": space, **{key: value for key, value in setup.values.items() if key not in varying}}
+    if (found := study.user_attrs.get("format", FORMAT)) != FORMAT:
+        raise ValueError(f"The study in {setup.args.output_dir} has format {found}, not {FORMAT}: upgrade s2strain.")
+    earlier = study.user_attrs.get("config", identity) if study.trials else identity
+    if changed := sorted(key for key in {*earlier, *identity} if earlier.get(key) != identity.get(key)):
+        raise ValueError(
+            f"{setup.args.output_dir} holds a study with another {', '.join(changed)}. Choose another output_dir."
+        )
+    study.set_user_attr("format", FORMAT)
+    study.set_user_attr("config", identity)
+    states = optuna.trial.TrialState
+    for trial in study.get_trials(states=[states.RUNNING]):
+        study.tell(trial.number, state=states.FAIL)
+        study.enqueue_trial(trial.params)
+    return max(setup.job.sweep_trials - len(study.get_trials(states=[states.COMPLETE, states.PRUNED])), 0)
+
+
+def main(options: argparse.Namespace) -> None:
+    try:
+        import optuna
+    except ImportError as error:
+        raise ImportError("sweep needs Optuna: pip install optuna") from error
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    values = load_config(options.config, options.flags)
+    if make_job(values).xla_launch:
+        raise ValueError("A sweep cannot use xla_launch, as transformers searches only under DDP. Use xla_spmd.")
+    space = _checked_space(make_job(values).sweep_space)
+    schedule = {"eval_strategy": "steps", "eval_steps": 0.25, "save_strategy": "no", "load_best_model_at_end": False}
+    setup = prepare(
+        {**values, **schedule, "eval_on_start": False, "do_train": True, "do_eval": True, "do_predict": False}
+    )
+    args, folder = setup.args, Path(setup.args.output_dir)
+    key = f"eval_{(args.metric_for_best_model or 'loss').removeprefix('eval_')}"
+
+    def model_init(trial: Any) -> Any:
+        chosen = {} if trial is None else _suggest(trial, space)
+        job = replace(setup.job, **{name: value for name, value in chosen.items() if name in _MODEL_KEYS})
+        if chosen:
+            get_logger().info(f"Trial {trial.number}: {', '.join(f'{k} {show(v, 3)}' for k, v in chosen.items())}")
+        return load_model(job, setup.config, setup.tokenizer)
+
+    settings = {
+        "study_name": "s2strain",
+        "storage": f"sqlite:///{(folder / 'study.db').resolve()}",
+        "load_if_exists": True,
+        "direction": "maximize" if args.greater_is_better else "minimize",
+    }
+    folder.mkdir(parents=True, exist_ok=True)
+    remaining = _open_study(optuna, setup, space, settings) if args.process_index == 0 else 0
+    trainer = _Trainer(model_init=model_init, **setup.trainer_options())
+    remaining = trainer._backend.gather(remaining)[0]
+    if remaining:
+        trainer.hyperparameter_search(
+            hp_space=lambda trial: {
+                name: value for name, value in _suggest(trial, space).items() if name not in _MODEL_KEYS
+            },
+            compute_objective=lambda metrics: metrics[key],
+            n_trials=remaining,
+            backend="optuna",
+            hp_name=lambda trial: f"trial-{trial.number}",
+            # Seeded by the progress too, or a resumed sweep would draw its first trials again.
+            sampler=optuna.samplers.TPESampler(seed=args.seed + setup.job.sweep_trials - remaining, n_startup_trials=5),
+            pruner=optuna.pruners.MedianPruner(n_startup_trials=3),
+            **settings,
+        )
+    if args.process_index == 0:
+        _conclude(optuna.create_study(**settings), values, folder, key, args)
+    trainer.accelerator.end_training()
+
+
+def _conclude(study: Any, values: dict[str, Any], folder: Path, key: str, args: Any) -> None:
+    sign = -1 if args.greater_is_better else 1
+    scored = [trial for trial in study.trials if trial.value is not None]
+    scored.sort(key=lambda trial: (trial.state.name != "COMPLETE", sign * trial.value))
+    names = list(study.best_params)
+    table = [["trial", key.removeprefix("eval_"), "state", *names]]
+    for trial in scored:
+        cells = [show(trial.params.get(name), 3) for name in names]
+        table.append([str(trial.number), show(trial.value, args.metric_digits), trial.state.name.lower(), *cells])
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    say("\n".join(["", *("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)]))
+    kept = {name: value for name, value in values.items() if not name.startswith("sweep_")}
+    save_config({**kept, **study.best_params, "output_dir": str(folder / "best")}, folder / "best.yaml")
+    say(f"\nTrain the best one with: s2strain train {folder / 'best.yaml'}")
