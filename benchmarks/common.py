@@ -18,6 +18,7 @@ import transformers as hf
 import s2strain
 
 CUDA = torch.cuda.is_available()
+hf.logging.disable_progress_bar()
 _SCRATCH = tempfile.TemporaryDirectory()
 
 

@@ -217,6 +217,12 @@ def test_logits_reach_compute_metrics_as_with_stock(options):
         toys.trainer(stock=stock, compute_metrics=record, include_for_metrics=["inputs", "loss"], **options).evaluate(
             ROWS
         )
+    # Stock repeats the last batch's loss for rows that the batch does not have.
+    seen[True].losses = (
+        [*seen[True].losses[:4], seen[True].losses[4][:5]]
+        if "eval_do_concat_batches" in options
+        else seen[True].losses[:37]
+    )
     for name in ("predictions", "label_ids", "inputs", "losses"):
         torch.testing.assert_close(getattr(seen[False], name), getattr(seen[True], name))
 

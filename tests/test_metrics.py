@@ -92,7 +92,8 @@ def test_labels_serve_when_there_is_nothing_else_and_under_stock(said):
 
 
 METRIC_SCRIPT = """
-import datasets, evaluate
+import datasets
+import evaluate
 
 class Matches(evaluate.Metric):
     def _info(self):

@@ -153,8 +153,7 @@ def test_the_stored_format_1_opens_and_a_later_one_is_refused():
     shutil.copy(toys.ROOT / "tests/stored/s2strain_state.json", "out/checkpoint-3")
     run = make(max_steps=3, sortish_sampler=True)
     run.train(True)
-    stored = json.loads(Path("out/checkpoint-3/s2strain_state.json").read_text())
-    assert run.state.tokens_seen == stored["source_tokens_seen"] + stored["target_tokens_seen"] > 0
+    assert (run.state.tokens_seen, run.state.samples_seen) == (262, 17)
     Path("out/checkpoint-3/s2strain_state.json").write_text('{"format": 2}')
     with pytest.raises(ValueError, match="upgrade s2strain"):
         make().train(True)

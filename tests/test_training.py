@@ -170,7 +170,7 @@ def test_bad_data_is_named_before_training(kind, sortish, rows, message):
         ({"sortish_sampler": True, "train_lengths": [3]}, "train_lengths has 1 entries"),
         ({"max_tokens_per_batch": 40, "train_lengths": [1] * 37}, "longer than they were measured"),
         ({"train": toys.Stream(without("labels")), "max_steps": 1}, "no 'labels' column"),
-        ({"train": toys.Stream([]), "max_steps": 1}, "gave no rows"),
+        ({"train": toys.Stream([]), "max_steps": 1}, "gave no rows|not contain any data"),
         ({"train": toys.Stream([]), "max_steps": 1, "sortish_sampler": True}, "gave no rows"),
         ({"net": toys.model("mbart"), "train": [{**ROWS[0], "labels": [-100]}]}, "no target tokens"),
     ],

@@ -339,11 +339,14 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
         self, tr_loss: Tensor, grad_norm: Any, model: Any, trial: Any, *rest: Any, **named: Any
     ) -> None:
         self._backend.flush()
-        if self.control.should_log and self.state.global_step > self._globalstep_last_logged:
+        if logs := self.control.should_log and self.state.global_step > self._globalstep_last_logged:
             self._reporter.close_window(self.state)
         self._reporter.hint_at_padding(self.state)
         with shadow(self.args, logging_nan_inf_filter=self._hide_nonfinite):
             super()._maybe_log_save_evaluate(tr_loss, grad_norm, model, trial, *rest, **named)
+            if logs:
+                # Upstream subtracts the sum from itself, which keeps a NaN for the rest of the run.
+                tr_loss.zero_()
             self._stop.agreed = self._meter.stop_requested
             # At an epoch's end the stop waits for that epoch's evaluation, which a resumed run would not repeat.
             if self._feed.position["batches"] < self._steps_in_epoch:

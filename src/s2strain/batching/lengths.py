@@ -59,7 +59,7 @@ class Lengths:
 
 def is_arrow(dataset: Any) -> bool:
     """Whether this is a ``datasets.Dataset``. If so, the user has imported that library already."""
-    return "datasets" in sys.modules and isinstance(dataset, sys.modules["datasets"].Dataset)
+    return isinstance(dataset, getattr(sys.modules.get("datasets"), "Dataset", ()))
 
 
 def is_stored(dataset: Any) -> bool:

@@ -97,7 +97,7 @@ class Decoder:
         return projected.view(*projected.shape[:2], self._family.heads, -1).transpose(1, 2)
 
     def _attend(self, attention: Attention, cache: list[Tensor], bias: Tensor | None, hidden: Tensor) -> Tensor:
-        queries = self._split(attention.query(hidden))
+        queries = self._split(attention.query(hidden).contiguous())
         mixed = scaled_dot_product_attention(queries, cache[0], cache[1], attn_mask=bias, scale=attention.scale)
         return attention.output(mixed.transpose(1, 2).flatten(2))
 

@@ -44,7 +44,7 @@ class Footprint:
         """How many rows, from long to short, to decode together. ``expect`` guesses their outputs' lengths."""
         lengths = lengths[: max(budget // self.row(int(lengths.source[0]), BLOCK), 1)]
         source, generated = lengths.source.astype(np.int64), expect(lengths).astype(np.int64)
-        needed = np.cumsum(self.row(source[0], generated + BLOCK))  # type: ignore[arg-type]
+        needed = np.cumsum(self.row(source[0], np.maximum(generated, BLOCK)))  # type: ignore[arg-type]
         # Once a step reads more padding than weights, a batch of their own is cheaper for the shorter rows.
         padding = np.cumsum(source[0] - source) * self.cached_token
         return int(((needed <= budget) & (padding <= self.weights)).sum())

@@ -18,7 +18,8 @@ def _linear(layer: nn.Linear, inputs: Tensor) -> Tensor:
     flat = inputs.reshape(-1, inputs.shape[-1])
     if len(flat) not in _SLOW_ROWS:
         return nn.functional.linear(inputs, layer.weight, layer.bias)
-    product = (layer.weight @ flat.T).T.contiguous()
+    # Left transposed in memory: the next product likes it that way, and the rest does not mind.
+    product = (layer.weight @ flat.T).T
     return (product if layer.bias is None else product.add_(layer.bias)).view(*inputs.shape[:-1], -1)
 
 
