@@ -36,7 +36,7 @@ def seconds_per_step(library, model, tokenizer, rows, batch, steps):
 
 def seconds_per_log(step):
     """With a log every 10 steps and an evaluation every 500."""
-    line = {key: 1234.5 for key in ("loss", "grad_norm", "learning_rate", "tokens_seen", "tokens_per_second", "epoch")}
+    line = dict.fromkeys(("loss", "grad_norm", "learning_rate", "tokens_seen", "tokens_per_second", "epoch"), 1234.5)
     evaluation = {f"eval_{key}": 12.345 for key in ("loss", "bleu", "chrf", "perplexity", "gen_len", "runtime")}
     history = [{**(line if at % 500 else evaluation), "step": at} for at in range(10, step, 10)]
     with tempfile.TemporaryDirectory() as folder:

@@ -52,9 +52,8 @@ def main():
             next(iter(s2strain.SortishSampler(lengths, **sampler_options)))
             mebibytes = tracemalloc.get_traced_memory()[1] / 2**20
             tracemalloc.stop()
-            print(
-                f"| {count:,} | {name} | {common.spread(planning)} | {mebibytes:.0f} | {common.spread(first) if first else '-'} |"
-            )
+            cells = [f"{count:,}", name, common.spread(planning), f"{mebibytes:.0f}"]
+            print(f"| {' | '.join(cells)} | {common.spread(first) if first else '-'} |")
 
 
 if __name__ == "__main__":

@@ -52,6 +52,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     common.add_data_options(parser, rows=30_000)
     parser.add_argument("--steps", type=int, default=8, help="timed steps in each round")
+    parser.add_argument("--no-memory", action="store_true", help="leave out the most costly batches")
     options = parser.parse_args()
     common.describe_machine()
     tokenizer, model = common.load_tokenizer(options.model), common.load_model(options.model)
@@ -80,7 +81,7 @@ def main():
         epoch = [{key: value.cpu() for key, value in batch.items()} for batch in loader]
         real, padded = sizes(epoch).T
         padding[name], samples[name] = 1 - real.sum() / padded.sum(), typical(epoch, options.steps)
-        memory[name] = train(name, [epoch[padded.argmax()]]).mebibytes
+        memory[name] = "-" if options.no_memory else f"{train(name, [epoch[padded.argmax()]]).mebibytes:.0f}"
     for _ in range(options.rounds):
         for name, batches in samples.items():
             speed[name].append(sizes(batches)[:, 0].sum() / train(name, batches).seconds)
@@ -88,7 +89,7 @@ def main():
     print(f"\n| | padding | tokens/s | against stock | against group_by_length | peak MiB |\n{'|---' * 6}|")
     for name in contestants:
         against = " | ".join(common.ratios(speed[name], speed[baseline]) for baseline in ("stock", "group_by_length"))
-        print(f"| {name} | {padding[name]:.1%} | {common.spread(speed[name], 0)} | {against} | {memory[name]:.0f} |")
+        print(f"| {name} | {padding[name]:.1%} | {common.spread(speed[name], 0)} | {against} | {memory[name]} |")
 
 
 if __name__ == "__main__":

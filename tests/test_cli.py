@@ -66,7 +66,10 @@ def test_help_does_not_import_torch():
 
 def test_values_take_their_keys_types_and_survive_saving():
     Path("a.yaml").write_text(
-        "learning_rate: 3e-4\neval_strategy: no\nsource_lang: no\nrun_name: 007\nbf16: No\nmax_steps: 1e3\nsource_prefix: 'null'\nmetrics: bleu, chrf\nlr_scheduler_kwargs: {min_lr: 1e-6}\neval_steps: null\nnum_beams: 2"
+        "learning_rate: 3e-4\neval_strategy: no\nsource_lang: no\nrun_name: 007\nbf16: No\nmax_steps: 1e3\n"
+        ""
+        "source_prefix: 'null'\nmetrics: bleu, chrf\n"
+        "lr_scheduler_kwargs: {min_lr: 1e-6}\neval_steps: null\nnum_beams: 2"
     )
     flags = [
         "--max-steps=5",
@@ -190,12 +193,12 @@ def test_under_torchrun():
 
 def test_a_sweep_resumes_and_its_best_config_trains(capsys):
     optuna = pytest.importorskip("optuna")
-    s2strain("sweep config.yaml --sweep_trials 2 --metrics chrf")
+    s2strain("sweep config.yaml --sweep_trials 2 --metrics chrf --metric_for_best_model loss")
     study = optuna.load_study(study_name="s2strain", storage="sqlite:///out/study.db")
     study.ask()
-    s2strain("sweep config.yaml --sweep_trials 7 --metrics chrf")
+    s2strain("sweep config.yaml --sweep_trials 9 --metrics chrf --metric_for_best_model loss")
     trials = study.trials
-    assert [trial.state.name for trial in trials[:3]] == ["COMPLETE", "COMPLETE", "FAIL"] and len(trials) == 8
+    assert [trial.state.name for trial in trials[:3]] == ["COMPLETE", "COMPLETE", "FAIL"] and len(trials) == 10
     assert "PRUNED" in {trial.state.name for trial in trials} and study.user_attrs["format"] == 1
     assert set(study.best_params) == {
         "learning_rate",
@@ -204,12 +207,12 @@ def test_a_sweep_resumes_and_its_best_config_trains(capsys):
         "dropout",
     }
     assert [history(f"out/trial-{number}")[-1]["samples_seen"] for number in (0, 1)] == [48, 48]
-    assert "trial  chrf" in capsys.readouterr().out
+    assert "trial  loss" in capsys.readouterr().out
     s2strain("train out/best.yaml")
-    assert json.loads(Path("out/best/eval_results.json").read_text())["eval_chrf"] == pytest.approx(
+    assert json.loads(Path("out/best/eval_results.json").read_text())["eval_loss"] == pytest.approx(
         study.best_value, rel=1e-4
     )
-    with pytest.raises(SystemExit, match="study with another metrics"):
+    with pytest.raises(SystemExit, match="study with another metric"):
         s2strain("sweep config.yaml --metrics bleu")
 
 
@@ -250,7 +253,10 @@ def test_each_recipe_runs_on_a_tiny_model_of_its_family(recipe):
         write_rows(f"local/{split}.jsonl", rows)
     local = "" if values.get("demo_data") else "--dataset_name local --dataset_config_name null"
     # Sharding and XLA need their hardware here; ranks.py and tests/xla cover them.
-    devices = "--fsdp null --deepspeed null --xla_spmd false --use_cpu --max_steps 2 --max_eval_samples 4 --max_predict_samples 2"
+    devices = (
+        "--fsdp null --deepspeed null --xla_spmd false --use_cpu --max_steps 2 --max_eval_samples 4 "
+        "--max_predict_samples 2"
+    )
     cli.main(
         [
             "train",

@@ -15,11 +15,11 @@ PAIRS = [("NA", "null"), ("007", "1.50"), ('She said "no", twice; really', "Caf√
 ROWS = [{"source": source, "target": target} for source, target in PAIRS]
 
 
-def read(name, content, target=None, encoding=None, **columns):
-    for path, data in ((name, content), ("targets.txt", target)):
+def read(name, content, paired=None, encoding=None, **columns):
+    for path, data in ((name, content), ("targets.txt", paired)):
         if data is not None:
             Path(path).write_bytes(data.encode() if isinstance(data, str) else data)
-    pairs = read_file(name, target and "targets.txt", encoding, Columns(**columns))
+    pairs = read_file(name, paired and "targets.txt", encoding, Columns(**columns))
     return [(pair.source, *(pair.references or ())) for pair in pairs if pair is not None]
 
 

@@ -22,7 +22,10 @@ RUN = {
     "num_train_epochs": 1,
     "logging_steps": 1,
 }
-HOOKS = "compute_loss prediction_step training_step get_train_dataloader get_eval_dataloader get_test_dataloader evaluation_loop log evaluate get_batch_samples save_model"
+HOOKS = (
+    "compute_loss prediction_step training_step get_train_dataloader get_eval_dataloader "
+    "get_test_dataloader evaluation_loop log evaluate get_batch_samples save_model"
+)
 
 
 def outcome(run, evaluation=ROWS):
@@ -96,11 +99,13 @@ def test_inherited_options_keep_their_defaults():
     ours = {option.name: option.default for option in dataclasses.fields(s2strain.Seq2SeqTrainingArguments)}
     for option in dataclasses.fields(hf.Seq2SeqTrainingArguments):
         assert ours.pop(option.name) == option.default
-    assert {name: default for name, default in ours.items() if default is not None} == {
-        "sortish_buffer_size": 10_000, "lean_loss": True, "fast_decoding": True, "save_predictions": False,
-        "metric_digits": 5, "xla_buckets": 4, "xla_spmd": False,
+    assert {name: default for name, default in ours.items() if default not in (None, False)} == {
+        "sortish_buffer_size": 10_000, "lean_loss": True, "fast_decoding": True,
+        "metric_digits": 5, "xla_buckets": 4,
     }  # fmt: skip
-    assert {"max_tokens_per_batch", "eval_subset_size", "target_language_from"} <= set(ours)
+    assert {"max_tokens_per_batch", "eval_subset_size", "target_language_from", "save_predictions", "xla_spmd"} <= set(
+        ours
+    )
 
 
 def test_a_training_loader_of_the_users():

@@ -194,7 +194,8 @@ before = dict(vars(transformers.Trainer)), transformers.Seq2SeqTrainer
 from s2strain import *
 assert (dict(vars(transformers.Trainer)), transformers.Seq2SeqTrainer) == before
 import toys
-run = toys.trainer(None, toys.rows(4), toys.rows(4), sortish_sampler=True, predict_with_generate=True, eval_strategy="epoch")
+rows = toys.rows(4)
+run = toys.trainer(None, rows, rows, sortish_sampler=True, predict_with_generate=True, eval_strategy="epoch")
 assert run.train().global_step == 3
 """
     subprocess.run([sys.executable, "-c", program], check=True, env=toys.environment())

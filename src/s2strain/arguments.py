@@ -42,11 +42,11 @@ class Seq2SeqTrainingArguments(transformers.Seq2SeqTrainingArguments):
     xla_spmd: bool = _option(False, "Drive all XLA devices from this one process, with SPMD data parallelism.")
 
     evaluation_strategy: str | None = _option(None, "Old spelling of eval_strategy.")
-    evaluate_during_training: bool | None = _option(None, "Old spelling of eval_strategy='steps'.")
-    group_by_length: bool | None = _option(None, "Old spelling of train_sampling_strategy='group_by_length'.")
+    evaluate_during_training: bool = _option(False, "Old spelling of eval_strategy='steps'.")
+    group_by_length: bool = _option(False, "Old spelling of train_sampling_strategy='group_by_length'.")
     warmup_ratio: float | None = _option(None, "Old spelling of warmup_steps below 1.")
     label_smoothing: float | None = _option(None, "Old spelling of label_smoothing_factor.")
-    overwrite_output_dir: bool | None = _option(None, "No longer needed: a used output_dir is never refused.")
+    overwrite_output_dir: bool = _option(False, "No longer needed: a used output_dir is never refused.")
 
     def __post_init__(self) -> None:
         translate_old_spellings(self)

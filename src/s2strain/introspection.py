@@ -1,5 +1,6 @@
 """Questions about a model that several packages ask."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -76,6 +77,14 @@ def pad_token_id(model: Any, tokenizer: Any) -> int | None:
             if (token := getattr(owner, name, None)) is not None:
                 return token[0] if isinstance(token, list) else token
     return None
+
+
+def in_precision_of(model: Any, inputs: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Audio and image features come as float32, which a model in half precision rejects."""
+    features = [name for name in ("input_features", "input_values", "pixel_values") if inputs.get(name) is not None]
+    if not features or (dtype := getattr(base_model(model), "dtype", None)) is None:
+        return inputs
+    return {**inputs, **{name: inputs[name].to(dtype) for name in features}}
 
 
 def find_tokenizer(*owners: Any) -> Any:

@@ -9,8 +9,8 @@ from .reporting.logger import warn
 # old name -> (current name, its default, how the value translates)
 RENAMED: dict[str, tuple[str, Any, Callable[[Any], Any]]] = {
     "evaluation_strategy": ("eval_strategy", "no", lambda strategy: strategy),
-    "evaluate_during_training": ("eval_strategy", "no", lambda on: "steps" if on else "no"),
-    "group_by_length": ("train_sampling_strategy", "random", lambda on: "group_by_length" if on else "random"),
+    "evaluate_during_training": ("eval_strategy", "no", lambda _: "steps"),
+    "group_by_length": ("train_sampling_strategy", "random", lambda _: "group_by_length"),
     # warmup_steps is a share of the run only below 1.
     "warmup_ratio": ("warmup_steps", 0, lambda ratio: min(ratio, math.nextafter(1, 0))),
     "label_smoothing": ("label_smoothing_factor", 0, lambda factor: factor),
@@ -21,7 +21,7 @@ def translate_old_spellings(args: Any) -> None:
     if args.warmup_ratio is not None and not 0 <= args.warmup_ratio <= 1:
         raise ValueError(f"warmup_ratio must lie between 0 and 1, but is {args.warmup_ratio}.")
     for old, (new, default, translate) in RENAMED.items():
-        if (given := getattr(args, old)) is None:
+        if (given := getattr(args, old)) is None or given is False:
             continue
         value, current = translate(given), getattr(args, new)
         if value != default and current not in (default, value):
@@ -30,6 +30,6 @@ def translate_old_spellings(args: Any) -> None:
         if value != default:
             setattr(args, new, value)
         # A copy of the arguments must not translate it again.
-        setattr(args, old, None)
-    if args.overwrite_output_dir is not None:
+        setattr(args, old, False if given is True else None)
+    if args.overwrite_output_dir:
         warn("overwrite_output_dir has no effect and can be dropped: a used output_dir is never refused.")

@@ -43,7 +43,8 @@ class TrainerState(transformers.TrainerState):
     @classmethod
     def from_stock(cls, state: transformers.TrainerState) -> "TrainerState":
         upgraded = cls()
-        vars(upgraded).update(vars(state))
+        for name, value in vars(state).items():
+            setattr(upgraded, name, value)
         return upgraded
 
     def save_to_json(self, json_path: str) -> None:
@@ -70,6 +71,7 @@ class TrainerState(transformers.TrainerState):
                 )
             # At another step, it was left behind when stock wrote over the folder.
             if stored["global_step"] == self.global_step:
-                vars(self).update({name: stored[name] for name in _STORED})
+                for name in _STORED:
+                    setattr(self, name, stored[name])
         except (json.JSONDecodeError, KeyError, TypeError) as error:
             raise ValueError(f"{path} is damaged ({error!r}). Delete it to resume with the counters at 0.") from error

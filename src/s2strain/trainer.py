@@ -2,12 +2,10 @@
 
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, nullcontext
-from functools import partial
+from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from typing import Any
 
-import torch
 import transformers
 from torch import Tensor, nn
 from transformers.trainer_pt_utils import LabelSmoother
@@ -24,15 +22,13 @@ from .batching.lengths import is_arrow
 from .checkpoints.folders import choose_checkpoint, warn_of_earlier_checkpoints
 from .checkpoints.signals import StopSignal
 from .checkpoints.staging import Staging
-from .evaluation.encoder import remembering_encoder
 from .evaluation.evaluation import Evaluation
-from .evaluation.loss_pass import loss_from_encoded
-from .evaluation.prompts import in_dtype
 from .evaluation.schedule import EvalSet
 from .evaluation.scoring import search_objective
 from .evaluation.settings import merge_config
 from .evaluation.sharded import reshard
-from .loss.objective import Loss, Objective
+from .evaluation.step import Scorer
+from .loss.objective import Objective
 from .loss.step import Step, with_item_count
 from .metrics import TextMetrics
 from .reporting.console import metrics_table, say
@@ -260,7 +256,7 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
         state = self.state = TrainerState.from_stock(self.state)
         if resumed := resume_from_checkpoint is not None:
             state.load_counters(resume_from_checkpoint)
-            start = self._feed.resume(state.data_position, *start, self._sized)
+            start = self._feed.resume(state.data_position, start, self._sized)
         self._objective, self._flops_per_input, self._saved_step = self._make_objective(), None, None
         self._meter = self._reporter.start(state, self._get_output_dir(trial), resumed)
         steps_per_epoch = num_update_steps_per_epoch if self._sized else None
@@ -301,6 +297,7 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
         self._unchanged_labels = not self._overrides(
             "compute_loss", "training_step", "_prepare_inputs", "get_batch_samples"
         )
+        weight: float | Tensor
         if self.compute_loss_func is not None and getattr(self, "loss_is_scaled_for_ga", None) is not False:
             count, weight = num_items_in_batch, float(step.ranks * step.counts)
         else:
@@ -380,7 +377,6 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
     ) -> Any:
         """The batch's mean loss over its real target tokens, or whatever ``compute_loss_func`` returns."""
         step = self._step
-        inputs = in_dtype(inputs, getattr(self.model, "dtype", None))
         if self.compute_loss_func is not None:
             loss = self._objective.user_loss(self.compute_loss_func, model, inputs, num_items_in_batch)
         else:
@@ -394,10 +390,8 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
 
     def _get_num_items_in_batch(self, batch_samples: list[Any], device: Any) -> Any:
         """Only evaluation asks, where the ranks do not run in step and so cannot add their counts."""
-        if not batch_samples or not isinstance(batch_samples[0].get("labels"), Tensor):
-            return None
-        first = 1 if self._objective.decoder_only else 0
-        return sum((batch["labels"][..., first:] != -100).sum() for batch in batch_samples).clamp(min=1)
+        labels = [batch["labels"] for batch in batch_samples if isinstance(batch.get("labels"), Tensor)]
+        return self._objective.count_targets(labels) if labels else None
 
     # Evaluation
 
@@ -548,46 +542,26 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
     ) -> tuple[Any, Any, Any]:
         evaluation = self._evaluation or self._new_evaluation(loss_only=prediction_loss_only)
         inputs = {name: value for name, value in self._prepare_inputs(inputs).items() if value is not None}
+
+        def upstream(loss_only: bool, wrap: Callable[[Any], Any]) -> tuple[Any, Any, Any]:
+            with shadow(self, compute_loss=wrap(with_item_count(self.compute_loss))):
+                return transformers.Trainer.prediction_step(self, model, inputs, loss_only, ignore_keys=ignore_keys)
+
+        scorer = Scorer(
+            model,
+            self._objective,
+            self.label_smoother,
+            self.compute_loss_context_manager,
+            self._has_stock_loss(),
+            upstream,
+        )
         if prediction_loss_only or not self.args.predict_with_generate:
-            return self._teacher_forced(evaluation, model, inputs, prediction_loss_only, ignore_keys)
-        generator, labels = evaluation.generator({**self._gen_kwargs, **gen_kwargs}), inputs.get("labels")
-        languages = evaluation.languages(inputs)
-        shareable = not (generator.sharded or self._backend.fixed_shapes or isinstance(model, nn.DataParallel))
-        with remembering_encoder(introspection.base_model(model)) if shareable else nullcontext():
-            sequences, encoded = generator.generate(inputs, languages)
-            # A decoder-only model's labels may be just the answer, which gives text to score and no loss.
-            if labels is None or (self._objective.decoder_only and labels.shape != inputs["input_ids"].shape):
-                return None, sequences, labels
-            if encoded is None or not self._has_stock_loss():
-                return self._teacher_forced(evaluation, model, inputs, True, ignore_keys)[0], sequences, labels
-        with torch.no_grad(), self.compute_loss_context_manager():
-            rows = None if self._backend.fixed_shapes else generator.batch_size
-            loss = loss_from_encoded(partial(self._mean_loss, self.model), inputs, encoded, rows)
-        evaluation.unsmoothed_loss = loss.unsmoothed
-        return loss.mean, sequences, labels
-
-    def _mean_loss(self, model: nn.Module, inputs: Any, targets: int | None = None) -> Loss:
-        inputs = in_dtype(inputs, getattr(self.model, "dtype", None))
-        return self._objective.mean_loss(model, inputs, self.label_smoother, False, targets)
-
-    def _teacher_forced(
-        self, evaluation: Evaluation, model: nn.Module, inputs: Any, loss_only: bool, ignore_keys: Any
-    ) -> tuple[Any, Any, Any]:
-        labels = inputs.get("labels")
-        if loss_only and labels is not None and self._has_stock_loss():
-            with torch.no_grad(), self.compute_loss_context_manager():
-                loss = self._mean_loss(model, inputs)
-            evaluation.unsmoothed_loss = loss.unsmoothed if introspection.can_generate(model) else None
-            return loss.mean.mean(), None, None
-        compute_loss = with_item_count(self.compute_loss)
-
-        def observed(*args: Any, **kwargs: Any) -> Any:
-            loss, outputs = compute_loss(*args, **kwargs)
-            evaluation.unsmoothed_loss = self._objective.unsmoothed(outputs, labels)
-            return loss, outputs
-
-        with shadow(self, compute_loss=observed):
-            return transformers.Trainer.prediction_step(self, model, inputs, loss_only, ignore_keys=ignore_keys)
+            outcome = scorer.teacher_forced(inputs, prediction_loss_only)
+        else:
+            generator = evaluation.generator({**self._gen_kwargs, **gen_kwargs})
+            outcome = scorer.generating(inputs, generator, evaluation.languages(inputs), self._backend.fixed_shapes)
+        evaluation.unsmoothed_loss = outcome.unsmoothed
+        return outcome.loss, outcome.predictions, outcome.labels
 
     def hyperparameter_search(
         self,
@@ -646,7 +620,9 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
         args, state, run_dir = self.args, self.state, self._get_output_dir(trial)
         self._reporter.pause()
-        staging = Staging(run_dir, state.global_step, self._backend, self.is_local_process_zero())
+        # accelerate gives a local index of -1 on XLA devices other than TPUs.
+        tends_folder = args.should_save or self.is_local_process_zero()
+        staging = Staging(run_dir, state.global_step, self._backend, tends_folder)
         best, earlier_best = Path(run_dir, f"checkpoint-{state.best_global_step}"), state.best_model_checkpoint
         with staging.writing():
             with shadow(self, _get_output_dir=lambda trial: str(staging.root), _push_from_checkpoint=lambda _: None):

@@ -112,6 +112,6 @@ def spmd():
 
 if __name__ == "__main__":
     os.chdir(sys.argv[1])
-    logging.basicConfig(format="%(message)s")
+    logging.basicConfig(force=True, format="%(message)s")
     for scenario in sys.argv[2:]:
         Path(f"{scenario}.json").write_text(json.dumps(globals()[scenario]()))

@@ -119,7 +119,10 @@ def test_ways_to_start(start):
             toys.ROOT / "examples/tpu.py", *f"--model model --data pairs.jsonl --held_out 2 {flags}".split(), **XLA
         )
     else:
-        flags += " --model_name_or_path model --dataset_name null --train_file pairs.jsonl --cache_dir cache --max_train_samples 6"
+        flags += (
+            " --model_name_or_path model --dataset_name null --train_file pairs.jsonl --cache_dir cache "
+            "--max_train_samples 6"
+        )
         flags += (
             " --validation_file pairs.jsonl" if "spmd" in start else " --xla_spmd false --xla_launch --eval_strategy no"
         )

@@ -126,7 +126,7 @@ class Batcher:
     ) -> SortishStream:
         def measure(rows: list[Any]) -> Lengths:
             lengths = ruler.measure_rows(rows).as_padded_by(self.collator)
-            return self._planned(lengths, buckets, buckets and buckets.max_tokens)
+            return self._planned(lengths, buckets, buckets.max_tokens if buckets else None)
 
         shared = not _compat.is_split_by_node(dataset)
         return SortishStream(

@@ -52,7 +52,7 @@ def describe(dataset: Any, order: Order, args: Any, batch_size: int, max_tokens:
 def _checksum(dataset: Any, order: Order) -> int:
     checksum = 0
     if isinstance(order, DistributedSortishSampler):
-        checksum = zlib.crc32(order.lengths.target, zlib.crc32(order.lengths.source))
+        checksum = order.lengths.checksum()
     if is_stored(dataset) or isinstance(dataset, list | tuple):
         for number in np.linspace(0, len(dataset) - 1, _SAMPLED_ROWS, dtype=int).tolist():
             row = dataset[number]
@@ -74,8 +74,9 @@ class Feed:
         epoch, batches = (self._epoch + 1, 0) if self._exhausted else (self._epoch, self._batches)
         return {"settings": self._settings, "epoch": epoch, "batches": batches, "stream_checksum": self._checksum}
 
-    def resume(self, saved: dict[str, Any] | None, epoch: int, batches: int, sized: bool) -> tuple[int, int]:
+    def resume(self, saved: dict[str, Any] | None, upstreams: tuple[int, int], sized: bool) -> tuple[int, int]:
         """Where to go on, given where upstream would. Refuses to repeat or skip data silently."""
+        epoch, batches = upstreams
         if self._args.ignore_data_skip:
             return epoch if sized or saved is None else saved["epoch"], 0
         if saved is None:

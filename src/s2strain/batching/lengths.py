@@ -1,6 +1,7 @@
 """How long each row's source and target are, found as cheaply as the data set allows."""
 
 import sys
+import zlib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -35,6 +36,9 @@ class Lengths:
 
     def __getitem__(self, rows: Any) -> "Lengths":
         return Lengths(self.source[rows], self.target[rows])
+
+    def checksum(self, earlier: int = 0) -> int:
+        return zlib.crc32(self.target.astype("<i4").tobytes(), zlib.crc32(self.source.astype("<i4").tobytes(), earlier))
 
     def as_padded_by(self, collator: Any) -> "Lengths":
         """The widths that one of transformers' collators would give each row on its own."""

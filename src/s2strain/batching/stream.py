@@ -1,6 +1,5 @@
 """Sortish batches from a data set that can only be iterated."""
 
-import zlib
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import Any, NamedTuple
@@ -89,7 +88,7 @@ class SortishStream(IterableDataset[list[Any]]):
         checksum = 0
         for number, buffer in enumerate(windows(self._rows, self._buffer_size)):
             lengths = self._measure(buffer)
-            checksum = zlib.crc32(lengths.source.tobytes() + lengths.target.tobytes(), checksum)
+            checksum = lengths.checksum(checksum)
             start = (lengths.source, lengths.target, np.random.default_rng([self._seed, self._epoch, number]))
             if self._max_tokens is not None:
                 lengths.check_budget(self._max_tokens, first_row=number * self._buffer_size)

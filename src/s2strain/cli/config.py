@@ -1,6 +1,7 @@
 """Read a flat YAML or JSON config and its flags. Each value is read as its key's type, not as YAML would guess."""
 
 import difflib
+import inspect
 import json
 import re
 import typing
@@ -33,15 +34,19 @@ class Entry(NamedTuple):
 
 
 def _types() -> dict[str, Any]:
+    # From the classes, since HfArgumentParser narrows the types of the fields themselves.
+    hints: dict[str, Any] = {}
+    for cls in (*reversed(Seq2SeqTrainingArguments.__mro__), Job):
+        hints |= inspect.get_annotations(cls)
     known = {
-        option.name: option.type for cls in (Seq2SeqTrainingArguments, Job) for option in fields(cls) if option.init
+        option.name: hints[option.name] for option in (*fields(Seq2SeqTrainingArguments), *fields(Job)) if option.init
     }
     # Upstream annotates these more narrowly than it reads them.
     wider = {"fsdp": bool | str | None, "resume_from_checkpoint": bool | str | None}
     return {**known, **wider, "generation_config": dict | str | None, "format": int}
 
 
-def _from_node(node: yaml.Node) -> Any:
+def _from_node(node: Any) -> Any:
     if isinstance(node, yaml.MappingNode):
         return {str(key.value): _from_node(value) for key, value in node.value}
     if isinstance(node, yaml.SequenceNode):

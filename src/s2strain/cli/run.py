@@ -21,7 +21,8 @@ def _patch_transformers() -> None:
     class HfArgumentParser(hf_argparser.HfArgumentParser):
         def __init__(self, dataclass_types: Any = None, **options: Any) -> None:
             # A script may define a flag that we add too, such as overwrite_output_dir. Then it is the script's.
-            for other in [dataclass_types] if is_dataclass(dataclass_types) else dataclass_types or ():
+            others: Any = [dataclass_types] if is_dataclass(dataclass_types) else dataclass_types or ()
+            for other in others:
                 for option in () if issubclass(other, Seq2SeqTrainingArguments) else fields(other):
                     if option.name in added:
                         added[option.name].init = False

@@ -32,7 +32,7 @@ class _Trainer(Seq2SeqTrainer):
 
 
 def _checked_space(given: dict[str, Any] | None) -> dict[str, Any]:
-    space = {check_key(key, "sweep_space"): values for key, values in (given or _DEFAULT_SPACE).items()}
+    space: dict[str, Any] = {check_key(key, "sweep_space"): values for key, values in (given or _DEFAULT_SPACE).items()}
     for key, values in space.items():
         if key in JOB_KEYS and key not in _MODEL_KEYS:
             raise ValueError(f"sweep_space: {key} cannot vary. Training arguments can, and {', '.join(_MODEL_KEYS)}.")

@@ -21,10 +21,10 @@ from .setup import Setup, make_job, prepare
 RESOLVED_CONFIG = "s2strain_config.yaml"
 # Changing these between two runs in one folder does not change what is being trained.
 _FREE_PREFIXES = (
-    "logging_", "log_", "eval", "save_", "test_", "validation_", "do_", "generation_", "metric", "report_to", "disable_",
-    "max_eval", "max_predict", "per_device_eval", "dataloader_", "cache_dir", "output_dir", "run_name", "resume_",
-    "ignore_data_skip", "fast_decoding", "num_train_epochs", "max_steps", "sweep_", "hub_", "push_",
-)  # fmt: skip
+    *("logging_", "log_", "report_to", "disable_", "run_name", "hub_", "push_", "sweep_", "cache_dir", "output_dir"),
+    *("eval", "test_", "validation_", "do_", "generation_", "metric", "max_eval", "max_predict", "per_device_eval"),
+    *("fast_decoding", "save_", "resume_", "ignore_data_skip", "dataloader_", "num_train_epochs", "max_steps"),
+)
 _SHOWN_SAMPLES = 3
 
 
@@ -109,7 +109,7 @@ def _summarise(trainer: Seq2SeqTrainer, setup: Setup, metrics: dict[str, Any], s
         for name, text in sample.items():
             text = printable(text if isinstance(text, str) else text[0])
             say(f"{name:<11}{textwrap.shorten(text, 300, placeholder=' ...') or text[:300]}")
-    first = next((line for line in trainer.state.log_history if "eval_runtime" in line), {})
+    first: Any = next((line for line in trainer.state.log_history if "eval_runtime" in line), {})
     compare = first.get("step") == 0 and trainer.state.global_step > 0 and setup.args.eval_subset_size is None
     say("")
     for key in setup.metrics.keys if setup.metrics else ["loss"]:

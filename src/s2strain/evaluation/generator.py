@@ -22,7 +22,7 @@ from ..decoding.families import Family
 from ..decoding.fixed_processors import check_fixed_shapes
 from ..decoding.memory import Footprint
 from ..decoding.recipe import NotApplicable, Recipe, read_recipe
-from ..introspection import base_model, is_decoder_only, is_sharded, position_limit
+from ..introspection import base_model, in_precision_of, is_decoder_only, is_sharded, position_limit
 from ..reporting.logger import Notices
 from .encoder import encode
 from .languages import Language, rows_by_language
@@ -88,7 +88,7 @@ class Generator:
     def _expected(self, lengths: Lengths) -> np.ndarray:
         expected = np.where(lengths.target > 0, lengths.target, lengths.source)
         config = self.settings.config
-        return np.minimum(np.maximum(expected, config.min_new_tokens or config.min_length or 0), self.settings.limit)
+        return expected.clip(config.min_new_tokens or config.min_length or 0, self.settings.limit)
 
     def rows_in_batch(self, lengths: Lengths) -> int:
         """How many of these rows, sorted from long to short, to take as the next batch."""
@@ -127,7 +127,7 @@ class Generator:
 
     def _generate(self, inputs: Mapping[str, Any], language: Language) -> Generated:
         if self._family is not None:
-            given = generation_inputs(inputs, self._base.dtype)
+            given = generation_inputs(inputs)
             if given.keys() == {"input_ids", "attention_mask"}:
                 with self._backend.autocast():
                     return self._decode(
@@ -165,12 +165,13 @@ class Generator:
         if self._backend.fixed_shapes:
             model, inputs = self._host_model, send_to_device(inputs, "cpu")
         prompt = 0
+        given: Mapping[str, Any]
         if is_decoder_only(model):
             given = left_padded_prompts(inputs, self.pad_token_id)
             prompt = given["input_ids"].shape[1]
             settings = settings.with_options(self._fit_after_prompt(prompt, settings))
         else:
-            given = generation_inputs(inputs, next(model.parameters()).dtype)
+            given = in_precision_of(model, generation_inputs(inputs))
         options = {"synced_gpus": True, **settings.options} if self.sharded else settings.options
         with (
             shadow(base_model(model), generation_config=copy.deepcopy(settings.config)),

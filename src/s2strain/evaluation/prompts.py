@@ -8,21 +8,13 @@ import torch
 from ..batching.collate import IGNORED
 
 
-def generation_inputs(inputs: Mapping[str, Any], dtype: torch.dtype) -> dict[str, Any]:
+def generation_inputs(inputs: Mapping[str, Any]) -> dict[str, Any]:
     """An encoder-decoder's inputs. ``decoder_input_ids`` that were not made from the labels are a prompt, and stay."""
     labels, decoder_ids = inputs.get("labels"), inputs.get("decoder_input_ids")
     dropped = {"labels"}
     if labels is not None and (decoder_ids is None or decoder_ids.shape == labels.shape):
         dropped |= {"decoder_input_ids", "decoder_attention_mask"}
-    return in_dtype({name: value for name, value in inputs.items() if name not in dropped}, dtype)
-
-
-def in_dtype(inputs: Mapping[str, Any], dtype: torch.dtype | None) -> dict[str, Any]:
-    """Audio and image features come as float32, which a model in half precision rejects."""
-    return {
-        name: value.to(dtype) if name in ("input_features", "input_values", "pixel_values") else value
-        for name, value in inputs.items()
-    }
+    return {name: value for name, value in inputs.items() if name not in dropped}
 
 
 def left_padded_prompts(inputs: Mapping[str, Any], pad_token_id: int) -> dict[str, Any]:

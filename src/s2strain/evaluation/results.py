@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
+ARRAY_FIELDS = ("predictions", "labels", "inputs", "losses")
+
 
 def map_arrays(function: Callable[..., Any], *nested: Any) -> Any:
     """Apply ``function`` to the corresponding arrays of some structures of the same layout."""
@@ -49,8 +51,7 @@ class Result:
     unsmoothed_sum: float | None = None
 
     def map(self, function: Callable[[np.ndarray], Any]) -> "Result":
-        names = ("predictions", "labels", "inputs", "losses")
-        return replace(self, **{name: map_arrays(function, getattr(self, name)) for name in names})
+        return replace(self, **{name: map_arrays(function, getattr(self, name)) for name in ARRAY_FIELDS})
 
 
 def _sum(values: list[float | None]) -> float | None:

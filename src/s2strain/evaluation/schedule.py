@@ -166,7 +166,7 @@ def foreign_schedule(loader: Any, counter: Counter, backend: Backend, in_step: b
             size, own = tally.rows, np.arange(tally.rows)
             if interleaved:
                 rows = (seen + own) * ranks + rank
-                rows = rows[rows < len(dataset)]
+                rows = rows[rows < len(loader.dataset)]
             elif whole:
                 rows = seen + own if number % ranks == rank else _NO_ROWS
             else:
@@ -193,7 +193,7 @@ def _is_even(loader: Any) -> bool:
 
 def _same_on_all_ranks(loader: Any, backend: Backend) -> bool:
     with torch.random.fork_rng(devices=[]):
-        first = next(iter(loader), {})
+        first: Any = next(iter(loader), {})
     tensors = [value for value in first.values() if isinstance(value, torch.Tensor)]
     views = backend.gather([(tuple(value.shape), float(value.double().nan_to_num().sum())) for value in tensors])
     return all(view == views[0] for view in views)

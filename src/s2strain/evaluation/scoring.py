@@ -12,7 +12,7 @@ from transformers.trainer_utils import denumpify_detensorize
 from ..backends import Backend
 from ..batching.collate import IGNORED
 from ..metrics.text import TextMetrics
-from .results import Result, join
+from .results import ARRAY_FIELDS, Result, join
 from .sequences import generated_lengths
 from .settings import Settings
 from .texts import Texts
@@ -37,9 +37,8 @@ def as_batches(results: list[Result], fill: int | None) -> Result:
     batches = [join([result], IGNORED) for result in sorted(results, key=lambda result: result.rows[0])]
     if fill is not None:
         batches = [batch.map(lambda ids: np.where(ids == IGNORED, fill, ids)) for batch in batches]
-    names = ("predictions", "labels", "inputs", "losses")
-    fields = ([getattr(batch, name) for batch in batches] for name in names)
-    return Result(np.zeros(0), *(None if values[0] is None else values for values in fields))
+    fields: dict[str, Any] = {name: [getattr(batch, name) for batch in batches] for name in ARRAY_FIELDS}
+    return Result(np.zeros(0), **{name: values for name, values in fields.items() if values[0] is not None})
 
 
 def score_in_rounds(

@@ -19,7 +19,7 @@ def whole_parameters(model: Any) -> Iterator[None]:
             yield
         return
     if isinstance(model, FSDPModule) and "generate" not in vars(model):
-        register_fsdp_forward_method(model, "generate")
+        register_fsdp_forward_method(model, "generate")  # type: ignore[arg-type]
     yield
 
 

@@ -37,7 +37,7 @@ class Texts:
         raw = self.data.raw
         if is_arrow(raw):
             return raw.column_names
-        first = next(iter(raw), {}) if self.data.streamed else raw[0]
+        first: Any = next(iter(raw), {}) if self.data.streamed else raw[0]
         return list(first) if isinstance(first, Mapping) else ()
 
     def _column(self, name: str) -> list[Any]:

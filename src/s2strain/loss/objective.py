@@ -10,7 +10,7 @@ from transformers.trainer_pt_utils import LabelSmoother
 
 from ..batching.collate import IGNORED
 from ..decoding.recipe import NotApplicable
-from ..introspection import base_model, can_generate
+from ..introspection import base_model, can_generate, in_precision_of
 from ..reporting.logger import Notices
 from .lean import check_lean, lean_loss, with_decoder_inputs
 
@@ -37,6 +37,7 @@ class Objective:
     def mean_loss(
         self, model: Any, inputs: Mapping[str, Any], smoother: Any, need_outputs: bool, targets: int | None = None
     ) -> Loss:
+        inputs = in_precision_of(model, inputs)
         labelled = inputs.get("labels") is not None
         if labelled and not need_outputs and self._can_be_lean(model, smoother):
             return Loss(*lean_loss(model, inputs, smoother.epsilon if smoother else 0.0, targets))
@@ -57,6 +58,7 @@ class Objective:
 
     def user_loss(self, function: Callable[..., Tensor], model: Any, inputs: Mapping[str, Any], count: Any) -> Loss:
         """``compute_loss_func``, which gets the outputs of a forward without labels."""
+        inputs = in_precision_of(model, inputs)
         labels = inputs.get("labels")
         if labels is not None and can_generate(model) and base_model(model).config.is_encoder_decoder:
             rest = with_decoder_inputs(model, inputs)
@@ -64,6 +66,11 @@ class Objective:
             rest = {name: value for name, value in inputs.items() if name != "labels"}
         outputs = model(**rest)
         return Loss(function(outputs, labels, num_items_in_batch=count), None, outputs)
+
+    def count_targets(self, labels: list[Tensor]) -> Tensor:
+        """At least 1, on the labels' device."""
+        first = 1 if self.decoder_only else 0
+        return torch.stack([(each[..., first:] != IGNORED).sum() for each in labels]).sum().clamp(min=1)
 
     def unsmoothed(self, outputs: Any, labels: Tensor | None) -> Tensor | None:
         """The plain cross-entropy behind a loss of the user's own, if its outputs allow it."""

@@ -30,7 +30,7 @@ _ABBREVIATION = re.compile(r"(?:^|[\s(.])(?:[A-Z]|Mr|Mrs|Ms|Dr|Prof|St|Jr|Sr|No|
 
 
 def target_language(code: str | None, references: References) -> str | None:
-    """From a code such as ``zh_CN`` or ``jpn_Jpan``, or else from the script, where that calls for its own tokeniser."""
+    """From a code such as ``zh_CN`` or ``jpn_Jpan``, or else from a script that needs its own tokeniser."""
     if code:
         language = re.split("[-_]", code.lower())[0]
         return _LANGUAGES.get(language, language)
@@ -68,7 +68,7 @@ def chrf(predictions: Sequence[str], references: References, language: str | Non
 
 
 class UnicodeWords:
-    """A ROUGE tokeniser for any script: lower-cased runs of letters, or single characters where words have no spaces."""
+    """A ROUGE tokeniser for any script: lower-cased words, or single characters where words have no spaces."""
 
     def tokenize(self, text: str) -> list[str]:
         kept = "".join(char if unicodedata.category(char)[0] in "LMN" else " " for char in text.lower())

@@ -42,6 +42,9 @@ def metrics_table(split: str, metrics: Mapping[str, Any], digits: int) -> str:
 class Console(ProgressCallback, PrinterCallback):
     """Replaces both of upstream's callbacks, and is removed by ``remove_callback`` of either."""
 
+    training_bar: Any
+    prediction_bar: Any
+
     def __init__(self) -> None:
         super().__init__()
         self._began: tuple[float, int] | None = None

@@ -128,6 +128,8 @@ class Reporter:
     def record(self, state: TrainerState) -> None:
         """Round the line that upstream has just added to the history, and write it."""
         digits = self._args.metric_digits
+        if not state.log_history:
+            return
         state.log_history[-1] = rounded(state.log_history[-1], digits)
         if self._args.should_save:
             self.files.add(state.log_history[-1], rounded(state.best_evaluation, digits))
