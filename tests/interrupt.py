@@ -34,7 +34,8 @@ class Killer(hf.TrainerCallback):
         if (event, step) == (self.event, self.step) and self.delay:
             threading.Timer(self.delay, os.kill, (os.getpid(), self.number)).start()
         elif (event, step) == (self.event, self.step):
-            os.killpg(0, self.number)
+            # The group that `job` made for this rank, loader workers included, as a scheduler would.
+            os.killpg(os.getpid(), self.number)
 
     def on_step_begin(self, args, state, control, **kwargs):
         self.fire("begin", state.global_step + 1)
