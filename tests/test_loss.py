@@ -97,6 +97,8 @@ def test_lean_gradients_equal_plain_ones(family, variant, monkeypatch):
     found = {}
     for lean in (True, False):
         net = toys.model(family, dropout=0.1)
+        # At the toys' full size, the backward pass magnifies one bf16 rounding to several percent.
+        net.load_state_dict({name: w * 0.3 if w.ndim > 1 else w for name, w in net.state_dict().items()})
         shapes, gradients = [], Gradients()
         monkeypatch.setattr(torch.nn.functional, "linear", recording(shapes))
         options = {"bf16": variant == "bf16", "gradient_checkpointing": variant == "checkpointing"}
