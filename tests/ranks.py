@@ -241,6 +241,10 @@ def nodes():
             results[str(each)] = [files, toys.same_weights(again.model, whole.model)]
         except ValueError as error:
             results[str(each)] = [files, str(error)]
+    try:
+        resumable(sortish_sampler=True).train(f"node{RANK}-False/checkpoint-9")
+    except ValueError as error:
+        results["named"] = str(error)
     return results
 
 

@@ -142,7 +142,7 @@ def test_two_nodes_with_folders_of_their_own(tmp_path):
         for node in range(2)
     ]
     try:
-        assert [node.wait(300) for node in nodes] == [0, 0]
+        assert [node.wait(150) for node in nodes] == [0, 0]
     finally:
         for node in nodes:
             node.terminate()
@@ -153,3 +153,4 @@ def test_two_nodes_with_folders_of_their_own(tmp_path):
     )
     assert first["False"][0] == first["True"][0] and second["False"][0] == []
     assert "save_on_each_node" in first["False"][1] and "save_on_each_node" in second["False"][1]
+    assert all("no such folder on rank 1" in node["named"] for node in (first, second))

@@ -69,7 +69,7 @@ def test_plain_console(capsys, said):
 
 def test_one_bar_on_a_terminal_that_resumes_in_place(capsys, monkeypatch):
     toys.trainer(save_strategy="steps", save_steps=6, **RUN).train()
-    capsys.readouterr()
+    assert "".join(capsys.readouterr()).replace("\n", "").isprintable()
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     toys.trainer(disable_tqdm=False, **RUN).train("out/checkpoint-6")
     bars = [part for part in capsys.readouterr().err.split("\r") if part.strip()]

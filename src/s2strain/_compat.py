@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 from torch import nn
+from transformers.utils import logging as transformers_logging
 
 _ABSENT = object()
 
@@ -24,6 +25,15 @@ def shadow(owner: Any, **values: Any) -> Iterator[None]:
                 vars(owner).pop(name, None)
             else:
                 vars(owner)[name] = value
+
+
+@contextmanager
+def saving(model: nn.Module, on_each_node: bool) -> Iterator[None]:
+    """``save_pretrained`` without its bar, which it draws also into a file, and on every node that should save."""
+    # It writes weights on world rank 0 only, whatever the trainer tells it.
+    anywhere = {"should_save_on_this_rank": bool} if on_each_node else {}
+    with shadow(transformers_logging, _tqdm_active=False), shadow(model, **anywhere):
+        yield
 
 
 def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:

@@ -614,7 +614,7 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
             # As with stock, the saved model generates the way it was evaluated.
             options = _compat.set_generation_options(self._generation_config)
             saved["generation_config"] = merge_config(base.generation_config, options)
-        with shadow(base, **saved):
+        with shadow(base, **saved), _compat.saving(base, self.args.save_on_each_node):
             super().save_model(output_dir, _internal_call)
 
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:

@@ -44,9 +44,11 @@ def last_whole_checkpoint(run_dir: str | Path, backend: Backend | None = None) -
     """The newest checkpoint that is whole for every rank."""
     flaws = {path.name: find_flaw(path) for path in list_checkpoints(run_dir)}
     views = backend.gather(flaws) if backend else [flaws]
-    if any(views) and not all(views):
+    # A node that does not save still gets folders, with only its ranks' random states in them.
+    has_one = [None in view.values() for view in views]
+    if any(has_one) and not all(has_one):
         raise ValueError(
-            f"Only some nodes have checkpoints in {run_dir}. Put output_dir on a shared file system, or copy the "
+            f"Only some nodes have whole checkpoints in {run_dir}. Put output_dir on a shared file system, or copy the "
             "checkpoint to every node and set save_on_each_node=True."
         )
     for name in reversed(flaws):
@@ -71,6 +73,12 @@ def choose_checkpoint(request: str | Path | bool, run_dir: str, backend: Backend
             raise ValueError(f"No valid checkpoint found in output directory ({run_dir}).")
         return found
     folder = Path(str(request))
-    if (flaw := find_flaw(folder) if folder.is_dir() else "there is no such folder") is not None:
-        raise ValueError(f"Cannot resume from {folder}: {flaw}. resume_from_checkpoint=True finds the last whole one.")
+    # Every rank raises, so that a script which catches the error goes the same way on all of them.
+    flaws = backend.gather(find_flaw(folder) if folder.is_dir() else "there is no such folder")
+    for rank, flaw in enumerate(flaws):
+        if flaw is not None:
+            where = "" if all(flaws) else f" on rank {rank}"
+            raise ValueError(
+                f"Cannot resume from {folder}: {flaw}{where}. resume_from_checkpoint=True finds the last whole one."
+            )
     return str(folder)
