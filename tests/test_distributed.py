@@ -153,4 +153,4 @@ def test_two_nodes_with_folders_of_their_own(tmp_path):
     )
     assert first["False"][0] == first["True"][0] and second["False"][0] == []
     assert "save_on_each_node" in first["False"][1] and "save_on_each_node" in second["False"][1]
-    assert all("no such folder on rank 1" in node["named"] for node in (first, second))
+    assert all("cut short on rank 1" in node["named"] for node in (first, second))

@@ -6,7 +6,9 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import numpy as np
+import torch
 from torch import nn
+from transformers import masking_utils
 from transformers.utils import logging as transformers_logging
 
 _ABSENT = object()
@@ -34,6 +36,21 @@ def saving(model: nn.Module, on_each_node: bool) -> Iterator[None]:
     anywhere = {"should_save_on_this_rank": bool} if on_each_node else {}
     with shadow(transformers_logging, _tqdm_active=False), shadow(model, **anywhere):
         yield
+
+
+def masks_unread(device_type: str) -> AbstractContextManager[None]:
+    """Upstream reads each attention mask to see whether it can drop it, unless it believes that it is being traced."""
+    is_tracing = masking_utils.is_tracing
+
+    def traced(mask: Any = None) -> bool:
+        return (mask is not None and mask.device.type == device_type) or is_tracing(mask)
+
+    return shadow(masking_utils, is_tracing=traced)
+
+
+def restorable_device(args: Any) -> AbstractContextManager[None]:
+    """5.17 loads a CPU rank's optimizer onto ``cpu:0``, which ``torch.load`` refuses."""
+    return shadow(args, _setup_devices=torch.device("cpu") if args.device.type == "cpu" else args.device)
 
 
 def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:

@@ -617,6 +617,10 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
         with shadow(base, **saved), _compat.saving(base, self.args.save_on_each_node):
             super().save_model(output_dir, _internal_call)
 
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        with _compat.restorable_device(self.args):
+            super()._load_optimizer_and_scheduler(checkpoint)
+
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
         args, state, run_dir = self.args, self.state, self._get_output_dir(trial)
         self._reporter.pause()

@@ -2,7 +2,7 @@
 
 import pickle
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,8 @@ import torch_xla.debug.metrics as metrics
 import torch_xla.distributed.spmd as spmd
 import torch_xla.runtime as runtime
 from transformers.training_args import OptimizerNames
+
+from .._compat import masks_unread
 
 _SMALLEST_PAYLOAD = 1024
 
@@ -64,8 +66,11 @@ class Xla:
             if isinstance(value, torch.Tensor) and value.device.type == "xla" and value.ndim:
                 spmd.mark_sharding(value, self._mesh, ("rows", *[None] * (value.ndim - 1)))
 
-    def autocast(self) -> AbstractContextManager[Any]:
-        return torch.autocast("xla", dtype=torch.bfloat16, enabled=self._bf16)
+    @contextmanager
+    def autocast(self) -> Iterator[None]:
+        # Every forward pass runs in here. Reading a mask would stall it, and compile another graph for a full one.
+        with torch.autocast("xla", dtype=torch.bfloat16, enabled=self._bf16), masks_unread("xla"):
+            yield
 
     @contextmanager
     def keeping_random_state(self) -> Iterator[None]:
