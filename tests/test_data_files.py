@@ -98,6 +98,7 @@ def test_quotes_in_a_tsv_are_text_and_only_line_feeds_end_lines():
         ("a.csv", "source,target\na,b\nc, with a comma,d\n", None, "a.csv, line 3: 3 cell"),
         ("a.csv", 'source,target\n"a,b\nc,d\n', None, "a.csv, line 2: cannot be read as CSV"),
         ("a.csv", "text;summary\na;b\n", None, r"no column 'source' among \['text', 'summary'\]"),
+        ("a.tsv", "target\nOui, merci\n", None, r"line 1: no column 'source' among \['target'\]"),
         ("a.csv", "source,source,target\na,b,c\n", None, "could each be 'source'"),
         ("a.csv", "", None, "a.csv is empty"),
         ("a.csv", "source,target\nПривет,мир\n".encode("cp1251"), None, "Set `encoding`"),

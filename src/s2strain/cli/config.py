@@ -135,7 +135,7 @@ def _convert(value: Any, annotation: Any) -> Any:
             return None
         if value == "" and choices == [str]:
             return ""
-        raise ValueError("a value")
+        raise ValueError("set")
     if isinstance(value, dict) and dict in choices:
         return _guess(value)
     if isinstance(value, list) and list in choices:

@@ -135,7 +135,8 @@ class Console(ProgressCallback, PrinterCallback):
         digits, deciding = args.metric_digits, deciding_key(args.metric_for_best_model, logs)
         self._name_width = max(self._name_width, len(prefix))
         cells = [f"{printable(prefix):<{self._name_width}}", f"step {state.global_step:>{len(str(state.max_steps))}}"]
-        for key, value in logs.items():
+        # The loss comes last: it widens as it falls, and would push the other columns along.
+        for key, value in sorted(logs.items(), key=lambda item: item[0] == f"{prefix}_loss"):
             dull = key in _NEVER_SHOWN or key.endswith((*_LEFT_TO_THE_FILES, "_gen_limit_ratio"))
             if key == deciding or not dull:
                 cells.append(f"{printable(key.removeprefix(f'{prefix}_'))} {show(value, digits):<{digits + 2}}")

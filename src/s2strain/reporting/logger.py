@@ -2,7 +2,9 @@
 
 import logging
 import os
+import shutil
 import sys
+import textwrap
 import warnings
 from typing import Any
 
@@ -40,7 +42,14 @@ class _Terminal(logging.Handler):
             from tqdm import tqdm
 
             label = f"{record.levelname.capitalize()}: " if record.levelno >= logging.WARNING else ""
-            tqdm.write(label + self.format(record), file=sys.stderr)
+            text = label + self.format(record)
+            if sys.stderr.isatty() and "\n" not in text:
+                # A terminal would break the line in the middle of a word.
+                width = shutil.get_terminal_size().columns
+                text = textwrap.fill(
+                    text, width, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False
+                )
+            tqdm.write(text, file=sys.stderr)
 
 
 def get_logger(name: str | None = None) -> logging.Logger:

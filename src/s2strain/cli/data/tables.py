@@ -17,7 +17,8 @@ Records = Iterator[tuple[int, list[str]]]
 
 def _find_header(path: str, lines: Iterator[str], columns: Columns) -> tuple[int, str, list[str]]:
     """The first line that names the columns, whatever title stands above it: its number, delimiter and names."""
-    delimiters = "\t,;|" if path.lower().endswith(".tsv") else _DELIMITERS
+    tabbed = path.lower().endswith(".tsv")
+    delimiters = "\t,;|" if tabbed else _DELIMITERS
     partial: tuple[int, str, list[str]] | None = None
     widest: tuple[int, list[str]] = (1, [])
     for number, line in enumerate(islice(lines, _LINES_ABOVE_HEADER), 1):
@@ -30,7 +31,8 @@ def _find_header(path: str, lines: Iterator[str], columns: Columns) -> tuple[int
                 if columns.locate(names, "target", where) is not None:
                     return number, delimiter, names
                 partial = partial or (number, delimiter, names)
-            if min(len(names), 2) > min(len(widest[1]), 2):
+            # For the message if no line names the columns. Commas in a TSV's rows are no sign of a header.
+            if min(len(names), 2) > min(len(widest[1]), 2) and not (tabbed and delimiter != "\t" and number > 1):
                 widest = number, names
     if partial is not None and not columns.target_required:
         return partial
