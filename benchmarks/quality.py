@@ -43,6 +43,7 @@ def main():
     samplers = {
         "random": {},
         "sortish": {"sortish_sampler": True},
+        "unweighed": {"sortish_sampler": True, "weigh_steps_by_tokens": False},
         "budget": {"max_tokens_per_batch": matching_budget(rows, options.batch)},
     }
     print(f"\n| | tokens | steps | validation loss, mean ± s.d. | by seed |\n{'|---' * 5}|")

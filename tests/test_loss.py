@@ -111,6 +111,31 @@ def test_lean_gradients_equal_plain_ones(family, variant, monkeypatch):
     assert (found[True][1] - found[False][1]).norm() <= tolerance * found[False][1].norm()
 
 
+@pytest.mark.parametrize("weighs", [True, False])
+@pytest.mark.parametrize(
+    "options", [{}, {"gradient_accumulation_steps": 2}, {"max_tokens_per_batch": 60}, {"train": toys.Stream(ROWS)}]
+)
+def test_sortish_steps_count_by_their_tokens_so_an_epoch_weighs_every_token_alike(options, weighs):
+    steps = []
+
+    class Record(hf.TrainerCallback):
+        def on_pre_optimizer_step(self, args, state, control, model, **kwargs):
+            steps.append(torch.cat([p.grad.flatten() for p in model.parameters()]))
+
+    settings = {"train": ROWS, "per_device_train_batch_size": 4, "learning_rate": 0, "max_grad_norm": 0, **options}
+    settings |= {"max_steps": 4} if "train" in options else {"num_train_epochs": 1}
+    settings |= {"sortish_sampler": True, "weigh_steps_by_tokens": weighs, "logging_steps": 1, "metric_digits": 9}
+    net = toys.model()
+    run = toys.trainer(net, callbacks=[Record()], **settings)
+    run.train()
+    whole = torch.cat([g.flatten() for g in torch.autograd.grad(toys.token_mean_loss(net, ROWS), net.parameters())])
+    assert ((torch.stack(steps).mean(0) - whole).norm() < 1e-4 * whole.norm()) == weighs
+    unweighed = toys.trainer(net, **{**settings, "weigh_steps_by_tokens": False})
+    unweighed.train()
+    for key in ("loss", "grad_norm"):
+        assert toys.logged(run, key) == approx(toys.logged(unweighed, key), rel=1e-5)
+
+
 def recording(widths, linear=torch.nn.functional.linear):
     def record(states, weight, bias=None):
         widths.append(len(weight))

@@ -28,6 +28,9 @@ class Seq2SeqTrainingArguments(transformers.Seq2SeqTrainingArguments):
         None, "Cap on padded source plus padded target tokens in one device's batch. Implies sortish_sampler."
     )
     sortish_buffer_size: int = _option(10_000, "Rows of a streamed data set that are held and sorted at a time.")
+    weigh_steps_by_tokens: bool = _option(
+        True, "With sortish batches, scale each step's gradient by its target tokens over those of the average step."
+    )
     lean_loss: bool = _option(True, "Compute the loss in chunks at real label positions, where the model allows it.")
     fast_decoding: bool = _option(True, "Generate with the fast decoder where it applies. False calls model.generate.")
     target_language_from: str | None = _option(

@@ -91,6 +91,7 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
         self._notices, self._stop = Notices(), StopSignal()
         self._order: Order = None
         self._step: Step | None = None
+        self._heft: Tensor | None = None
         self._evaluation: Evaluation | None = None
         self._gen_kwargs: dict[str, Any] = {}
         self._added_keys: set[str] = set()
@@ -318,7 +319,9 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
         self._backend.flush()
         self._step.index += 1
         if self._step.index == len(self._step.batches):
-            self._step = None
+            self._step, self._heft = None, self._step.heft
+            if self._heft is not None:
+                self._backend.scale_gradients(self.model, self._heft)
             self._meter.add_step(self._totals)
 
     def floating_point_ops(self, inputs: Any) -> int:
@@ -338,6 +341,9 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
         self._backend.flush()
         if logs := self.control.should_log and self.state.global_step > self._globalstep_last_logged:
             self._reporter.close_window(self.state)
+            if grad_norm is not None and self._heft is not None:
+                # Of the loss that is logged beside it.
+                grad_norm = float(grad_norm) / (float(self._heft) or 1)
         self._reporter.hint_at_padding(self.state)
         with shadow(self.args, logging_nan_inf_filter=self._hide_nonfinite):
             super()._maybe_log_save_evaluate(tr_loss, grad_norm, model, trial, *rest, **named)

@@ -30,6 +30,9 @@ class Backend(Protocol):
     def shard(self, batch: Mapping[str, Any]) -> None:
         """Spread the rows of a placed batch over this process's devices."""
 
+    def scale_gradients(self, model: torch.nn.Module, factor: torch.Tensor) -> None:
+        """``factor`` is derived from ``sum_counts``."""
+
     def autocast(self) -> AbstractContextManager[Any]:
         """The mixed precision that training runs under."""
 
@@ -68,6 +71,12 @@ class SingleDevice:
 
     def shard(self, batch: Mapping[str, Any]) -> None:
         pass
+
+    def scale_gradients(self, model: torch.nn.Module, factor: torch.Tensor) -> None:
+        gradients = [parameter.grad for parameter in model.parameters() if parameter.grad is not None]
+        # One call cannot take both sharded and plain tensors.
+        for kind in set(map(type, gradients)):
+            torch._foreach_mul_([gradient for gradient in gradients if type(gradient) is kind], float(factor))
 
     def autocast(self) -> AbstractContextManager[Any]:
         return self._autocast()

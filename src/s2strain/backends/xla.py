@@ -66,6 +66,12 @@ class Xla:
             if isinstance(value, torch.Tensor) and value.device.type == "xla" and value.ndim:
                 spmd.mark_sharding(value, self._mesh, ("rows", *[None] * (value.ndim - 1)))
 
+    def scale_gradients(self, model: torch.nn.Module, factor: torch.Tensor) -> None:
+        factor = factor.reshape(1).to(self.device)[0]
+        for parameter in model.parameters():
+            if parameter.grad is not None:
+                parameter.grad.mul_(factor)
+
     @contextmanager
     def autocast(self) -> Iterator[None]:
         # Every forward pass runs in here. Reading a mask would stall it, and compile another graph for a full one.

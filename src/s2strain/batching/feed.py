@@ -18,7 +18,9 @@ from .stream import SortishStream
 
 Order = DistributedSortishSampler | SortishStream | None
 # Each step's one collective adds a tally, then these, and last the requests to stop.
-_BATCHES, _CHECKSUM = len(Tally._fields), len(Tally._fields) + 1
+_BATCHES, _CHECKSUM, _HEFT = range(len(Tally._fields), len(Tally._fields) + 3)
+# The collective adds integers, so heft travels in these fractions of 1.
+_HEFT_UNIT = 2**20
 _SAMPLED_ROWS = 32
 
 
@@ -117,7 +119,8 @@ class Feed:
             return None
         taken = [self._open(batch) for batch in islice(batches, wanted)]
         own = Tally(*map(sum, zip(*(batch.tally for batch in taken if batch.counts), strict=True)))
-        totals = self._backend.sum_counts([*own, len(taken), self._checksum, stop_requested])
+        heft = round(_HEFT_UNIT * sum(batch.heft for batch in taken))
+        totals = self._backend.sum_counts([*own, len(taken), self._checksum, heft, stop_requested])
         if isinstance(self._order, SortishStream):
             taken = self._agree_on_stream(self._order, taken, wanted, totals.cpu())
         if not taken:
@@ -129,17 +132,17 @@ class Feed:
 
     def _open(self, batch: Any) -> MicroBatch:
         inputs, tally = self._counter.open(batch)
-        filler = False
+        filler, heft = False, 1.0
         if isinstance(self._order, SortishStream):
-            filler, self._checksum = self._order.receipt(self._batches)
+            filler, heft, self._checksum = self._order.receipt(self._batches)
         elif self._order is not None:
-            filler = self._order.is_filler(self._batches)
+            filler, heft = self._order.is_filler(self._batches), self._order.plan.heft[self._batches, self._order.rank]
         self._batches += 1
         if tally.loss_terms == 0 and isinstance(inputs.get("labels"), Tensor):
             # A mean over no tokens is NaN even at weight zero, so give it some.
             inputs["labels"] = inputs["labels"].clamp(min=0)
         self._backend.shard(inputs)
-        return MicroBatch(inputs, tally, counts=not filler)
+        return MicroBatch(inputs, tally, counts=not filler, heft=heft)
 
     def _is_shared(self, stream: SortishStream) -> bool:
         return stream.ranks == self._backend.world_size
@@ -170,4 +173,7 @@ class Feed:
             terms = totals[Tally._fields.index("loss_terms")]
             terms = int(terms) if terms.device.type == "cpu" else terms
         num_items = self._backend.scalar(max(terms, 1)) if isinstance(terms, int) else terms.clamp(min=1)
-        return Step(taken, terms, ranks, num_items)
+        # DeepSpeed has stepped before its gradients could be scaled.
+        weighs = self._order is not None and self._args.weigh_steps_by_tokens and not self._args.deepspeed_plugin
+        heft = totals[_HEFT] / totals[_BATCHES] / _HEFT_UNIT if weighs else None
+        return Step(taken, terms, ranks, num_items, heft)

@@ -19,6 +19,8 @@ class Plan:
     bounds: np.ndarray
     steps: np.ndarray
     """Batch numbers by (micro-step, rank), or ``FILLER``."""
+    heft: np.ndarray
+    """Target tokens by (micro-step, rank), over their mean. All 1 where the targets' lengths are unknown."""
 
     def rows(self, step: int, rank: int) -> list[int]:
         batch = self.steps[step, rank]
@@ -76,4 +78,6 @@ def _deal(
     table = np.full(steps * ranks, FILLER)
     table[: len(by_cost)] = by_cost
     shuffled = np.concatenate([[0], 1 + rng.permutation(steps - 1)])
-    return Plan(order, bounds, rng.permuted(table.reshape(steps, ranks)[shuffled], axis=1))
+    table = rng.permuted(table.reshape(steps, ranks)[shuffled], axis=1)
+    tokens = np.add.reduceat(target[order], bounds[:-1])[table] * (table != FILLER)
+    return Plan(order, bounds, table, tokens / tokens.mean() if tokens.any() else np.ones(table.shape))

@@ -15,6 +15,7 @@ _KEPT_RECEIPTS = 1024
 
 class Receipt(NamedTuple):
     filler: bool
+    heft: float
     checksum: int
     """Of the lengths of all rows read so far in this pass."""
 
@@ -98,4 +99,5 @@ class SortishStream(IterableDataset[list[Any]]):
             else:
                 plan = plan_by_rows(*start, self._batch_size, self.ranks, self._drop_last)
             for step, batch in enumerate(plan.steps[:, self.rank]):
-                yield [buffer[row] for row in plan.rows(step, self.rank)], Receipt(bool(batch == FILLER), checksum)
+                receipt = Receipt(bool(batch == FILLER), plan.heft[step, self.rank], checksum)
+                yield [buffer[row] for row in plan.rows(step, self.rank)], receipt

@@ -15,6 +15,8 @@ class MicroBatch(NamedTuple):
     tally: Tally
     counts: bool
     """False for a filler."""
+    heft: float = 1.0
+    """Its target tokens over those of the sampler's average batch."""
 
 
 @dataclass
@@ -25,12 +27,15 @@ class Step:
         terms: What the step's loss is a mean over: the real target tokens of all its micro-batches and ranks.
         ranks: How many ranks ``terms`` covers. Their gradients get averaged, so each is scaled up by this.
         num_items: ``terms`` on the device, as upstream's hooks expect it.
+        heft: The mean heft of its micro-batches on all ranks, which scales its gradient. Sorting makes steps of few
+            tokens, whose noisy means cost quality at full weight. ``None`` if all steps count alike.
     """
 
     batches: list[MicroBatch]
     terms: int | Tensor
     ranks: int
     num_items: Tensor | None
+    heft: Tensor | None = None
     index: int = 0
 
     @property
