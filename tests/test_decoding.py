@@ -6,7 +6,7 @@ import transformers as hf
 from test_loss import lora
 
 import s2strain
-from s2strain.decoding import engine
+from s2strain.decoding import engine, products
 from s2strain.decoding.decoder import Decoder
 from s2strain.decoding.families import family_of
 from s2strain.decoding.families.t5 import T5
@@ -219,3 +219,16 @@ def test_real_weights(name, beams, fast_rows):
     assert tokenizer.batch_decode(output.predictions, skip_special_tokens=True) == tokenizer.batch_decode(
         expected, skip_special_tokens=True
     )
+
+
+@pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="the products are for x86 processors")
+@pytest.mark.parametrize("product", [products.mkl_product, products.onednn_product])
+@pytest.mark.parametrize("family", toys.FAMILIES)
+def test_each_processors_products_give_the_models_results(family, product, monkeypatch):
+    sizes, net, rows = set(), toys.model(family), toys.rows(40)
+    monkeypatch.setattr(products, "_best_product", lambda: lambda x, w: sizes.add(len(x)) or product(x, w))
+    run = toys.trainer(net, predict_with_generate=True, per_device_eval_batch_size=16)
+    output = run.predict(rows, max_length=8, num_beams=2)
+    assert min(sizes) < 60 and max(sizes) > 96
+    assert toys.trimmed(output.predictions) == toys.generated(net, rows, max_length=8, num_beams=2)
+    assert output.metrics["test_loss"] == pytest.approx(toys.token_mean_loss(net, rows).item(), rel=1e-5)

@@ -53,6 +53,11 @@ def restorable_device(args: Any) -> AbstractContextManager[None]:
     return shadow(args, _setup_devices=torch.device("cpu") if args.device.type == "cpu" else args.device)
 
 
+def onednn_linear(rows: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    """What torch's compiler calls for a linear layer on a CPU."""
+    return torch.ops.mkldnn._linear_pointwise(rows.contiguous(), weight.contiguous(), None, "none", [], "")
+
+
 def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
     return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
 

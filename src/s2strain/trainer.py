@@ -319,7 +319,7 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
         self._backend.flush()
         self._step.index += 1
         if self._step.index == len(self._step.batches):
-            self._step, self._heft = None, self._step.heft
+            self._heft, self._step = self._step.heft, None
             if self._heft is not None:
                 self._backend.scale_gradients(self.model, self._heft)
             self._meter.add_step(self._totals)

@@ -44,7 +44,7 @@ def decode(family: Family, recipe: Recipe, encoded: Tensor, mask: Tensor, allowa
     waiting, at_once = np.arange(len(encoded)), len(encoded)
     while len(waiting):
         rows, waiting = waiting[:at_once], waiting[at_once:]
-        with quick_products(family):
+        with quick_products(family.decoder, family.model.lm_head):
             deferred = _decode_rows(family, recipe, encoded, mask, widths, rows, result, allowance)
         if len(deferred):
             waiting, at_once = (

@@ -1,36 +1,59 @@
-"""Matrix products of a few dozen rows, which is what decoding mostly does."""
+"""Quicker float32 matrix products on CPUs, where torch's choice of kernel is poor for evaluation."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import cache, partial
+from pathlib import Path
+from typing import TypeGuard
 
 import torch
 from torch import Tensor, nn
 
-from .._compat import shadow
-from .families import Family
+from .._compat import onednn_linear, shadow
 
-# MKL takes about twice as long for `x @ W.T` as for `W @ x.T` in this range of rows, and no longer outside it.
-_SLOW_ROWS = range(10, 60)
+Product = Callable[[Tensor, Tensor], Tensor]
+"""``rows @ weight.T``. It may come transposed in memory: the next product likes that, and the rest does not mind."""
 
 
-def _linear(layer: nn.Linear, inputs: Tensor) -> Tensor:
-    flat = inputs.reshape(-1, inputs.shape[-1])
-    if len(flat) not in _SLOW_ROWS:
+def mkl_product(rows: Tensor, weight: Tensor) -> Tensor:
+    # In this range MKL takes about twice as long for `x @ W.T` as for `W @ x.T`, and no longer outside it.
+    return (weight @ rows.T).T if 10 <= len(rows) < 60 else rows @ weight.T
+
+
+def onednn_product(rows: Tensor, weight: Tensor) -> Tensor:
+    # oneDNN repacks its second operand at every call, so that should be the smaller one.
+    return onednn_linear(weight, rows).T if len(rows) <= 96 else onednn_linear(rows, weight)
+
+
+@cache
+def _best_product() -> Product | None:
+    if not torch.backends.mkl.is_available():
+        return None
+    # MKL runs at less than half of oneDNN's speed on AMD's processors.
+    info = Path("/proc/cpuinfo")
+    on_amd = info.exists() and "AuthenticAMD" in info.read_text()
+    return onednn_product if on_amd and torch.backends.mkldnn.is_available() else mkl_product
+
+
+def _is_plain_linear(module: nn.Module) -> TypeGuard[nn.Linear]:
+    if type(module) is not nn.Linear or "forward" in vars(module):
+        return False
+    return type(module.weight) is nn.Parameter and module.weight.is_cpu and module.weight.dtype == torch.float32
+
+
+def _linear(product: Product, layer: nn.Linear, inputs: Tensor) -> Tensor:
+    if torch.is_autocast_enabled("cpu"):
         return nn.functional.linear(inputs, layer.weight, layer.bias)
-    # Left transposed in memory: the next product likes it that way, and the rest does not mind.
-    product = (layer.weight @ flat.T).T
-    return (product if layer.bias is None else product.add_(layer.bias)).view(*inputs.shape[:-1], -1)
+    result = product(inputs.reshape(-1, inputs.shape[-1]), layer.weight)
+    return (result if layer.bias is None else result.add_(layer.bias)).view(*inputs.shape[:-1], -1)
 
 
 @contextmanager
-def quick_products(family: Family) -> Iterator[None]:
-    """Changes nothing but on a CPU with MKL in float32. Needs no copy of the weights, as packing them would."""
-    model = family.model
+def quick_products(*parts: nn.Module) -> Iterator[None]:
+    """For inference only. Needs no copy of the weights, as packing them would."""
     with ExitStack() as stack:
-        on_mkl = model.device.type == "cpu" and torch.backends.mkl.is_available()
-        if on_mkl and model.dtype == torch.float32 and not torch.is_autocast_enabled("cpu"):
-            for module in (*family.decoder.modules(), model.lm_head):
-                if type(module) is nn.Linear and "forward" not in vars(module):
-                    stack.enter_context(shadow(module, forward=partial(_linear, module)))
+        if (product := _best_product()) is not None:
+            for module in (module for part in parts for module in part.modules()):
+                if _is_plain_linear(module):
+                    stack.enter_context(shadow(module, forward=partial(_linear, product, module)))
         yield

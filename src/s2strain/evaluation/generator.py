@@ -21,6 +21,7 @@ from ..decoding.engine import Allowance, decode, decode_fixed
 from ..decoding.families import Family
 from ..decoding.fixed_processors import check_fixed_shapes
 from ..decoding.memory import Footprint
+from ..decoding.products import quick_products
 from ..decoding.recipe import NotApplicable, Recipe, read_recipe
 from ..introspection import base_model, in_precision_of, is_decoder_only, is_sharded, position_limit
 from ..reporting.logger import Notices
@@ -143,7 +144,8 @@ class Generator:
 
     def _decode(self, family: Family, recipe: Recipe, ids: Tensor, mask: Tensor) -> Generated:
         fixed = self._backend.fixed_shapes
-        encoded = encode(self._base, ids, mask, self.batch_size, trim=not fixed)
+        with quick_products(self._base.get_encoder()):
+            encoded = encode(self._base, ids, mask, self.batch_size, trim=not fixed)
         if fixed:
             sequences = decode_fixed(family, recipe, encoded, mask.bool(), self._backend.flush)
         else:

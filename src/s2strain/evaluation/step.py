@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from ..decoding.products import quick_products
 from ..introspection import base_model, can_generate, unwrap
 from ..loss.objective import Loss, Objective
 from .encoder import remembering_encoder
@@ -67,7 +68,8 @@ class Scorer:
             if encoded is None or not self.stock_loss:
                 return self.teacher_forced(inputs, loss_only=True)._replace(predictions=sequences, labels=labels)
         rows = None if fixed_shapes else generator.batch_size
-        loss = loss_from_encoded(partial(self._mean_loss, unwrap(self.model)), inputs, encoded, rows)
+        with quick_products(base_model(self.model).get_decoder()):
+            loss = loss_from_encoded(partial(self._mean_loss, unwrap(self.model)), inputs, encoded, rows)
         return Outcome(loss.mean, sequences, labels, loss.unsmoothed)
 
     def _mean_loss(self, model: Any, inputs: Mapping[str, Any], targets: int | None = None) -> Loss:
