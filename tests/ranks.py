@@ -39,11 +39,13 @@ ORDERS = {
 }
 
 
-def one_step(net, **options):
+def one_step(net, before=None, **options):
     defaults = {"train": ROWS[:13], "per_device_train_batch_size": 3, "gradient_accumulation_steps": 8}
     run = toys.trainer(
         net, max_steps=1, logging_steps=1, metric_digits=9, sortish_sampler=True, **{**defaults, **options}
     )
+    if before is not None:
+        before(run)
     run.train()
     return [*toys.logged(run, "loss"), *toys.logged(run, "grad_norm"), run.state.tokens_seen, run.state.samples_seen]
 
@@ -52,6 +54,36 @@ def loss():
     results = {name: one_step(toys.model("mbart"), **options) for name, options in LOSSES.items()}
     untied = {"tie_word_embeddings": False}
     return {**results, "lora": one_step(lora(toys.model())), "untied": one_step(toys.model("bart", **untied))}
+
+
+def train_without_the_encoder(run):
+    run.model.encoder.block.requires_grad_(False)
+    run.train()
+    run.model.requires_grad_(True)
+    run.optimizer = None
+
+
+PASTS = {
+    "evaluated": {"before": lambda run: run.evaluate(ROWS)},
+    "predicted": {"before": lambda run: run.predict(ROWS), **GENERATE},
+    "by a stock trainer": {"before": lambda run: toys.trainer(run.model, stock=True).evaluate(ROWS)},
+    # One batch for each rank, since every new shape is traced again.
+    "compiled": {
+        "before": lambda run: run.evaluate(ROWS[:2]),
+        "torch_compile_backend": "eager",
+        "per_device_train_batch_size": 7,
+    },
+    "trained": {"before": lambda run: (run.train(), run.evaluate(ROWS))},
+    "unfrozen": {"before": train_without_the_encoder},
+}
+
+
+def pasts():
+    results = {name: one_step(toys.model(), learning_rate=0.0, **options) for name, options in PASTS.items()}
+    halved = [one_step(toys.model(), before, bf16=True) for before in (None, PASTS["evaluated"]["before"])]
+    baseline = toys.trainer()
+    baseline.evaluate(ROWS)
+    return {**results, "bf16": halved, "lora": one_step(lora(baseline.model))}
 
 
 def summary(output):

@@ -9,7 +9,7 @@ import pytest
 import torch
 import toys
 from pytest import approx
-from ranks import LOSSES, ORDERS, ROWS
+from ranks import LOSSES, ORDERS, PASTS, ROWS
 from test_loss import lora
 
 SCRIPT = toys.ROOT / "tests/ranks.py"
@@ -23,7 +23,7 @@ def results(folder, scenario, ranks=2):
 def launch(tmp_path_factory):
     """Its last scenario fails on purpose."""
     folder = tmp_path_factory.mktemp("ranks")
-    scenarios = ("loss", "evaluation", "resume", "streams", "voice", "search", "sharded", "failure")
+    scenarios = ("loss", "pasts", "evaluation", "resume", "streams", "voice", "search", "sharded", "failure")
     done = toys.python(SCRIPT, folder, *scenarios, ranks=2, check=False, WANDB_DIR=str(folder))
     assert (folder / "sharded.1.json").exists(), done.stderr[-8000:]
     return folder, done
@@ -40,6 +40,17 @@ def test_loss_gradient_and_counters_with_a_filler(launch, case):
     net = special.get(case, lambda: toys.model("mbart"))()
     expected = step_by_hand(net, ROWS[:13], 0.1 if case == "smoothed" else 0.0)
     assert [result[case] for result in results(launch[0], "loss")] == [expected] * 2
+
+
+@pytest.mark.parametrize("case", [*PASTS, "lora"])
+def test_ranks_share_gradients_whatever_the_model_did_before(launch, case):
+    first, second = (result[case] for result in results(launch[0], "pasts"))
+    assert first == second == step_by_hand(lora(toys.model()) if case == "lora" else toys.model(), ROWS[:13])
+
+
+def test_an_earlier_evaluation_leaves_bf16_training_unchanged(launch):
+    first, second = (result["bf16"] for result in results(launch[0], "pasts"))
+    assert first[0] == first[1] == second[1]
 
 
 @pytest.mark.parametrize(

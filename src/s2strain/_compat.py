@@ -53,6 +53,13 @@ def restorable_device(args: Any) -> AbstractContextManager[None]:
     return shadow(args, _setup_devices=torch.device("cpu") if args.device.type == "cpu" else args.device)
 
 
+def forget_preparation(model: nn.Module) -> bool:
+    """Let accelerate prepare ``model`` again. Returns whether it had."""
+    # Wrappers such as PEFT's answer with the mark of the model inside them.
+    marks = [vars(module).pop("_is_accelerate_prepared", False) for module in model.modules()]
+    return any(marks)
+
+
 def onednn_linear(rows: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     """What torch's compiler calls for a linear layer on a CPU."""
     return torch.ops.mkldnn._linear_pointwise(rows.contiguous(), weight.contiguous(), None, "none", [], "")

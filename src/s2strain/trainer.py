@@ -265,6 +265,11 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
         # Resumed at its last step, upstream would take one more.
         return (num_train_epochs, 0) if state.global_step >= max_steps else start
 
+    def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
+        if not self.is_deepspeed_enabled:
+            self.model_wrapped: Any = self._backend.model_to_wrap(self.model, self.model_wrapped)
+        return super()._prepare_for_training(*args, **kwargs)
+
     def _run_epoch(self, **options: Any) -> None:
         epoch, loader = options["epoch"], options["train_dataloader"]
         first = options["steps_trained_in_current_epoch"] if epoch == options["epochs_trained"] else 0

@@ -30,6 +30,9 @@ class Backend(Protocol):
     def shard(self, batch: Mapping[str, Any]) -> None:
         """Spread the rows of a placed batch over this process's devices."""
 
+    def model_to_wrap(self, model: torch.nn.Module, wrapped: torch.nn.Module) -> torch.nn.Module:
+        """What a training starts from, given what earlier evaluations and trainings have wrapped ``model`` in."""
+
     def scale_gradients(self, model: torch.nn.Module, factor: torch.Tensor) -> None:
         """``factor`` is derived from ``sum_counts``."""
 
@@ -71,6 +74,9 @@ class SingleDevice:
 
     def shard(self, batch: Mapping[str, Any]) -> None:
         pass
+
+    def model_to_wrap(self, model: torch.nn.Module, wrapped: torch.nn.Module) -> torch.nn.Module:
+        return wrapped
 
     def scale_gradients(self, model: torch.nn.Module, factor: torch.Tensor) -> None:
         gradients = [parameter.grad for parameter in model.parameters() if parameter.grad is not None]

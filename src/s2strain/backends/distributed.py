@@ -7,7 +7,10 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 
+from .._compat import forget_preparation
+from ..introspection import is_sharded
 from .base import SingleDevice
 
 
@@ -30,6 +33,15 @@ class Distributed(SingleDevice):
         totals = super().sum_counts(counts)
         dist.all_reduce(totals, group=self._group)
         return totals
+
+    def model_to_wrap(self, model: torch.nn.Module, wrapped: torch.nn.Module) -> torch.nn.Module:
+        if is_sharded(model) or any(isinstance(module, DistributedDataParallel) for module in model.modules()):
+            return wrapped
+        # accelerate prepares a model once. After an evaluation it would leave out DDP, and each rank would train
+        # alone; after a training it would keep a DDP that ignores the weights unfrozen since.
+        from_accelerate = forget_preparation(wrapped)
+        forget_preparation(model)
+        return model if from_accelerate else wrapped
 
     def gather(self, value: Any) -> list[Any]:
         values: list[Any] = [None] * self.world_size

@@ -66,6 +66,9 @@ class Xla:
             if isinstance(value, torch.Tensor) and value.device.type == "xla" and value.ndim:
                 spmd.mark_sharding(value, self._mesh, ("rows", *[None] * (value.ndim - 1)))
 
+    def model_to_wrap(self, model: torch.nn.Module, wrapped: torch.nn.Module) -> torch.nn.Module:
+        return wrapped
+
     def scale_gradients(self, model: torch.nn.Module, factor: torch.Tensor) -> None:
         factor = factor.reshape(1).to(self.device)[0]
         for parameter in model.parameters():
