@@ -77,6 +77,17 @@ def test_one_bar_on_a_terminal_that_resumes_in_place(capsys, monkeypatch):
     assert re.match(r"Epoch 3/3 \|.*\| 12/12 ETA 00:00, loss [\d.]+, lr \S+, [\d,]+ tok/s", bars[-1])
 
 
+def test_a_narrow_terminal_breaks_an_evaluation_line_between_words(capsys, monkeypatch):
+    run = toys.trainer(**RUN, **GENERATE)
+    run.evaluate()
+    whole = capsys.readouterr().out
+    monkeypatch.setenv("COLUMNS", "20")
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    run.evaluate()
+    narrow = capsys.readouterr().out
+    assert narrow.split() == whole.split() and max(map(len, narrow.splitlines())) <= 20 < len(whole)
+
+
 def test_notebooks_keep_their_display(monkeypatch):
     notebook = pytest.importorskip("transformers.utils.notebook")
     shown = []

@@ -9,6 +9,7 @@ from tqdm import tqdm
 from transformers import PrinterCallback, ProgressCallback
 from transformers.trainer_utils import has_length
 
+from .logger import fitted
 from .records import FLOS_SERIES, deciding_key, evaluation_prefix, printable, rounded
 from .throughput import THROUGHPUT_KEYS
 
@@ -98,7 +99,7 @@ class Console(ProgressCallback, PrinterCallback):
         digits = args.metric_digits
         if (prefix := evaluation_prefix(logs)) is not None:
             self.on_evaluate(args, state, control)
-            say(self._evaluation_line(prefix, logs, args, state))
+            say(fitted(self._evaluation_line(prefix, logs, args, state), sys.stdout))
         elif "train_runtime" in logs:
             self.close()
             say(_closing_line(logs, state, digits))

@@ -6,7 +6,7 @@ import shutil
 import sys
 import textwrap
 import warnings
-from typing import Any
+from typing import Any, TextIO
 
 _ROOT = "s2strain"
 
@@ -34,6 +34,14 @@ def _rank_zero_or_warning(record: logging.LogRecord) -> bool:
     return (record.levelno >= logging.WARNING or current_rank() == 0) and _mark_rank(record)
 
 
+def fitted(text: str, stream: TextIO) -> str:
+    """A terminal would break a long line in the middle of a word or a number."""
+    if not stream.isatty() or "\n" in text:
+        return text
+    width = shutil.get_terminal_size().columns
+    return textwrap.fill(text, width, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False)
+
+
 class _Terminal(logging.Handler):
     """Prints above any progress bar, unless the program has set up logging of its own."""
 
@@ -42,14 +50,7 @@ class _Terminal(logging.Handler):
             from tqdm import tqdm
 
             label = f"{record.levelname.capitalize()}: " if record.levelno >= logging.WARNING else ""
-            text = label + self.format(record)
-            if sys.stderr.isatty() and "\n" not in text:
-                # A terminal would break the line in the middle of a word.
-                width = shutil.get_terminal_size().columns
-                text = textwrap.fill(
-                    text, width, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False
-                )
-            tqdm.write(text, file=sys.stderr)
+            tqdm.write(fitted(label + self.format(record), sys.stderr), file=sys.stderr)
 
 
 def get_logger(name: str | None = None) -> logging.Logger:
