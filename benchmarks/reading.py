@@ -13,7 +13,7 @@ from s2strain.cli.job import Job
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, nargs="+", default=[100_000, 1_000_000, 10_000_000])
+    parser.add_argument("--rows", type=int, nargs="+", default=[100_000, 1_000_000])
     parser.add_argument("--model", default="google-t5/t5-small", help="whose tokenizer to use")
     options = parser.parse_args()
     tokenizer = common.load_tokenizer(options.model)
