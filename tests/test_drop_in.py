@@ -193,6 +193,13 @@ def test_t5_in_fp16_is_warned_about(said):
     assert len(said("overflow in fp16")) == 1
 
 
+@pytest.mark.parametrize("gpus", [1, 4])
+def test_several_gpus_without_a_launcher_get_a_hint(gpus, said, monkeypatch):
+    monkeypatch.setattr(s2strain.Seq2SeqTrainingArguments, "n_gpu", gpus)
+    toys.trainer()
+    assert len(said(f"torchrun --nproc_per_node {gpus}")) == (gpus > 1)
+
+
 SCRIPT = """
 import dataclasses, sys
 import sibling, toys

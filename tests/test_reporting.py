@@ -192,6 +192,15 @@ def test_much_padding_is_mentioned_once(sortish, said):
     assert len(said("are padding")) == (not sortish)
 
 
+@pytest.mark.parametrize(("each_step", "warned_at"), [(2, []), (4, [24])])
+def test_compilations_that_grow_past_warm_up_are_mentioned_once(each_step, warned_at, said):
+    run = toys.trainer(train=ROWS, logging_steps=1, max_steps=10, xla_buckets=1)
+    # A real compilation takes seconds; the XLA suite checks the real count.
+    run._backend.compilations = lambda: each_step * run.state.global_step
+    run.train()
+    assert [int(re.search(r"compiled (\d+)", line)[1]) for line in said("past warm-up")] == warned_at
+
+
 @pytest.mark.parametrize("hidden", [True, False])
 def test_nonfinite_losses_are_counted(hidden, said):
     class Breaking(s2strain.Seq2SeqTrainer):

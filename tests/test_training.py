@@ -1,6 +1,8 @@
 import json
+import re
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import datasets
@@ -102,6 +104,18 @@ def test_given_lengths_save_a_pass_over_the_data():
     data = OnTheFly(ROWS)
     toys.trainer(train=data, train_lengths=lengths_of(ROWS), sortish_sampler=True, num_train_epochs=1).train()
     assert sorted(data.read) == list(range(37))
+
+
+def test_rows_that_are_slow_to_build_show_a_bar(capsys, monkeypatch):
+    class Slow(OnTheFly):
+        def __getitem__(self, row):
+            # The bar appears after a second.
+            time.sleep(1.1 if row == 20 and row not in self.read else 0)
+            return super().__getitem__(row)
+
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    toys.trainer(train=Slow(ROWS), sortish_sampler=True).get_train_dataloader()
+    assert re.search(r"Measuring rows.* 21/37", capsys.readouterr().err)
 
 
 def test_checkpoints_move_both_ways(said):
