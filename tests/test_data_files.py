@@ -1,15 +1,18 @@
 import csv
 import io
 import json
+import random
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import toys
 
-from s2strain.cli.data import json_rows, text
+from s2strain.cli.data import json_rows, text, tokenised
 from s2strain.cli.data.columns import Columns
-from s2strain.cli.data.sources import read_file
+from s2strain.cli.data.sources import find_source, read_file
+from s2strain.cli.job import Job
 
 PAIRS = [("NA", "null"), ("007", "1.50"), ('She said "no", twice; really', "Café – déjà vu"), ("two\nlines", "a\ttab")]
 ROWS = [{"source": source, "target": target} for source, target in PAIRS]
@@ -72,6 +75,53 @@ def test_other_layouts():
         read("a.csv", "source\nx\n", target_required=False) == read("a.txt", "x\n", target_required=False) == [("x",)]
     )
     assert read("a.csv", "source,target\nПривет,мир\n".encode("cp1251"), encoding="cp1251") == [("Привет", "мир")]
+
+
+@pytest.mark.parametrize("group", [500, 20_000])
+def test_a_parquet_file_is_not_held_whole(group):
+    texts = [random.Random(row).randbytes(500).hex() for row in range(20_000)]
+    pq.write_table(pa.table({"source": texts, "target": [""] * len(texts)}), "a.parquet", row_group_size=group)
+    before = pa.total_allocated_bytes()
+    for pair, expected in zip(read_file("a.parquet", None, None, Columns()), texts, strict=True):
+        assert pair.source == expected
+        assert pa.total_allocated_bytes() - before < Path("a.parquet").stat().st_size / 2
+
+
+@pytest.mark.parametrize("where", [{"train_file": "data/train.parquet"}, {"dataset_name": "data"}])
+def test_other_columns_are_not_loaded_but_errors_list_them(where):
+    def pairs(**columns):
+        return find_source(Job(model_name_or_path="none", cache_dir="cache", **where, **columns), "train").read()
+
+    # Python has no date this late, so loading the column would fail.
+    late = pa.array([2**62], pa.timestamp("us"))
+    Path("data").mkdir()
+    pq.write_table(pa.table({"text.en": ["a"], "Target": ["b"], "when": late}), "data/train.parquet")
+    assert list(pairs(source_column="text.en")) == [("a", ["b"])]
+    pq.write_table(pa.table({"text": ["a"], "translation": ["b"]}), "data/train.parquet")
+    with pytest.raises(ValueError, match=r"no column 'source' among \['text', 'translation'\]"):
+        list(pairs())
+    with pytest.raises(ValueError, match=r"no column 'target' among \['text', 'translation'\]"):
+        list(pairs(source_column="text"))
+
+
+def test_tokenised_rows_are_stored_in_order_in_few_blocks(monkeypatch):
+    monkeypatch.setattr(tokenised, "_ROWS_AT_ONCE", 3)
+    monkeypatch.setattr(tokenised, "_BYTES_IN_A_BLOCK", 5000)
+    rows = [{"source": toys.text(row["input_ids"]), "target": toys.text(row["labels"])} for row in toys.rows(100)]
+    Path("a.jsonl").write_text(json_lines(rows))
+    source, tokenizer = find_source(Job(model_name_or_path="none", train_file="a.jsonl"), "train"), toys.tokenizer()
+    stored = tokenised.load_tokenised(source, tokenizer, tokenised.Tokenising("", 99, 99, None, True, False), "cache")
+    assert list(stored) == [
+        {
+            "input_ids": tokenizer(row["source"]).input_ids,
+            "labels": tokenizer(text_target=row["target"]).input_ids,
+            "source": row["source"],
+            "references": [row["target"]],
+        }
+        for row in rows
+    ]
+    *full, _ = stored.data.to_batches()
+    assert len(full) > 1 and all(5000 < block.nbytes < 6500 for block in full)
 
 
 def test_quotes_in_a_tsv_are_text_and_only_line_feeds_end_lines():

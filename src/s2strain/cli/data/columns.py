@@ -49,6 +49,13 @@ class Columns:
         names = list(names)
         return next((found for name in self._candidates(side) if (found := find(names, name, where)) is not None), None)
 
+    def needed(self, names: list[str], where: str) -> list[str]:
+        """The columns to load, as others may hold images or sound. All of them, where ``pair`` must look further."""
+        source, target = (self.locate(names, side, where) for side in ("source", "target"))
+        if source is None or (target is None and self.target_required):
+            return names
+        return [name for name in names if name in (source, target)]
+
     def missing(self, names: Iterable[str], side: str, where: str, key: str = "column") -> ValueError:
         names, wanted = [name[:40] for name in names], self._candidates(side)[0]
         near = difflib.get_close_matches(wanted, names, n=1)

@@ -1,6 +1,6 @@
 """Where a split's pairs come from."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -55,14 +55,19 @@ def _read_paired(path: str, target_path: str, encoding: str | None) -> Pairs:
             )
 
 
+def _numbered(rows: Iterable[Any], name: str, columns: Columns) -> Pairs:
+    return (columns.pair(row, f"{name}, row {number}") for number, row in enumerate(rows, 1))
+
+
 def _read_parquet(path: str, columns: Columns) -> Pairs:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
     try:
-        rows = (row for batch in pq.ParquetFile(path).iter_batches(1024) for row in batch.to_pylist())
-        for number, row in enumerate(rows, 1):
-            yield columns.pair(row, f"{path}, row {number}")
+        # By default pyarrow loads a row group at once, and keeps every group that it has loaded.
+        with pq.ParquetFile(path, pre_buffer=False, buffer_size=2**20) as file:
+            batches = file.iter_batches(128, columns=columns.needed(file.schema_arrow.names, path))
+            yield from _numbered((row for batch in batches for row in batch.to_pylist()), path, columns)
     except pa.ArrowException as error:
         raise ValueError(f"{path} is not a whole Parquet file: {error}") from error
 
@@ -90,11 +95,8 @@ def find_source(job: Job, split: str) -> Source | None:
         if (table := splits.get(split, splits.get("dev") if split == "validation" else None)) is None:
             return None
         name = f"{job.dataset_name} ({split})"
-        return Source(
-            name,
-            lambda: (columns.pair(row, f"{name}, row {number}") for number, row in enumerate(table, 1)),
-            (table.cache_files or id(table), columns),
-        )
+        rows = table.select_columns(columns.needed(table.column_names, name))
+        return Source(name, lambda: _numbered(rows, name, columns), (table.cache_files or id(table), columns))
     if job.demo_data and (pairs := demo_pairs(split)) is not None:
         made = list(pairs)
         return Source(f"demo data ({split})", lambda: iter(made), made)

@@ -3,11 +3,11 @@
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import datasets
 import pyarrow as pa
@@ -22,6 +22,9 @@ from .sources import Source
 _CACHE_VERSION = 1
 _ROWS_AT_ONCE = 1000
 _CHARACTERS_AT_ONCE = 2_000_000
+# Opening the file reads each block's header and the pages around it. Small blocks would bring in the whole file.
+_BYTES_IN_A_BLOCK = 32 * 2**20
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -86,15 +89,20 @@ def _usable(source: Source, keep_all: bool, counts: Counter[str]) -> Iterator[Pa
             yield Pair(pair.source, references)
 
 
-def _chunks(pairs: Iterator[Pair]) -> Iterator[list[Pair]]:
-    chunk, size = [], 0
-    for pair in pairs:
-        chunk.append(pair)
-        size += len(pair.source) + sum(map(len, pair.references or ()))
-        if len(chunk) == _ROWS_AT_ONCE or size > _CHARACTERS_AT_ONCE:
-            yield chunk
-            chunk, size = [], 0
-    yield from [chunk] if chunk else []
+def _characters(pair: Pair) -> int:
+    return len(pair.source) + sum(map(len, pair.references or ()))
+
+
+def _groups(items: Iterable[T], size: Callable[[T], int], room: int, most: int | None = None) -> Iterator[list[T]]:
+    """Runs of items that end once their sizes pass ``room``, or at ``most`` items."""
+    group, used = [], 0
+    for item in items:
+        group.append(item)
+        used += size(item)
+        if len(group) == most or used > room:
+            yield group
+            group, used = [], 0
+    yield from [group] if group else []
 
 
 def _encode(tokenizer: Any, side: str, texts: list[str], limit: int) -> tuple[Any, int]:
@@ -110,32 +118,34 @@ def _encode(tokenizer: Any, side: str, texts: list[str], limit: int) -> tuple[An
     return pa.array(rows, pa.list_(pa.int32())), len(long)
 
 
+def _batch(chunk: list[Pair], tokenizer: Any, how: Tokenising, counts: Counter[str]) -> Any:
+    columns = {}
+    columns["input_ids"], cut = _encode(tokenizer, "text", [how.prefix + pair.source for pair in chunk], how.max_source)
+    counts[f"source(s) truncated to {how.max_source} tokens"] += cut
+    if references := [pair.references for pair in chunk if pair.references]:
+        columns["labels"], cut = _encode(tokenizer, "text_target", [each[0] for each in references], how.max_target)
+        counts[f"target(s) truncated to {how.max_target} tokens"] += cut
+    if how.keep_texts:
+        columns["source"] = pa.array([pair.source for pair in chunk], pa.string())
+        columns |= {"references": pa.array(references, pa.list_(pa.string()))} if references else {}
+    return pa.RecordBatch.from_pydict(columns)
+
+
 def _write(source: Source, tokenizer: Any, how: Tokenising, path: Path) -> dict[str, int]:
     counts: Counter[str] = Counter()
     pairs = islice(_usable(source, how.keep_all, counts), how.max_rows)
     writer = None
     with (
         pa.OSFile(str(path), "wb") as file,
-        tqdm(desc="Tokenising", unit=" rows", delay=2, leave=False, disable=None) as bar,
+        tqdm(pairs, "Tokenising", unit=" rows", delay=2, leave=False, disable=None) as shown,
     ):
-        for chunk in _chunks(pairs):
-            columns = {}
-            columns["input_ids"], cut = _encode(
-                tokenizer, "text", [how.prefix + pair.source for pair in chunk], how.max_source
-            )
-            counts[f"source(s) truncated to {how.max_source} tokens"] += cut
-            if references := [pair.references for pair in chunk if pair.references]:
-                columns["labels"], cut = _encode(
-                    tokenizer, "text_target", [each[0] for each in references], how.max_target
-                )
-                counts[f"target(s) truncated to {how.max_target} tokens"] += cut
-            if how.keep_texts:
-                columns["source"] = pa.array([pair.source for pair in chunk], pa.string())
-                columns |= {"references": pa.array(references, pa.list_(pa.string()))} if references else {}
-            batch = pa.RecordBatch.from_pydict(columns)
-            writer = writer or pa.ipc.new_stream(file, batch.schema)
-            writer.write_batch(batch)
-            bar.update(len(chunk))
+        chunks = _groups(shown, _characters, _CHARACTERS_AT_ONCE, _ROWS_AT_ONCE)
+        batches = (_batch(chunk, tokenizer, how, counts) for chunk in chunks)
+        for group in _groups(batches, lambda batch: batch.nbytes, _BYTES_IN_A_BLOCK):
+            writer = writer or pa.ipc.new_stream(file, group[0].schema)
+            writer.write_table(pa.Table.from_batches(group).combine_chunks())
+            # Or it would be held while the next group fills.
+            del group
         if writer is None:
             skipped = "; ".join(f"{count:,} {what}" for what, count in counts.items())
             raise ValueError(f"{source.name} has no usable rows{f' ({skipped})' if skipped else ''}.")
