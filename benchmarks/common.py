@@ -88,8 +88,13 @@ def make_trainer(library, model, tokenizer, train=None, **options):
     return trainer
 
 
-def _status(field):
+def status(field):
     return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def reset_resident_peak():
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
 
 
 def reset_peak():
@@ -100,13 +105,12 @@ def reset_peak():
         return torch.cuda.memory_allocated()
     if platform.system() != "Linux":
         return 0
-    ctypes.CDLL(None).malloc_trim(0)
-    Path("/proc/self/clear_refs").write_text("5")
-    return _status("VmRSS")
+    reset_resident_peak()
+    return status("VmRSS")
 
 
 def peak():
-    return torch.cuda.max_memory_allocated() if CUDA else _status("VmHWM") if platform.system() == "Linux" else 0
+    return torch.cuda.max_memory_allocated() if CUDA else status("VmHWM") if platform.system() == "Linux" else 0
 
 
 def now():

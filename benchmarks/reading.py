@@ -1,33 +1,93 @@
-"""Time and peak memory for the command line to read and tokenise a file, as its rows grow."""
+"""Peak memory for the command line to read and tokenise each kind of file, as its rows grow. Needs Linux."""
 
 import argparse
+import json
+import multiprocessing
 import tempfile
+import threading
+from concurrent.futures import ProcessPoolExecutor
+from itertools import islice
 from pathlib import Path
 
 import common
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 from s2strain.cli.data.sources import find_source
 from s2strain.cli.data.tokenised import Tokenising, load_tokenised
 from s2strain.cli.job import Job
 
+LAYOUTS = ("jsonl", "json", "csv", "tsv", "parquet", "paired", "dataset")
+
+
+def write(layout, count, folder):
+    """Returns the config that names the file. No two rows are alike, so no cache or compression hides them."""
+    rows = ({"source": f"Row {row} of the file", "target": f"Zeile {row * 7919}"} for row in range(count))
+    folder.mkdir()
+    path = folder / f"train.{'parquet' if layout == 'dataset' else layout}"
+    if layout in ("parquet", "dataset"):
+        with pq.ParquetWriter(path, pa.schema({"source": pa.string(), "target": pa.string()})) as writer:
+            while group := list(islice(rows, 2**20)):
+                writer.write_table(pa.Table.from_pylist(group))
+        return {"dataset_name": str(folder)} if layout == "dataset" else {"train_file": str(path)}
+    with path.open("w") as file:
+        if layout == "paired":
+            with (folder / "targets").open("w") as targets:
+                for row in rows:
+                    file.write(row["source"] + "\n")
+                    targets.write(row["target"] + "\n")
+            return {"train_file": str(path), "train_target_file": targets.name}
+        if layout == "jsonl":
+            file.writelines(json.dumps(row) + "\n" for row in rows)
+        elif layout == "json":
+            file.writelines(("," if number else "[") + json.dumps(row) for number, row in enumerate(rows))
+            file.write("]")
+        else:
+            mark = "," if layout == "csv" else "\t"
+            file.write(f"source{mark}target\n")
+            file.writelines(mark.join(row.values()) + "\n" for row in rows)
+    return {"train_file": str(path)}
+
+
+def measure(job, count):
+    """Seconds, then the peaks in MiB of allocated memory and of all resident memory, which counts mapped files."""
+    tokenizer = common.load_tokenizer(job.model_name_or_path)
+    how = Tokenising(prefix="", max_source=128, max_target=128, max_rows=None, keep_texts=False, keep_all=False)
+    common.reset_resident_peak()
+    resident, allocated, began = common.status("VmRSS"), common.status("RssAnon"), common.now()
+    most, done = allocated, threading.Event()
+
+    def watch():
+        # Linux keeps no peak of allocated memory alone.
+        nonlocal most
+        while not done.wait(0.01):
+            most = max(most, common.status("RssAnon"))
+
+    threading.Thread(target=watch, daemon=True).start()
+    rows = load_tokenised(find_source(job, "train"), tokenizer, how, job.cache_dir)
+    done.set()
+    assert len(rows) == count
+    return common.now() - began, (most - allocated) / 2**20, (common.status("VmHWM") - resident) / 2**20
+
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, nargs="+", default=[100_000, 1_000_000])
+    parser.add_argument("--layouts", nargs="+", choices=LAYOUTS, default=LAYOUTS, help="'dataset' is dataset_name")
     parser.add_argument("--model", default="google-t5/t5-small", help="whose tokenizer to use")
     options = parser.parse_args()
-    tokenizer = common.load_tokenizer(options.model)
-    how = Tokenising(prefix="", max_source=128, max_target=128, max_rows=None, keep_texts=False, keep_all=False)
-    print(f"\n| rows | seconds | peak MiB |\n{'|---' * 3}|")
-    for count in options.rows:
-        with tempfile.TemporaryDirectory() as folder:
-            path = Path(folder, "rows.jsonl")
-            with path.open("w") as file:
-                file.writelines(f'{{"source": "Row {row % 997}", "target": "Zeile"}}\n' for row in range(count))
-            source = find_source(Job(model_name_or_path=options.model, train_file=str(path)), "train")
-            before, began = common.reset_peak(), common.now()
-            rows = len(load_tokenised(source, tokenizer, how, folder))
-            print(f"| {rows:,} | {common.now() - began:.0f} | {(common.peak() - before) / 2**20:.0f} |", flush=True)
+    print(f"\n| layout | rows | seconds | allocated MiB | resident MiB |\n{'|---' * 5}|")
+    for layout in options.layouts:
+        for count in options.rows:
+            # A new process each time, because allocators keep what an earlier run freed.
+            with (
+                tempfile.TemporaryDirectory() as folder,
+                ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process,
+            ):
+                files = write(layout, count, Path(folder, "data"))
+                job = Job(model_name_or_path=options.model, cache_dir=folder, **files)
+                figures = " | ".join(f"{figure:.0f}" for figure in process.submit(measure, job, count).result())
+            print(f"| {layout} | {count:,} | {figures} |", flush=True)
 
 
 if __name__ == "__main__":
