@@ -64,7 +64,7 @@ def measure(job, count):
             most = max(most, common.status("RssAnon"))
 
     threading.Thread(target=watch, daemon=True).start()
-    rows = load_tokenised(find_source(job, "train"), tokenizer, how, job.cache_dir)
+    rows = load_tokenised(find_source(job, "train"), tokenizer, how, job.cache_dir).dataset
     done.set()
     assert len(rows) == count
     return common.now() - began, (most - allocated) / 2**20, (common.status("VmHWM") - resident) / 2**20

@@ -18,7 +18,8 @@ import transformers as hf
 from test_distributed import free_port
 
 import s2strain
-from s2strain.checkpoints.folders import find_flaw, list_checkpoints
+from s2strain.checkpoints.integrity import find_flaw
+from s2strain.checkpoints.layout import list_checkpoints
 
 ROWS = toys.rows(37)
 STEPS = 16

@@ -10,7 +10,7 @@ import transformers as hf
 from safetensors.torch import load_file
 
 from s2strain import cli
-from s2strain.cli import plot, train
+from s2strain.cli import plot, trainer
 from s2strain.cli.config import load_config, save_config
 from s2strain.cli.data import tokenised
 
@@ -167,7 +167,7 @@ def test_lora(said):
     ],
 )
 def test_mistakes_give_one_message_before_the_weights_load(flags, message, monkeypatch):
-    monkeypatch.setattr(train, "load_model", None)
+    monkeypatch.setattr(trainer, "load_model", None)
     with pytest.raises(SystemExit, match=message) as stop:
         s2strain(f"train config.yaml {flags}")
     assert "\n" not in stop.value.code

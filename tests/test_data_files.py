@@ -110,7 +110,9 @@ def test_tokenised_rows_are_stored_in_order_in_few_blocks(monkeypatch):
     rows = [{"source": toys.text(row["input_ids"]), "target": toys.text(row["labels"])} for row in toys.rows(100)]
     Path("a.jsonl").write_text(json_lines(rows))
     source, tokenizer = find_source(Job(model_name_or_path="none", train_file="a.jsonl"), "train"), toys.tokenizer()
-    stored = tokenised.load_tokenised(source, tokenizer, tokenised.Tokenising("", 99, 99, None, True, False), "cache")
+    stored = tokenised.load_tokenised(
+        source, tokenizer, tokenised.Tokenising("", 99, 99, None, True, False), "cache"
+    ).dataset
     assert list(stored) == [
         {
             "input_ids": tokenizer(row["source"]).input_ids,

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from .arguments import Seq2SeqTrainingArguments
     from .batching.sampler import DistributedSortishSampler, SortishSampler
+    from .logs import get_logger
     from .metrics import TextMetrics
-    from .reporting.logger import get_logger
     from .reporting.trackers import init_wandb
     from .state import TrainerState
     from .trainer import Seq2SeqTrainer
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "DistributedSortishSampler",
     "Seq2SeqTrainer",
@@ -32,7 +32,7 @@ _HOMES = {
     "SortishSampler": "batching.sampler",
     "TextMetrics": "metrics",
     "TrainerState": "state",
-    "get_logger": "reporting.logger",
+    "get_logger": "logs",
     "init_wandb": "reporting.trackers",
 }
 

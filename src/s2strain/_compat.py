@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from transformers import masking_utils
 from transformers.utils import logging as transformers_logging
+from transformers.utils.hub import hf_api
 
 _ABSENT = object()
 
@@ -99,6 +100,26 @@ def is_split_by_node(stream: Any) -> bool:
 
 def is_zero3_parameter(parameter: nn.Parameter) -> bool:
     return hasattr(parameter, "ds_id")
+
+
+def local_part(parameter: nn.Parameter) -> torch.Tensor:
+    """This rank's shard of a weight under ZeRO-3 or FSDP2, or all of it."""
+    if is_zero3_parameter(parameter):
+        return vars(parameter)["ds_tensor"]
+    return parameter.to_local() if hasattr(parameter, "to_local") else parameter
+
+
+@contextmanager
+def not_uploading(pattern: str) -> Iterator[None]:
+    """Upstream pushes all of ``output_dir`` to the Hub, but for two patterns that it has no option for."""
+    api = hf_api()
+    upload = api.upload_folder
+
+    def upload_folder(*, ignore_patterns: Any = (), **options: Any) -> Any:
+        return upload(ignore_patterns=[*ignore_patterns, pattern], **options)
+
+    with shadow(api, upload_folder=upload_folder):
+        yield
 
 
 def t5_distance_buckets(attention: Any, distances: Any) -> Any:

@@ -8,9 +8,9 @@ import torch
 import transformers
 from transformers.utils import is_torch_xla_available
 
+from .logs import warn
 from .metrics.direction import lower_is_better
 from .old_spellings import translate_old_spellings
-from .reporting.logger import warn
 
 
 def _option(default: Any, description: str) -> Any:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from .reporting.logger import warn
+from .logs import warn
 
 # old name -> (current name, its default, how the value translates)
 RENAMED: dict[str, tuple[str, Any, Callable[[Any], Any]]] = {

@@ -6,7 +6,7 @@ from transformers import PreTrainedTokenizerBase
 
 from .batching.checks import check_data
 from .introspection import base_model, can_generate, is_sharded
-from .reporting.logger import warn
+from .logs import warn
 
 
 def needs_seq2seq_collator(model: Any, processing_class: Any) -> bool:

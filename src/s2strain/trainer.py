@@ -19,23 +19,27 @@ from .batching.batcher import Batcher
 from .batching.checks import check_data, missing_column
 from .batching.feed import Feed, Order, describe, find_order
 from .batching.lengths import is_arrow
-from .checkpoints.folders import choose_checkpoint, warn_of_earlier_checkpoints
+from .checkpoints.history import closing_line, same_run
+from .checkpoints.integrity import mark_diverged
+from .checkpoints.layout import EARLIER_RUNS, TRAINER_STATE
+from .checkpoints.run_folder import RunFolder
 from .checkpoints.signals import StopSignal
-from .checkpoints.staging import Staging
 from .evaluation.evaluation import Evaluation
 from .evaluation.schedule import EvalSet
 from .evaluation.scoring import search_objective
-from .evaluation.settings import merge_config
+from .evaluation.settings import config_to_save
 from .evaluation.sharded import reshard
 from .evaluation.step import Scorer
+from .logs import Notices, get_logger, set_up_logging, warn
 from .loss.objective import Objective
 from .loss.step import Step, with_item_count
 from .metrics import TextMetrics
 from .reporting.console import metrics_table, say
-from .reporting.logger import Notices, get_logger, set_up_logging, warn
 from .reporting.records import rounded
 from .reporting.reporter import Reporter, opening_line, replace_callbacks
 from .state import TrainerState
+from .training import resume
+from .training.divergence import weights_are_finite
 
 
 class _Pruned(Exception):
@@ -95,9 +99,12 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
         self._evaluation: Evaluation | None = None
         self._gen_kwargs: dict[str, Any] = {}
         self._added_keys: set[str] = set()
-        self._scheduled = False
+        self._scheduled = self._stepped = False
         self._saved_step: int | None = None
         self._flops_per_input: int | None = None
+        self._folder = RunFolder(args.output_dir, args, self._backend)
+        self._saved_as_best: list[int] = []
+        self._derived_limit: int | None = None
         # Upstream would replace the model's generation config, and listen for SIGTERM on each rank alone.
         with shadow(args, generation_config=None, enable_jit_checkpoint=False):
             super().__init__(
@@ -214,15 +221,19 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
         self, resume_from_checkpoint: Any = None, trial: Any = None, ignore_keys_for_eval: list[str] | None = None
     ) -> TrainOutput:
         args = self.args
-        if resume_from_checkpoint:
-            resume_from_checkpoint = choose_checkpoint(resume_from_checkpoint, args.output_dir, self._backend)
-        elif trial is None and args.save_strategy != "no":
-            warn_of_earlier_checkpoints(args.output_dir)
-        if args.eval_strategy != "no" or args.eval_on_start:
-            self._rehearse_evaluation()
+        if (path := Path(self._get_output_dir(trial))) != self._folder.path:
+            self._folder = RunFolder(path, args, self._backend)
         try:
-            with self._stop.listen(args.save_strategy != "no" or args.enable_jit_checkpoint):
-                return super().train(resume_from_checkpoint or None, trial, ignore_keys_for_eval)
+            with self._folder.lock():
+                checkpoint = (
+                    str(self._folder.choose_checkpoint(resume_from_checkpoint)) if resume_from_checkpoint else None
+                )
+                if args.eval_strategy != "no" or args.eval_on_start:
+                    self._rehearse_evaluation()
+                with self._stop.listen(
+                    args.save_strategy != "no" or args.enable_jit_checkpoint, self._folder.remove_lock_file
+                ):
+                    return super().train(checkpoint, trial, ignore_keys_for_eval)
         except _Pruned:
             return TrainOutput(self.state.global_step, float("nan"), {})
         finally:
@@ -255,20 +266,39 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
             max_steps, num_update_steps_per_epoch, num_train_epochs, resume_from_checkpoint, trial
         )
         state = self.state = TrainerState.from_stock(self.state)
-        if resumed := resume_from_checkpoint is not None:
+        self._trains = True
+        if resume_from_checkpoint is not None:
             state.load_counters(resume_from_checkpoint)
             start = self._feed.resume(state.data_position, start, self._sized)
+            resume.apply_intervals(state, self.args, max_steps)
+            chosen_again = self._folder.restore_best(state, Path(resume_from_checkpoint))
+            stopped = resume.restore_patience(state, self.callback_handler.callbacks, keep=not chosen_again)
+            self._trains = state.global_step < max_steps and not stopped
         self._objective, self._flops_per_input, self._saved_step = self._make_objective(), None, None
-        self._meter = self._reporter.start(state, self._get_output_dir(trial), resumed)
-        steps_per_epoch = num_update_steps_per_epoch if self._sized else None
-        get_logger().info(opening_line(self.args, state, *self._batch_limits(self._train_batch_size), steps_per_epoch))
+        self._saved_as_best, self._steps_per_epoch = [], num_update_steps_per_epoch if self._sized else None
         # Resumed at its last step, upstream would take one more.
-        return (num_train_epochs, 0) if state.global_step >= max_steps else start
+        return start if self._trains else (num_train_epochs, 0)
 
-    def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
+    def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: Any) -> Any:
         if not self.is_deepspeed_enabled:
             self.model_wrapped: Any = self._backend.model_to_wrap(self.model, self.model_wrapped)
-        return super()._prepare_for_training(*args, **kwargs)
+        prepared = super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
+        resume.note_initial_rates(self.optimizer, self.lr_scheduler)
+        # Only now, when nothing is left that could refuse the run, do files change.
+        state, folder = self.state, self._folder
+        checkpoint = None if resume_from_checkpoint is None else Path(resume_from_checkpoint)
+        source = getattr(introspection.base_model(self.model), "name_or_path", "")
+        shelf = folder.begin(state, checkpoint, self._trains, source)
+        if not self._trains:
+            logged = self._backend.gather(folder.history())[0]
+            closing = closing_line(logged)
+            if closing and closing["step"] == state.global_step and same_run(logged, state.log_history) is not False:
+                state.log_history = logged
+        self._meter = self._reporter.start(state, folder.path, checkpoint is not None, shelf)
+        if self._trains:
+            limits = self._batch_limits(self._train_batch_size)
+            get_logger().info(opening_line(self.args, state, *limits, self._steps_per_epoch))
+        return prepared
 
     def _run_epoch(self, **options: Any) -> None:
         epoch, loader = options["epoch"], options["train_dataloader"]
@@ -278,6 +308,7 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
         # Before upstream wraps the loader to skip batches, which hides the sampler from its own call.
         if hasattr(loader, "set_epoch"):
             loader.set_epoch(epoch)
+        self._epoch_evaluation_due = self.args.eval_strategy == "epoch" and self.args.metric_for_best_model is not None
         self._steps_in_epoch, self._hide_nonfinite = options["steps_in_epoch"], self.args.logging_nan_inf_filter
         # Upstream's filter reads each micro-batch's loss back from the device; ours is in `training_step`.
         with shadow(self.args, logging_nan_inf_filter=False):
@@ -328,6 +359,7 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
             if self._heft is not None:
                 self._backend.scale_gradients(self.model, self._heft)
             self._meter.add_step(self._totals)
+            self._stepped = True
 
     def floating_point_ops(self, inputs: Any) -> int:
         if self._step is not None and not self._step.current.counts:
@@ -350,8 +382,14 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
                 # Of the loss that is logged beside it.
                 grad_norm = float(grad_norm) / (float(self._heft) or 1)
         self._reporter.hint_at_padding(self.state)
+        ends_epoch = self._feed.position["batches"] >= self._steps_in_epoch or self.control.should_training_stop
+        # A checkpoint from before its epoch's evaluation would resume without that evaluation.
+        if postponed := self._epoch_evaluation_due and ends_epoch and self.control.should_save and self._stepped:
+            self.control.should_save = False
+        self._stepped = False
         with shadow(self.args, logging_nan_inf_filter=self._hide_nonfinite):
             super()._maybe_log_save_evaluate(tr_loss, grad_norm, model, trial, *rest, **named)
+            self.control.should_save = self.control.should_save or postponed
             if logs:
                 # Upstream subtracts the sum from itself, which keeps a NaN for the rest of the run.
                 tr_loss.zero_()
@@ -364,7 +402,11 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
         self._stop.agreed = any(self._backend.gather(self._stop.received))
         self._stop_if_agreed(self.model_wrapped, trial)
         self._reporter.close_window(self.state)
-        return super()._finalize_training(trial, num_train_samples, start_time)
+        # Upstream would delete every checkpoint but the best, if it found them.
+        with shadow(self, _get_output_dir=lambda trial: str(self._folder.staging.root)):
+            output = super()._finalize_training(trial, num_train_samples, start_time)
+        self._folder.finish(self.state)
+        return output._replace(training_loss=output.metrics["train_loss"])
 
     # Loss
 
@@ -475,9 +517,12 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
         output.metrics.update(self._backend.gather(speed_metrics(prefix, began, output.num_samples, steps))[0])
         return output
 
+    def _generation_layers(self) -> tuple[Mapping[str, Any], ...]:
+        limits = {"max_length": self.args.generation_max_length, "num_beams": self.args.generation_num_beams}
+        return {"generation_config": self._generation_config, **limits}, self.generation_kwargs
+
     def _new_evaluation(self, data: EvalSet | None = None, loss_only: bool = False, prefix: str = "eval") -> Evaluation:
         args = self.args
-        limits = {"max_length": args.generation_max_length, "num_beams": args.generation_num_beams}
         return Evaluation(
             self.model,
             args,
@@ -485,7 +530,7 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
             self._batcher(),
             self._notices,
             data=data,
-            layers=({"generation_config": self._generation_config, **limits}, self.generation_kwargs),
+            layers=self._generation_layers(),
             generates=args.predict_with_generate and not loss_only,
             loss_only=loss_only,
             subset=args.eval_subset_size if self._scheduled else None,
@@ -536,6 +581,7 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
             handler.eval_dataloader = dataloader
             reshard(self.model)
             self._added_keys |= evaluation.added_keys
+            self._derived_limit = evaluation.derived_limit or self._derived_limit
             if keep_texts:
                 self._reporter.report_texts(
                     evaluation.records, metric_key_prefix, self.state, self.model, handler.callbacks
@@ -620,34 +666,76 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
     # Checkpoints
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        base, saved = introspection.base_model(self.model), {}
-        if self._generation_config is not None:
-            # As with stock, the saved model generates the way it was evaluated.
-            options = _compat.set_generation_options(self._generation_config)
-            saved["generation_config"] = merge_config(base.generation_config, options)
-        with shadow(base, **saved), _compat.saving(base, self.args.save_on_each_node):
+        """Saves the run's generation options with the model, so that a plain ``generate`` does as evaluation did."""
+        base = introspection.base_model(self.model)
+        with ExitStack() as stack:
+            stack.enter_context(_compat.saving(base, self.args.save_on_each_node))
+            if generates := introspection.can_generate(base):
+                # Upstream turns it off for training.
+                stack.enter_context(shadow(base.config, use_cache=True))
+            evaluated = self.args.predict_with_generate or self._generation_config is not None
+            if evaluated and generates:
+                config = config_to_save(base, self._derived_limit, *self._generation_layers())
+                stack.enter_context(shadow(base, generation_config=config))
+                if self.args.should_save and hasattr(base, "peft_config"):
+                    config.save_pretrained(output_dir or self.args.output_dir)
             super().save_model(output_dir, _internal_call)
 
+    def push_to_hub(self, *args: Any, **kwargs: Any) -> Any:
+        with _compat.not_uploading(f"{EARLIER_RUNS}/*"):
+            return super().push_to_hub(*args, **kwargs)
+
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        with _compat.restorable_device(self.args):
+        with ExitStack() as stack:
+            stack.enter_context(_compat.restorable_device(self.args))
+            # DeepSpeed has loaded its optimizer by now.
+            if checkpoint is not None and not self.is_deepspeed_enabled:
+                resume.note_initial_rates(self.optimizer, self.lr_scheduler)
+                step = self.state.global_step
+                stack.enter_context(resume.keeping_settings(self.optimizer, self.lr_scheduler, Path(checkpoint), step))
             super()._load_optimizer_and_scheduler(checkpoint)
 
+    def _issue_warnings_after_load(self, load_result: Any) -> None:
+        # A tied weight is stored under one of its names, and upstream reports the others as missing.
+        weights = dict(self.model.named_parameters(remove_duplicate=False))
+        loaded = {id(weight) for name, weight in weights.items() if name not in load_result.missing_keys}
+        missing = [name for name in load_result.missing_keys if id(weights.get(name)) not in loaded]
+        super()._issue_warnings_after_load(load_result._replace(missing_keys=missing))
+
+    def _determine_best_metric(self, metrics: dict[str, float], trial: Any) -> bool:
+        is_best = super()._determine_best_metric(metrics, trial)
+        if is_best and self.args.load_best_model_at_end and self.args.save_strategy in ("steps", "epoch"):
+            # Upstream saves only on its schedule, and then loads other weights as the best.
+            if not self.control.should_save and self.state.global_step != self._saved_step:
+                self._saved_as_best.append(self.state.global_step)
+            self.control.should_save = True
+        return is_best
+
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
-        args, state, run_dir = self.args, self.state, self._get_output_dir(trial)
+        args, state, folder = self.args, self.state, self._folder
+        if (path := Path(self._get_output_dir(trial))) != folder.path:
+            folder = RunFolder(path, args, self._backend)
         self._reporter.pause()
-        # accelerate gives a local index of -1 on XLA devices other than TPUs.
-        tends_folder = args.should_save or self.is_local_process_zero()
-        staging = Staging(run_dir, state.global_step, self._backend, tends_folder)
-        best, earlier_best = Path(run_dir, f"checkpoint-{state.best_global_step}"), state.best_model_checkpoint
-        with staging.writing():
-            with shadow(self, _get_output_dir=lambda trial: str(staging.root), _push_from_checkpoint=lambda _: None):
+        final, earlier_best = path / f"checkpoint-{state.global_step}", state.best_model_checkpoint
+        best = final if state.best_global_step == state.global_step else folder.checkpoint_at(state.best_global_step)
+        finite = weights_are_finite(self.model, self._backend)
+        with folder.staging.checkpoint(final) as staged:
+            with shadow(self, _get_output_dir=lambda trial: str(staged.parent), _push_from_checkpoint=lambda _: None):
                 super()._save_checkpoint(model, trial)
-            state.best_model_checkpoint = str(best) if best == staging.final or best.is_dir() else earlier_best
+            state.best_model_checkpoint = str(best) if best else earlier_best
             if args.should_save:
-                state.save_to_json(str(staging.staged / "trainer_state.json"))
+                state.save_to_json(str(staged / TRAINER_STATE))
+                if not finite:
+                    mark_diverged(staged)
         if args.push_to_hub:
-            self._push_from_checkpoint(str(staging.final))
-        staging.rotate(args.save_total_limit, state.best_model_checkpoint, args.should_save)
+            with _compat.not_uploading(f"{EARLIER_RUNS}/*"):
+                self._push_from_checkpoint(str(final))
+        if self._saved_step == state.global_step in self._saved_as_best:
+            self._saved_as_best.pop()
+        beaten = self._saved_as_best and self._saved_as_best[0] != state.best_global_step
+        folder.rotate(
+            final, state.best_model_checkpoint, folder.checkpoint_at(self._saved_as_best.pop(0)) if beaten else None
+        )
         self._saved_step = state.global_step
 
     def _stop_if_agreed(self, model: nn.Module, trial: Any) -> None:

@@ -1,13 +1,16 @@
 """What differs by device, behind one small protocol."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 from transformers.utils import is_torch_xla_available
 
 from .base import Backend, SingleDevice
 from .distributed import Distributed
 
-__all__ = ["Backend", "choose_backend", "enable_spmd"]
+__all__ = ["Backend", "choose_backend", "decided_by_rank_zero", "enable_spmd"]
+
+T = TypeVar("T")
 
 
 def choose_backend(args: Any, autocast: Any) -> Backend:
@@ -28,3 +31,17 @@ def enable_spmd() -> None:
 
     if not torch_xla.runtime.is_spmd():
         torch_xla.runtime.use_spmd()
+
+
+def decided_by_rank_zero(backend: Backend, decide: Callable[[], T]) -> T:
+    """Every rank gets rank 0's answer, or raises its error."""
+    answer, failure = None, None
+    if backend.rank == 0:
+        try:
+            answer = decide()
+        except (ValueError, OSError) as error:
+            failure = error
+    answer, failure = backend.gather((answer, failure))[0]
+    if failure is not None:
+        raise failure
+    return cast(T, answer)

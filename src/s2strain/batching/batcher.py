@@ -10,7 +10,7 @@ from torch.utils.data import IterableDataset
 from .. import _compat
 from ..backends import Backend
 from ..introspection import base_model, is_decoder_only, pad_token_id, position_limit
-from ..reporting.logger import get_logger
+from ..logs import get_logger
 from .buckets import Buckets, choose_shapes
 from .collate import Collate, Counter
 from .lengths import Lengths, Ruler

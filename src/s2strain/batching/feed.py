@@ -9,8 +9,8 @@ import numpy as np
 from torch import Tensor
 
 from ..backends import Backend
+from ..logs import warn
 from ..loss.step import MicroBatch, Step
-from ..reporting.logger import warn
 from .collate import Counter, Tally
 from .lengths import is_stored
 from .sampler import DistributedSortishSampler

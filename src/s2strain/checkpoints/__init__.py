@@ -1,1 +1,1 @@
-"""Atomic saves, finding the last whole checkpoint, and stop signals."""
+"""The run's folder: its lock, atomic saves, the best checkpoint, the saved model, and earlier runs."""

@@ -4,7 +4,7 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
@@ -18,8 +18,9 @@ class StopSignal:
         self._previous: Any = None
 
     @contextmanager
-    def listen(self, wanted: bool) -> Iterator[None]:
-        self.received = self.agreed = False
+    def listen(self, wanted: bool, clean_up: Callable[[], None]) -> Iterator[None]:
+        """``clean_up`` is called before the process dies, since no ``finally`` will be."""
+        self.received, self.agreed, self._clean_up = False, False, clean_up
         if not wanted or threading.current_thread() is not threading.main_thread():
             yield
             return
@@ -44,6 +45,7 @@ class StopSignal:
         """End as terminated, so that a scheduler requeues the job and the script does not go on."""
         if callable(self._previous):
             self._previous(signal.SIGTERM, None)
+        self._clean_up()
         sys.stdout.flush()
         sys.stderr.flush()
         self._die()

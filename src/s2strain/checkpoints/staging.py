@@ -3,17 +3,14 @@
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from safetensors import SafetensorError
 
 from ..backends import Backend
-from .folders import find_flaw, list_checkpoints
-
-# Upstream's pushes to the Hub leave out names that begin with an underscore.
-STAGING = "_staging"
+from .layout import STAGING
 
 
 def _sync(path: Path) -> None:
@@ -32,8 +29,8 @@ def _sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def _remove(folder: Path) -> None:
-    """Renamed first, so that a kill in the middle leaves no half-deleted checkpoint."""
+def discard(folder: Path) -> None:
+    """Into the staging folder, which is cleared later, so that a kill leaves no half-deleted checkpoint."""
     bin_ = folder.parent / STAGING / f"removed-{uuid.uuid4().hex}"
     bin_.parent.mkdir(exist_ok=True)
     folder.rename(bin_)
@@ -47,59 +44,52 @@ def _publish(staged: Path, final: Path) -> None:
         # A node on the same file system has published it.
         return
     if final.exists():
-        _remove(final)
+        discard(final)
     claimed.rename(final)
     _sync(final.parent)
 
 
 class Staging:
-    """Every rank must call each method. ``tends_folder`` is true for one rank on each node."""
+    """Every rank must call each method. ``writes`` is true for one rank on each node."""
 
-    def __init__(self, run_dir: str, step: int, backend: Backend, tends_folder: bool) -> None:
-        self.root = Path(run_dir, STAGING)
-        self.final = Path(run_dir, f"checkpoint-{step}")
-        self.staged = self.root / self.final.name
-        self._backend, self._tends_folder = backend, tends_folder
+    def __init__(self, folder: Path, backend: Backend, writes: bool) -> None:
+        self.root = folder / STAGING
+        self._backend, self._writes = backend, writes
 
     @contextmanager
-    def writing(self) -> Iterator[None]:
-        """Publishes what the block wrote to ``staged``, once all ranks have written their part."""
-        self._clear()
+    def draft(self, name: str, described: object) -> Iterator[Path]:
+        """A folder to write in. After the block, what all ranks wrote there is on the disk."""
+        self.clear()
+        staged = self.root / name
         try:
-            yield
+            yield staged
             self._backend.gather(None)
-            if self._tends_folder:
-                for path in (*self.staged.rglob("*"), self.staged):
+            if self._writes:
+                for path in (*staged.rglob("*"), staged):
                     _sync(path)
         except (OSError, SafetensorError, RuntimeError) as error:
-            shutil.rmtree(self.staged, ignore_errors=True)
+            shutil.rmtree(staged, ignore_errors=True)
             raise OSError(
-                f"Could not write {self.final}: {error}. Earlier checkpoints are untouched. Check the disk's free "
+                f"Could not write {described}: {error}. Earlier checkpoints are untouched. Check the disk's free "
                 "space and permissions, then resume with resume_from_checkpoint=True."
             ) from error
         self._backend.gather(None)
-        for turn in (True, False):
-            if self._tends_folder and (self._backend.rank == 0) == turn:
-                _publish(self.staged, self.final)
+
+    @contextmanager
+    def checkpoint(self, final: Path) -> Iterator[Path]:
+        """Publishes the yielded folder as ``final``, once all ranks have written their part."""
+        with self.draft(final.name, final) as staged:
+            yield staged
+        self.in_turn(lambda: _publish(staged, final))
+
+    def in_turn(self, change: Callable[[], object]) -> None:
+        """Rank 0 first, so that nodes which share its file system find nothing left to do."""
+        for first in (True, False):
+            if self._writes and (self._backend.rank == 0) == first:
+                change()
             self._backend.gather(None)
 
-    def rotate(self, limit: int | None, best: str | None, saves: bool) -> None:
-        """Keep ``limit`` checkpoints, and always this one and the best. Broken ones go first, then the oldest."""
-        if saves and limit is not None and limit > 0:
-            present = list_checkpoints(self.final.parent)
-            kept = {self.final.name, Path(best or self.final).name}
-            others = [path for path in present if path.name not in kept]
-            try:
-                others.sort(key=lambda path: (find_flaw(path) is None, path.stat().st_mtime))
-                for path in others[: max(len(present) - limit, 0)]:
-                    _remove(path)
-            except FileNotFoundError:
-                # Another node on the same file system is doing the same.
-                pass
-        self._backend.gather(None)
-        self._clear()
-
-    def _clear(self) -> None:
-        if self._tends_folder:
+    def clear(self) -> None:
+        if self._writes:
             shutil.rmtree(self.root, ignore_errors=True)
         self._backend.gather(None)

@@ -52,7 +52,7 @@ def main(argv: list[str] | None = None) -> None:
         return
     try:
         import_module(f".{options.command}", __name__).main(options)
-    except (ValueError, OSError, ImportError) as error:
+    except (ValueError, OSError, ImportError, FloatingPointError) as error:
         if os.environ.get("S2STRAIN_TRACEBACK"):
             raise
         from ..reporting.records import printable

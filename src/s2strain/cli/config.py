@@ -7,6 +7,7 @@ import re
 import typing
 from dataclasses import fields
 from enum import Enum
+from functools import cache
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, NamedTuple
@@ -14,11 +15,13 @@ from typing import Any, NamedTuple
 import yaml
 
 from ..arguments import Seq2SeqTrainingArguments
-from ..reporting.files import replace_file
+from ..files import replace_file
 from .data.text import open_text
 from .job import Job
 
 FORMAT = 1
+Values = dict[str, Any]
+"""A config: each key with a value of that key's own type."""
 _ALIASES = {"text_column": "source_column", "summary_column": "target_column", "num_beams": "generation_num_beams"}
 _BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 _NULLS = ("", "~", "null", "Null", "NULL", "None")
@@ -33,6 +36,7 @@ class Entry(NamedTuple):
     where: str
 
 
+@cache
 def _types() -> dict[str, Any]:
     # From the classes, since HfArgumentParser narrows the types of the fields themselves.
     hints: dict[str, Any] = {}

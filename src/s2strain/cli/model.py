@@ -66,12 +66,13 @@ def with_dropout(config: Any, job: Job) -> Any:
     return config
 
 
-def load_model(job: Job, config: Any, tokenizer: Any) -> Any:
+def load_model(job: Job, config: Any, tokenizer: Any, trained: Path | None = None) -> Any:
+    """``trained`` is a checkpoint or the saved model of this job, whose weights or adapter to load."""
     auto = transformers.AutoModelForSeq2SeqLM
+    adapter = trained if trained is not None and (trained / "adapter_config.json").exists() else None
+    source = job.model_name_or_path if trained is None or adapter else str(trained)
     # In float32 whatever was saved: updates smaller than a half-precision weight's last digit would be lost.
-    model = auto.from_pretrained(
-        job.model_name_or_path, config=with_dropout(config, job), dtype="float32", **_hub_options(job)
-    )
+    model = auto.from_pretrained(source, config=with_dropout(config, job), dtype="float32", **_hub_options(job))
     if len(tokenizer) > model.get_input_embeddings().num_embeddings:
         model.resize_token_embeddings(len(tokenizer))
     if job.forced_bos_token is not None:
@@ -79,8 +80,8 @@ def load_model(job: Job, config: Any, tokenizer: Any) -> Any:
     elif hasattr(tokenizer, "src_lang") and job.target_lang is not None:
         token = _token_id(tokenizer, "target_lang", job.target_lang)
         setattr(model.generation_config, language_option(tokenizer), token)
-    if job.lora_r is not None:
-        model = _with_lora(model, job)
+    if job.lora_r is not None or adapter:
+        model = _with_lora(model, job, adapter)
     if job.freeze_encoder:
         model.get_encoder().requires_grad_(False)
     if job.freeze_embeds:
@@ -90,11 +91,13 @@ def load_model(job: Job, config: Any, tokenizer: Any) -> Any:
     return model
 
 
-def _with_lora(model: Any, job: Job) -> Any:
+def _with_lora(model: Any, job: Job, adapter: Path | None) -> Any:
     try:
         import peft
     except ImportError as error:
         raise ImportError("lora_r needs peft: pip install peft") from error
+    if adapter is not None:
+        return peft.PeftModel.from_pretrained(model, str(adapter))
     assert job.lora_r is not None
     options = {"r": job.lora_r, "lora_alpha": job.lora_alpha or 2 * job.lora_r, "lora_dropout": job.lora_dropout}
     targets = job.lora_target_modules or "all-linear"

@@ -7,7 +7,9 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-from ..reporting.files import HISTORY, read_history
+from ..checkpoints.history import read_history
+from ..checkpoints.layout import HISTORY
+from ..files import replacing
 from ..reporting.records import FLOS_SERIES, evaluation_prefix
 
 _AXES = {"tokens": ("tokens_seen", "tokens seen"), "steps": ("step", "optimizer steps"), "flos": (FLOS_SERIES, "FLOPs")}
@@ -100,11 +102,8 @@ def main(options: argparse.Namespace) -> None:
             for label, folder in zip(_labels(options.folders), options.folders, strict=True)
         }
         if any(runs.values()):
-            output.parent.mkdir(parents=True, exist_ok=True)
-            # A viewer that reloads the picture must not catch half of it.
-            draft = output.with_name(f".{output.name}.draft")
-            draw(runs, options.x).savefig(draft, format=output.suffix[1:] or "png", dpi=110)
-            draft.replace(output)
+            with replacing(output) as draft:
+                draw(runs, options.x).savefig(draft, format=output.suffix[1:] or "png", dpi=110)
             if not announced:
                 print(f"Wrote {output}", flush=True)
             announced = True

@@ -1,16 +1,21 @@
 """From a config's values to everything that a trainer needs, with all checks done before the weights load."""
 
 import sys
+from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import transformers
 
 from ..arguments import Seq2SeqTrainingArguments
+from ..backends import choose_backend
+from ..checkpoints.run_folder import RunFolder
+from ..logs import current_rank, set_up_logging
 from ..metrics import TextMetrics
-from ..reporting.logger import current_rank, set_up_logging
-from .data.sources import find_source
-from .data.tokenised import Tokenising, load_tokenised
+from .config import Values
+from .data.sources import Source, find_source
+from .data.tokenised import Tokenised, Tokenising, load_tokenised
 from .job import JOB_KEYS, Job
 from .model import load_config_and_tokenizer
 
@@ -34,14 +39,37 @@ class Setup:
     args: Any
     config: Any
     tokenizer: Any
-    data: dict[str, Any]
+    sources: dict[str, tuple[Source, Tokenising]]
     metrics: TextMetrics | None
+    generation_limit: int
+    """For a model and a ``generation_config`` that have none."""
+
+    def __post_init__(self) -> None:
+        self.backend = choose_backend(self.args, nullcontext)
+        self.folder = RunFolder(self.args.output_dir, self.args, self.backend)
+
+    @cached_property
+    def splits(self) -> dict[str, Tokenised]:
+        return {
+            split: load_tokenised(source, self.tokenizer, how, self.job.cache_dir)
+            for split, (source, how) in self.sources.items()
+        }
+
+    @property
+    def keeps_best(self) -> bool:
+        """As ``load_best_model_at_end``, also where this command only scores and so schedules no evaluation."""
+        scores_only = "train" not in self.sources and self.values.get("load_best_model_at_end") is not False
+        return self.args.load_best_model_at_end or scores_only
+
+    def checksum(self, split: str) -> int | None:
+        return self.splits[split].checksum if split in self.splits else None
 
     def trainer_options(self) -> dict[str, Any]:
+        data = {split: rows.dataset for split, rows in self.splits.items()}
         return {
             "args": self.args,
-            "train_dataset": self.data.get("train"),
-            "eval_dataset": self.data.get("validation"),
+            "train_dataset": data.get("train"),
+            "eval_dataset": data.get("validation"),
             "processing_class": self.tokenizer,
             "compute_metrics": self.metrics,
         }
@@ -64,7 +92,8 @@ def _with_defaults(values: dict[str, Any], splits: Any, max_target: int) -> dict
     return {**values, **{key: value for key, value in defaults.items() if key not in values}}
 
 
-def prepare(values: dict[str, Any]) -> Setup:
+def prepare(values: Values) -> Setup:
+    """Reads no rows yet, and changes no file."""
     job = make_job(values)
     metrics = TextMetrics(job.metrics or ["bleu", "chrf"], target_lang=job.target_lang, use_stemmer=job.use_stemmer)
     if not sys.stderr.isatty() or current_rank() != 0:
@@ -80,7 +109,9 @@ def prepare(values: dict[str, Any]) -> Setup:
     room = getattr(config, "max_position_embeddings", None) or sys.maxsize
     max_reference = min(job.val_max_target_length or job.max_target_length, room - 1)
     values = _with_defaults(values, sources, max_reference)
-    args = _arguments(values, metrics, "validation" in sources)
+    args = _arguments(values, metrics, "validation" in sources, "train" in sources)
+    if args.load_best_model_at_end:
+        values["load_best_model_at_end"] = True
     data = {}
     for split, source in sources.items():
         max_target = min(job.max_target_length, room) if split == "train" else max_reference
@@ -88,24 +119,35 @@ def prepare(values: dict[str, Any]) -> Setup:
         how = Tokenising(
             job.source_prefix, min(job.max_source_length, room), max_target, max_rows, split != "train", split == "test"
         )
-        data[split] = load_tokenised(source, tokenizer, how, job.cache_dir)
+        data[split] = source, how
     if "test" in data and not args.predict_with_generate:
         raise ValueError("Predicting on test data needs predict_with_generate. Turn it on, or set do_predict: false.")
-    return Setup(values, job, args, config, tokenizer, data, metrics if args.predict_with_generate else None)
+    return Setup(
+        values, job, args, config, tokenizer, data, metrics if args.predict_with_generate else None, max_reference + 1
+    )
 
 
-def _arguments(values: dict[str, Any], metrics: TextMetrics, validates: bool) -> Any:
+def _arguments(values: dict[str, Any], metrics: TextMetrics, validates: bool, trains: bool) -> Any:
     options = {key: value for key, value in values.items() if key not in JOB_KEYS}
     if isinstance(options.get("generation_config"), dict):
         options["generation_config"] = transformers.GenerationConfig(**options["generation_config"])
     keys = [*_OWN_METRICS, *metrics.keys] if options["predict_with_generate"] else list(_OWN_METRICS[:2])
-    if validates and options["predict_with_generate"] and options.get("metric_for_best_model") is None:
+    if (validates or not trains) and options["predict_with_generate"] and options.get("metric_for_best_model") is None:
         options["metric_for_best_model"] = metrics.main_key
     if (options.get("metric_for_best_model") or "loss").removeprefix("eval_") not in keys:
         raise ValueError(
             f"metric_for_best_model is {options['metric_for_best_model']!r}; this run reports {', '.join(keys)}."
         )
+    # Set afterwards: upstream asks that every evaluation be a step to save at, and our trainer saves each new best.
+    keeps_best = options.pop("load_best_model_at_end", None)
+    if keeps_best or (validates and keeps_best is None):
+        options["metric_for_best_model"] = options.get("metric_for_best_model") or "loss"
     args = Seq2SeqTrainingArguments(**options)
+    # Sharded weights can be loaded again only from a whole checkpoint.
+    reloadable = not (args.save_only_model and (args.fsdp or args.deepspeed))
+    args.load_best_model_at_end = args.eval_strategy != "no" and (reloadable if keeps_best is None else keeps_best)
+    if keeps_best and not args.load_best_model_at_end and trains:
+        raise ValueError("load_best_model_at_end needs evaluations during training: set validation_file.")
     set_up_logging(args.log_level)
     if not validates and (args.eval_strategy != "no" or args.eval_on_start):
         raise ValueError("The config asks for evaluation, but has no validation_file.")

@@ -5,8 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ..logs import get_logger
 from ..reporting.console import say, show
-from ..reporting.logger import get_logger
 from ..reporting.records import evaluation_prefix
 from ..trainer import Seq2SeqTrainer
 from .config import check_key, load_config, save_config
@@ -94,7 +94,12 @@ def main(options: argparse.Namespace) -> None:
     setup = prepare(
         {**values, **schedule, "eval_on_start": False, "do_train": True, "do_eval": True, "do_predict": False}
     )
-    args, folder = setup.args, Path(setup.args.output_dir)
+    with setup.folder.lock():
+        _search(optuna, setup, space, values)
+
+
+def _search(optuna: Any, setup: Setup, space: dict[str, Any], values: dict[str, Any]) -> None:
+    args, folder, options = setup.args, setup.folder.path, setup.trainer_options()
     key = f"eval_{(args.metric_for_best_model or 'loss').removeprefix('eval_')}"
 
     def model_init(trial: Any) -> Any:
@@ -110,10 +115,9 @@ def main(options: argparse.Namespace) -> None:
         "load_if_exists": True,
         "direction": "maximize" if args.greater_is_better else "minimize",
     }
-    folder.mkdir(parents=True, exist_ok=True)
     remaining = _open_study(optuna, setup, space, settings) if args.process_index == 0 else 0
-    trainer = _Trainer(model_init=model_init, **setup.trainer_options())
-    remaining = trainer._backend.gather(remaining)[0]
+    trainer = _Trainer(model_init=model_init, **options)
+    remaining = setup.backend.gather(remaining)[0]
     if remaining:
         trainer.hyperparameter_search(
             hp_space=lambda trial: {

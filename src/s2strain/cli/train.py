@@ -1,47 +1,39 @@
 """``s2strain train``."""
 
 import argparse
-import textwrap
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from transformers import TrainerCallback, set_seed
+from transformers import set_seed
 
-from ..checkpoints.folders import list_checkpoints
-from ..metrics.text import decode
-from ..reporting.console import say, show
-from ..reporting.files import replace_file
-from ..reporting.logger import get_logger
-from ..reporting.records import printable
-from ..trainer import Seq2SeqTrainer
-from .config import load_config, save_config
-from .model import load_model
+from .._compat import set_generation_options
+from ..backends import decided_by_rank_zero
+from ..checkpoints import layout
+from ..checkpoints.best import Criterion
+from ..checkpoints.history import evaluations_by_step
+from ..checkpoints.layout import step_of
+from ..checkpoints.records import ModelRecord, RunRecord
+from ..checkpoints.shelf import Shelf
+from ..files import replace_file
+from ..logs import get_logger, warn
+from ..reporting.console import say
+from ..reporting.files import RunFiles
+from ..reporting.records import rounded
+from . import keys
+from .config import Values, save_config
+from .earlier import EarlierRun
+from .keys import Effect, with_effect
+from .rerun import Plan, load_run_config, plan_run, with_settings_of_run
+from .results import save_results, score
+from .selection import choose_step, new_record, record_of, with_comparable_scores
 from .setup import Setup, make_job, prepare
-
-RESOLVED_CONFIG = "s2strain_config.yaml"
-# Changing these between two runs in one folder does not change what is being trained.
-_FREE_PREFIXES = (
-    *("logging_", "log_", "report_to", "disable_", "run_name", "hub_", "push_", "sweep_", "cache_dir", "output_dir"),
-    *("eval", "test_", "validation_", "do_", "generation_", "metric", "max_eval", "max_predict", "per_device_eval"),
-    *("fast_decoding", "save_", "resume_", "ignore_data_skip", "dataloader_", "num_train_epochs", "max_steps"),
-)
-_SHOWN_SAMPLES = 3
-
-
-class _Samples(TrainerCallback):
-    latest: Any = ()
-    evaluated = False
-
-    def on_evaluate(self, *args: Any, **kwargs: Any) -> None:
-        self.evaluated = True
-
-    def on_samples(self, args: Any, state: Any, model: Any, prefix: str, samples: Any) -> None:
-        self.latest = samples
+from .trainer import JobTrainer
 
 
 def main(options: argparse.Namespace) -> None:
-    values = load_config(options.config, options.flags)
-    if make_job(values).xla_launch:
+    values = load_run_config(options.config, options.flags)
+    if values.get("xla_launch"):
+        make_job(with_settings_of_run(values))
         try:
             import torch_xla
         except ImportError as error:
@@ -51,82 +43,156 @@ def main(options: argparse.Namespace) -> None:
         run(values)
 
 
-def _run_as_rank(index: int, values: dict[str, Any]) -> None:
+def _run_as_rank(index: int, values: Values) -> None:
     run(values)
 
 
-def _should_resume(setup: Setup) -> Any:
-    """A checkpoint in the folder is resumed if it comes from the same config."""
-    folder = Path(setup.args.output_dir)
-    if (asked := setup.values.get("resume_from_checkpoint")) is not None or not list_checkpoints(folder):
-        return asked
-    earlier = load_config(str(folder / RESOLVED_CONFIG), []) if (folder / RESOLVED_CONFIG).exists() else {}
-    keys = sorted(key for key in {*earlier, *setup.values} if not key.startswith(_FREE_PREFIXES))
-    if changed := [key for key in keys if earlier.get(key) != setup.values.get(key)]:
-        difference = f"another {', '.join(changed)}" if earlier else "no saved config"
-        raise ValueError(
-            f"{folder} holds checkpoints of a run with {difference}. Choose another output_dir, or pass "
-            "--resume_from_checkpoint true to continue that run, or false to start again."
-        )
-    get_logger().info(f"Resuming the run in {folder}.")
-    return True
-
-
-def run(values: dict[str, Any]) -> None:
-    setup = prepare(values)
-    args, data, samples = setup.args, setup.data, _Samples()
-    resume = _should_resume(setup) if "train" in data else None
-    set_seed(args.seed)
-    model = load_model(setup.job, setup.config, setup.tokenizer)
-    trainer = Seq2SeqTrainer(model, callbacks=[samples], **setup.trainer_options())
-    if "train" in data:
-        if args.should_save:
-            save_config(setup.values, Path(args.output_dir, RESOLVED_CONFIG))
-        trainer.save_metrics("train", trainer.train(resume).metrics)
-        trainer.save_model()
-    if "validation" in data:
-        metrics = (_last_evaluation(trainer) if samples.evaluated else None) or trainer.evaluate()
-        trainer.save_metrics("eval", metrics)
-        if trainer.is_world_process_zero():
-            _summarise(trainer, setup, metrics, samples.latest)
-    if "test" in data:
-        _predict(trainer, setup)
-    get_logger().info(f"Everything is in {args.output_dir}.")
+def run(given: Values) -> None:
+    setup = prepare(with_settings_of_run(given))
+    with setup.folder.lock():
+        # On every rank, before any waits for rank 0's plan.
+        setup.checksum("train")
+        if isinstance(named := given.get("resume_from_checkpoint"), str) and "train" in setup.sources:
+            setup.folder.choose_checkpoint(named)
+        plan = decided_by_rank_zero(setup.backend, lambda: plan_run(setup, given))
+        step: int | None
+        saved: ModelRecord | None
+        if plan.trains:
+            trainer, step, saved = _train(setup, plan)
+        elif plan.earlier is not None:
+            trainer, step, saved = _open_model(setup, plan, plan.earlier)
+        else:
+            trainer, step, saved = JobTrainer(setup), None, None
+        score(trainer, setup, step)
+        if saved is not None and trainer.is_world_process_zero():
+            which = f"of {saved.last_step}, the best by {saved.chosen_by}" if saved.chosen_by else "(the last)"
+            say(f"\nThe model in {setup.folder.path} is that of step {saved.step} {which}.")
+        if saved is not None and setup.args.push_to_hub:
+            trainer.push_to_hub(commit_message="Model save")
+        get_logger().info(f"Everything is in {setup.args.output_dir}.")
     trainer.accelerator.end_training()
 
 
-def _last_evaluation(trainer: Seq2SeqTrainer) -> dict[str, Any] | None:
-    """Training's last evaluation, if it was of the final weights and the whole set."""
-    if trainer.args.eval_subset_size is not None or trainer.args.load_best_model_at_end:
-        return None
-    lines = (line for line in reversed(trainer.state.log_history) if line["step"] == trainer.state.global_step)
-    return next(({k: v for k, v in line.items() if k != "step"} for line in lines if "eval_runtime" in line), None)
-
-
-def _summarise(trainer: Seq2SeqTrainer, setup: Setup, metrics: dict[str, Any], samples: Any) -> None:
-    for sample in samples[:_SHOWN_SAMPLES]:
-        say("")
-        for name, text in sample.items():
-            text = printable(text if isinstance(text, str) else text[0])
-            say(f"{name:<11}{textwrap.shorten(text, 300, placeholder=' ...') or text[:300]}")
-    first: Any = next((line for line in trainer.state.log_history if "eval_runtime" in line), {})
-    compare = first.get("step") == 0 and trainer.state.global_step > 0 and setup.args.eval_subset_size is None
-    say("")
-    for key in setup.metrics.keys if setup.metrics else ["loss"]:
-        before = (
-            f"{show(first[f'eval_{key}'], setup.args.metric_digits)} -> " if compare and f"eval_{key}" in first else ""
-        )
-        say(f"{key:<11}{before}{show(metrics[f'eval_{key}'], setup.args.metric_digits)}")
-
-
-def _predict(trainer: Seq2SeqTrainer, setup: Setup) -> None:
-    output = trainer.predict(setup.data["test"])
-    trainer.log_metrics("test", output.metrics)
-    trainer.save_metrics("test", output.metrics)
+def _store(setup: Setup, values: Values, record: RunRecord) -> None:
     if setup.args.should_save:
-        texts = decode(setup.tokenizer, output.predictions)
-        # One line for each prediction, so that the file pairs with its sources.
-        replace_file(
-            Path(setup.args.output_dir, "generated_predictions.txt"),
-            (" ".join(text.splitlines()) + "\n" for text in texts),
+        record.write(setup.folder.path)
+        # How one command began is no setting of the run.
+        save_config(
+            {k: v for k, v in values.items() if k != "resume_from_checkpoint"}, setup.folder.path / layout.CONFIG
         )
+
+
+def _train(setup: Setup, plan: Plan) -> tuple[JobTrainer, int, ModelRecord]:
+    args, folder, earlier = setup.args, setup.folder, plan.earlier
+    checkpoint = folder.choose_checkpoint(plan.checkpoint or True) if earlier else None
+    record = folder.record = _training_record(setup, earlier, checkpoint)
+    # Without checkpoints the best weights would be gone by the end, so they get one until then.
+    lent = args.load_best_model_at_end and args.save_strategy == "no"
+    temporary = lent and (earlier is None or (earlier.config or {}).get("save_strategy") == "no")
+    if lent:
+        args.save_strategy, args.save_total_limit = type(args.save_strategy).BEST, 1 if temporary else None
+    set_seed(args.seed)
+    trainer = JobTrainer(setup, None, record.generation_defaults)
+
+    def begin() -> None:
+        record.generation_defaults = set_generation_options(trainer.base.generation_config)
+        _store(setup, setup.values, record)
+
+    trainer.listener.on_begin = begin
+    if checkpoint is not None:
+        get_logger().info(f"Resuming from {checkpoint}.")
+    save_results(setup, "train", trainer.train(checkpoint and str(checkpoint)).metrics)
+    state, criterion = trainer.state, Criterion.of(args)
+    saved = ModelRecord(state.global_step, state.global_step, state.epoch)
+    if args.load_best_model_at_end and state.best_model_checkpoint is not None and criterion is not None:
+        saved = replace(saved, step=step_of(Path(state.best_model_checkpoint)), chosen_by=criterion.name)
+        scores = [line.get(criterion.key) for line in evaluations_by_step(state.log_history).values()]
+        if len(scores) > 1 and len(set(scores)) == 1:
+            warn(
+                f"{criterion.name} was {scores[0]} at every evaluation, so the first one's weights count as the best. "
+                "Run again with --metric_for_best_model loss or --load_best_model_at_end false for other ones."
+            )
+    _save_model(trainer, setup, saved)
+    if temporary:
+        folder.remove_checkpoints()
+    return trainer, saved.step, saved
+
+
+def _training_record(setup: Setup, earlier: EarlierRun | None, checkpoint: Path | None) -> RunRecord:
+    if earlier is None or checkpoint is None:
+        return new_record(setup)
+    step, record = step_of(checkpoint), replace(record_of(earlier, setup), train_checksum=setup.checksum("train"))
+    record.rescored_at = min(record.rescored_at, step)
+    record.rescored = [line for line in record.rescored if line["step"] <= step]
+    if earlier.path != setup.folder.path:
+        record.started_from = str(checkpoint.resolve())
+    if keys.changed_keys(earlier.config or {}, setup.values).count("forced_bos_token"):
+        record.generation_defaults = None
+    weights = {**{at: path for at, path in earlier.checkpoints.items() if at < step}, step: checkpoint}
+    return with_comparable_scores(record, setup, earlier, weights)
+
+
+def _save_model(trainer: JobTrainer, setup: Setup, saved: ModelRecord) -> None:
+    vars(saved).update({key: getattr(setup.job, key) for key in keys.MODEL_INPUT})
+    with setup.folder.saving_model(saved) as staged:
+        trainer.save_model(str(staged), _internal_call=True)
+
+
+def _open_model(setup: Setup, plan: Plan, earlier: EarlierRun) -> tuple[JobTrainer, int, ModelRecord | None]:
+    """The model of a run that is not to be trained, brought in line with today's keys."""
+    record, finished, weights = record_of(earlier, setup), earlier.finished, dict(earlier.checkpoints)
+    if finished is None:
+        step, _ = choose_step(record, setup, earlier, weights)
+        warn(f"The run in {earlier.path} has not finished and has saved no model. Scoring {weights[step]}.")
+        return JobTrainer(setup, weights[step], record.generation_defaults), step, None
+    saved = replace(finished)
+    weights |= {saved.step: earlier.path} if earlier.intact else {}
+    if plan.chooses_again:
+        record = with_comparable_scores(record, setup, earlier, weights)
+        saved.step, saved.chosen_by = choose_step(record, setup, earlier, weights)
+    trainer = JobTrainer(setup, weights[saved.step], record.generation_defaults)
+    setup.folder.record = record
+    record.generation_defaults = set_generation_options(trainer.base.generation_config)
+    config = _config_after_scoring(setup, plan, earlier)
+    if weights[saved.step] != earlier.path:
+        _save_model(trainer, setup, saved)
+    elif setup.args.should_save:
+        _update_model_files(trainer, setup, earlier, saved)
+    if plan.chooses_again and saved.chosen_by and setup.args.should_save:
+        best = rounded(record.comparable_evaluations(earlier.history)[saved.step], setup.args.metric_digits)
+        RunFiles(earlier.path).set_best(best)
+    _store(setup, config, record)
+    return trainer, saved.step, saved
+
+
+def _config_after_scoring(setup: Setup, plan: Plan, earlier: EarlierRun) -> Values:
+    """Training's keys stay as they were used, and scoring's become today's."""
+    config, today = earlier.config or setup.values, setup.values
+    effects = [Effect.SCORING, *([Effect.SELECTION] if plan.chooses_again else [])]
+    if "train" in setup.sources:
+        effects += [Effect.HARMLESS, Effect.READING]
+        config = {key: value for key, value in config.items() if not with_effect([key], *effects)}
+    config = {
+        **config,
+        **{key: today[key] for key in with_effect(today, *effects)},
+        "output_dir": setup.args.output_dir,
+    }
+    if plan.chooses_again:
+        config["load_best_model_at_end"] = setup.keeps_best
+    return config
+
+
+def _update_model_files(trainer: JobTrainer, setup: Setup, earlier: EarlierRun, saved: ModelRecord) -> None:
+    """The saved model generates as it was last scored. Scores that were made in another way are set aside."""
+    folder = earlier.path
+    if set(keys.changed_keys(earlier.config or {}, setup.values)) & set(keys.GENERATION):
+        shelf = Shelf(folder)
+        shelf.move(layout.find(folder, *layout.SCORES, layout.ALL_RESULTS))
+        shelf.copy(layout.find(folder, "generation_config.json", layout.CONFIG))
+        get_logger().info(
+            f"The generation options have changed. The earlier ones and their scores are in {shelf.path}."
+        )
+    if setup.args.predict_with_generate:
+        replace_file(folder / "generation_config.json", [trainer.generation_config_to_save().to_json_string()])
+    vars(saved).update({key: getattr(setup.job, key) for key in keys.MODEL_INPUT})
+    saved.write(folder)

@@ -14,8 +14,8 @@ from ..batching.collate import IGNORED
 from ..batching.lengths import Lengths
 from ..batching.loaders import pins_memory, worker_options
 from ..introspection import base_model, is_sharded
+from ..logs import Notices
 from ..metrics.text import TextMetrics
-from ..reporting.logger import Notices
 from . import scoring
 from .generator import Generator
 from .languages import Language, Languages
@@ -63,6 +63,7 @@ class Evaluation:
         """Left here by ``prediction_step``, whose return value has no place for it."""
         self.result: Result | None = None
         self.texts: Texts | None = None
+        self.derived_limit: int | None = None
         self.added_keys: set[str] = set()
 
     @cached_property
@@ -89,7 +90,7 @@ class Evaluation:
                 return generator
         settings = Settings.resolve(self.model, *self.layers, options)
         if settings.limit is None:
-            limit = settings.limit_for(self.model, self._lengths)
+            limit = self.derived_limit = settings.limit_for(self.model, self._lengths)
             settings = settings.with_options({"max_new_tokens": limit})
             self.notices.info(
                 f"No generation length limit is set, so outputs may have up to {limit} tokens. "

@@ -24,7 +24,7 @@ from ..decoding.memory import Footprint
 from ..decoding.products import quick_products
 from ..decoding.recipe import NotApplicable, Recipe, read_recipe
 from ..introspection import base_model, in_precision_of, is_decoder_only, is_sharded, position_limit
-from ..reporting.logger import Notices
+from ..logs import Notices
 from .encoder import encode
 from .languages import Language, rows_by_language
 from .prompts import generation_inputs, left_padded_prompts

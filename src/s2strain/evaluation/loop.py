@@ -10,7 +10,7 @@ from transformers.trainer_pt_utils import find_batch_size
 
 from ..backends import Backend
 from ..batching.collate import Counter, take_rows
-from ..reporting.logger import Notices, get_logger
+from ..logs import Notices, get_logger
 from .results import Result, to_numpy
 from .schedule import Piece
 

@@ -1,6 +1,7 @@
 """The generation options of one evaluation, merged from everywhere that they can be set."""
 
 import copy
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -22,6 +23,8 @@ _EXTRA_OUTPUTS = (
     "output_hidden_states",
 )
 _UNSET_BY_NONE = ("max_length", "max_new_tokens", "num_beams", "generation_config")
+_SAMPLING_ONLY = ("temperature", "top_p", "min_p", "top_h", "typical_p", "top_k", "epsilon_cutoff", "eta_cutoff")
+_BEAMS_ONLY = ("early_stopping", "length_penalty")
 _SMALLEST_LIMIT = 64
 _LIMIT_FOR_UNKNOWN_DATA = 256
 # Start of transcript, language, task and "no timestamps".
@@ -101,6 +104,31 @@ class Settings:
         limit = max(limit, 2 * (self.config.min_new_tokens or self.config.min_length or 0))
         room = position_limit(model)
         return limit if room is None else min(limit, room - self.prompt_tokens - self.hidden_prompt_tokens)
+
+
+def config_to_save(model: Any, derived_limit: int | None, *layers: Mapping[str, Any]) -> GenerationConfig:
+    """The config with which a plain ``generate`` does what evaluation did, as far as JSON can hold the options."""
+    own = base_model(model).generation_config
+    storable = [
+        {name: value for name, value in layer.items() if name == "generation_config" or _survives_json(value)}
+        for layer in layers
+    ]
+    settings = Settings.resolve(model, *storable)
+    if settings.limit is None and derived_limit is not None:
+        settings = settings.with_options({"max_new_tokens": derived_limit})
+    config = settings.config
+    vars(config).update({name: getattr(own, name) for name in _EXTRA_OUTPUTS})
+    # Upstream refuses to save options that have no effect, such as a summariser's length_penalty with one beam.
+    idle = (*(() if config.do_sample else _SAMPLING_ONLY), *(() if (config.num_beams or 1) > 1 else _BEAMS_ONLY))
+    vars(config).update({name: None for name in idle if hasattr(config, name)})
+    return config
+
+
+def _survives_json(value: object) -> bool:
+    try:
+        return json.loads(json.dumps(value)) == (list(value) if isinstance(value, tuple) else value)
+    except (TypeError, ValueError):
+        return False
 
 
 def is_whisper(model: Any) -> bool:

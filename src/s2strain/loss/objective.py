@@ -11,7 +11,7 @@ from transformers.trainer_pt_utils import LabelSmoother
 from ..batching.collate import IGNORED
 from ..decoding.recipe import NotApplicable
 from ..introspection import base_model, can_generate, in_precision_of
-from ..reporting.logger import Notices
+from ..logs import Notices
 from .lean import check_lean, lean_loss, with_decoder_inputs
 
 

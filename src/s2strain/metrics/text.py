@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..reporting.logger import Notices
+from ..logs import Notices
 from . import scorers
 from .direction import lower_is_better
 

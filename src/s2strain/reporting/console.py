@@ -9,7 +9,7 @@ from tqdm import tqdm
 from transformers import PrinterCallback, ProgressCallback
 from transformers.trainer_utils import has_length
 
-from .logger import fitted
+from ..logs import fitted
 from .records import FLOS_SERIES, deciding_key, evaluation_prefix, printable, rounded
 from .throughput import THROUGHPUT_KEYS
 

@@ -1,44 +1,20 @@
 """metrics.json, log_history.jsonl and the predictions in a run's folder."""
 
 import json
-import os
 import re
 from collections.abc import Iterable, Mapping
 from itertools import count
 from pathlib import Path
 from typing import Any
 
-from .logger import get_logger, warn
+from ..checkpoints.history import read_history
+from ..checkpoints.layout import HISTORY, METRICS, PREDICTIONS
+from ..checkpoints.shelf import Shelf
+from ..files import replace_file
+from ..logs import get_logger, warn
 from .records import evaluation_prefix, to_json
 
 FORMAT = 1
-METRICS, HISTORY, PREDICTIONS, EARLIER = "metrics.json", "log_history.jsonl", "predictions", "earlier-runs"
-
-
-def replace_file(path: Path, parts: Iterable[str]) -> None:
-    """A reader sees the old file or the new one, never a part of either."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        with draft.open("w", encoding="utf-8", newline="\n") as file:
-            file.writelines(parts)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
-
-
-def read_history(folder: str | Path) -> list[dict[str, Any]]:
-    """The lines of a run's log_history.jsonl. A last line that is still being written is left out."""
-    path = Path(folder, HISTORY)
-    lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
-    records = []
-    for number, line in enumerate(lines, 1):
-        if line.strip():
-            try:
-                records.append(json.loads(line))
-            except ValueError as error:
-                raise ValueError(f"{path}, line {number}: not JSON ({error}). Mend or delete the line.") from error
-    return records
 
 
 class RunFiles:
@@ -51,12 +27,14 @@ class RunFiles:
         self._opened = False
         self._only_own_evaluations = False
 
-    def start(self, history: list[dict[str, Any]], best: Mapping[str, Any] | None, step: int, resumed: bool) -> None:
+    def start(
+        self, history: list[dict[str, Any]], best: Mapping[str, Any] | None, step: int, resumed: bool, shelf: Shelf
+    ) -> None:
         """Begin a call of ``train`` with the history of its state. What that displaces is moved aside, not deleted."""
         if self._only_own_evaluations and not resumed:
             history = read_history(self.folder)
         else:
-            self._set_aside(history, step, resumed)
+            self._set_aside(history, step, resumed, shelf)
         self._opened, self._only_own_evaluations = True, False
         self._load(history, best)
         replace_file(self.folder / HISTORY, (to_json(record) + "\n" for record in history))
@@ -69,6 +47,11 @@ class RunFiles:
         self._note(record)
         with (self.folder / HISTORY).open("a", encoding="utf-8", newline="\n") as file:
             file.write(to_json(record) + "\n")
+        self._write_metrics()
+
+    def set_best(self, best: Mapping[str, Any]) -> None:
+        self._join()
+        self._best = best
         self._write_metrics()
 
     def write_predictions(self, prefix: str, step: int, rows: Iterable[Mapping[str, Any]]) -> Path:
@@ -89,7 +72,7 @@ class RunFiles:
                     raise ValueError("another format")
                 best = stored["best"]
         except (ValueError, KeyError, TypeError):
-            self._set_aside([], 0, resumed=False)
+            self._set_aside([], 0, False, Shelf(self.folder))
             history, best = [], None
         self._load(history, best)
         replace_file(self.folder / HISTORY, (to_json(record) + "\n" for record in history))
@@ -109,7 +92,7 @@ class RunFiles:
         head = f'{{\n  "format": {FORMAT},\n  "latest": {to_json(self._latest)},\n  "best": {to_json(self._best)},\n'
         replace_file(self.folder / METRICS, (head, '  "evaluations": [', self._evaluations, "\n  ]\n}\n"))
 
-    def _set_aside(self, history: list[dict[str, Any]], step: int, resumed: bool) -> None:
+    def _set_aside(self, history: list[dict[str, Any]], step: int, resumed: bool, shelf: Shelf) -> None:
         displaced = [
             path
             for path in sorted((self.folder / PREDICTIONS).glob("*-step-*.jsonl"))
@@ -120,14 +103,9 @@ class RunFiles:
         # A history that the new one begins with loses nothing by being rewritten.
         if not (log.exists() and kept.startswith(log.read_bytes())):
             displaced += [path for path in (log, self.folder / METRICS) if path.exists()]
-        if not displaced:
-            return
-        shelf = next(path for number in count(1) if not (path := self.folder / EARLIER / str(number)).exists())
-        for path in displaced:
-            target = shelf / path.relative_to(self.folder)
-            target.parent.mkdir(parents=True, exist_ok=True)
-            path.rename(target)
-        if resumed:
-            get_logger().info(f"The logs went past step {step}; they are kept as they were in {shelf}.")
-        else:
-            warn(f"{self.folder} held the logs of an earlier run. They are now in {shelf}.")
+        announced = shelf.used
+        shelf.move(displaced)
+        if displaced and not announced and resumed:
+            get_logger().info(f"The logs go on from step {step}. They are kept as they were in {shelf.path}.")
+        elif displaced and not announced:
+            warn(f"{self.folder} held the logs of an earlier run. They are now in {shelf.path}.")

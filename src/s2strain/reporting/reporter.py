@@ -10,10 +10,12 @@ from transformers import PrinterCallback, ProgressCallback
 from transformers.integrations import TensorBoardCallback, WandbCallback
 
 from ..backends import Backend
+from ..checkpoints.history import LogLine, closing_line
+from ..checkpoints.shelf import Shelf
+from ..logs import Notices, warn
 from ..state import TrainerState
 from .console import Console
 from .files import RunFiles
-from .logger import Notices, warn
 from .records import FLOS_SERIES, evaluation_prefix, is_new_best, rounded
 from .throughput import Meter, padding_ratio
 from .trackers import TensorBoard, Wandb
@@ -61,16 +63,19 @@ class Reporter:
         self._notices = Notices()
         self._first_step = 0
         self._not_from_training = 0
+        self._earlier_closing: LogLine | None = None
 
-    def start(self, state: TrainerState, folder: str, resumed: bool) -> Meter:
-        if self.files.folder != Path(folder):
+    def start(self, state: TrainerState, folder: Path, resumed: bool, shelf: Shelf) -> Meter:
+        if self.files.folder != folder:
             self.files = RunFiles(folder)
         self.meter, self._first_step = Meter(state, self._backend), state.global_step
         self._not_from_training = self._backend.compilations() or 0
         digits = self._args.metric_digits
         state.log_history = rounded(state.log_history, digits)
         if self._args.should_save:
-            self.files.start(state.log_history, rounded(state.best_evaluation, digits), state.global_step, resumed)
+            best = rounded(state.best_evaluation, digits)
+            self.files.start(state.log_history, best, state.global_step, resumed, shelf)
+        self._earlier_closing = closing_line(state.log_history)
         return self.meter
 
     def pause(self) -> None:
@@ -112,6 +117,8 @@ class Reporter:
             contends = training and state.global_step > self._first_step
             if contends and is_new_best(logs, state.best_evaluation, self._args):
                 state.best_evaluation = {**rounded(logs, 17), "step": state.global_step}
+        elif self._repeats_closing(logs, state) and self._earlier_closing is not None:
+            logs.update({key: value for key, value in self._earlier_closing.items() if key != "step"})
         elif "train_runtime" in logs and self.meter is not None:
             logs.update(self.meter.summary())
             # Upstream multiplies steps by a batch size, which short batches and token budgets make untrue.
@@ -130,9 +137,17 @@ class Reporter:
         digits = self._args.metric_digits
         if not state.log_history:
             return
+        if self._repeats_closing(state.log_history[-1], state):
+            state.log_history.pop()
+            return
         state.log_history[-1] = rounded(state.log_history[-1], digits)
         if self._args.should_save:
             self.files.add(state.log_history[-1], rounded(state.best_evaluation, digits))
+
+    def _repeats_closing(self, logs: LogLine, state: TrainerState) -> bool:
+        """A finished run that is resumed reports its training as it was."""
+        earlier = self._earlier_closing
+        return "train_loss" in logs and earlier is not None and earlier["step"] == state.global_step
 
     def has_evaluated(self, state: TrainerState) -> bool:
         """Whether a resumed history holds an evaluation of the current step."""

@@ -8,7 +8,7 @@ from transformers.integrations import TensorBoardCallback, WandbCallback
 from transformers.integrations.integration_utils import default_logdir
 
 from .._compat import shadow
-from .logger import current_rank
+from ..logs import current_rank
 from .records import printable
 
 Samples = Sequence[Mapping[str, Any]]

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
 
-from ...reporting.logger import Notices
+from ...logs import Notices
 
 # About 1,500 printed pages. Without a limit, a file with no line breaks would fill the memory.
 MAX_ROW_CHARACTERS = 5_000_000

@@ -2,24 +2,27 @@
 
 import hashlib
 import json
+import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import reduce
 from itertools import islice
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import datasets
 import pyarrow as pa
 from filelock import FileLock
 from tqdm import tqdm
 
-from ...reporting.logger import get_logger
+from ...files import replace_file, replacing
+from ...logs import get_logger
 from .columns import Pair
 from .sources import Source
 
 # Part of the cache's key: raise it when the same input would give other rows.
-_CACHE_VERSION = 1
+_CACHE_VERSION = 2
 _ROWS_AT_ONCE = 1000
 _CHARACTERS_AT_ONCE = 2_000_000
 # Opening the file reads each block's header and the pages around it. Small blocks would bring in the whole file.
@@ -39,24 +42,42 @@ class Tokenising:
     keep_all: bool
 
 
-def load_tokenised(source: Source, tokenizer: Any, how: Tokenising, cache_dir: str | None) -> Any:
+class Tokenised(NamedTuple):
+    dataset: datasets.Dataset
+    checksum: int
+    """Of the rows, whatever file they came from."""
+
+
+class _Notes(NamedTuple):
+    counts: dict[str, int]
+    checksum: int
+    size: int
+
+
+def load_tokenised(source: Source, tokenizer: Any, how: Tokenising, cache_dir: str | None) -> Tokenised:
     key = hashlib.sha256(repr((_CACHE_VERSION, source.identity, how, _describe(tokenizer))).encode()).hexdigest()[:32]
     path = Path(cache_dir or datasets.config.HF_DATASETS_CACHE, "s2strain", f"{key}.arrow")
     path.parent.mkdir(parents=True, exist_ok=True)
-    notes = path.with_suffix(".json")
     # Whichever rank comes first does the work. The others wait on the lock, which no collective can time out.
     with FileLock(path.with_suffix(".lock")):
-        if not (path.exists() and notes.exists()):
-            draft = path.with_suffix(".draft")
-            try:
-                notes.write_text(json.dumps(_write(source, tokenizer, how, draft)))
-                draft.replace(path)
-            finally:
-                draft.unlink(missing_ok=True)
-    dataset = datasets.Dataset.from_file(str(path))
-    remarks = [f"{count:,} {what}" for what, count in json.loads(notes.read_text()).items() if count]
+        try:
+            dataset, notes = _open(path)
+        except (OSError, ValueError, TypeError):
+            with replacing(path) as draft:
+                written = _write(source, tokenizer, how, draft)
+            replace_file(path.with_suffix(".json"), [json.dumps(written._asdict())])
+            dataset, notes = _open(path)
+    remarks = [f"{count:,} {what}" for what, count in notes.counts.items() if count]
     get_logger().info(f"{source.name}: {len(dataset):,} rows; {'; '.join(remarks) or 'none truncated or skipped'}.")
-    return dataset
+    return Tokenised(dataset, notes.checksum)
+
+
+def _open(path: Path) -> tuple[datasets.Dataset, _Notes]:
+    notes = _Notes(**json.loads(path.with_suffix(".json").read_bytes()))
+    # A file that ends after one of its blocks would open, with rows missing.
+    if path.stat().st_size != notes.size:
+        raise ValueError(f"{path} is cut short.")
+    return datasets.Dataset.from_file(str(path)), notes
 
 
 def _describe(tokenizer: Any) -> Any:
@@ -131,10 +152,19 @@ def _batch(chunk: list[Pair], tokenizer: Any, how: Tokenising, counts: Counter[s
     return pa.RecordBatch.from_pydict(columns)
 
 
-def _write(source: Source, tokenizer: Any, how: Tokenising, path: Path) -> dict[str, int]:
+def _add_to_checksum(checksum: int, batch: pa.RecordBatch) -> int:
+    for name, column in zip(batch.schema.names, batch.columns, strict=True):
+        if name in ("input_ids", "labels"):
+            checksum = zlib.crc32(column.values.to_numpy(), zlib.crc32(column.offsets.to_numpy(), checksum))
+        else:
+            checksum = zlib.crc32(json.dumps(column.to_pylist()).encode(), checksum)
+    return checksum
+
+
+def _write(source: Source, tokenizer: Any, how: Tokenising, path: Path) -> _Notes:
     counts: Counter[str] = Counter()
     pairs = islice(_usable(source, how.keep_all, counts), how.max_rows)
-    writer = None
+    writer, checksum = None, 0
     with (
         pa.OSFile(str(path), "wb") as file,
         tqdm(pairs, "Tokenising", unit=" rows", delay=2, leave=False, disable=None) as shown,
@@ -144,10 +174,11 @@ def _write(source: Source, tokenizer: Any, how: Tokenising, path: Path) -> dict[
         for group in _groups(batches, lambda batch: batch.nbytes, _BYTES_IN_A_BLOCK):
             writer = writer or pa.ipc.new_stream(file, group[0].schema)
             writer.write_table(pa.Table.from_batches(group).combine_chunks())
+            checksum = reduce(_add_to_checksum, group, checksum)
             # Or it would be held while the next group fills.
             del group
         if writer is None:
             skipped = "; ".join(f"{count:,} {what}" for what, count in counts.items())
             raise ValueError(f"{source.name} has no usable rows{f' ({skipped})' if skipped else ''}.")
         writer.close()
-    return dict(counts)
+    return _Notes(dict(counts), checksum, path.stat().st_size)

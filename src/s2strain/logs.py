@@ -1,4 +1,4 @@
-"""One voice for a job of many processes."""
+"""A logger that prints info from rank 0 and warnings from every rank."""
 
 import logging
 import os

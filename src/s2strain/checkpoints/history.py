@@ -1,0 +1,69 @@
+"""What a run's log says of it: whether it finished, how each step scored, and whether a checkpoint is its own."""
+
+import json
+import math
+from pathlib import Path
+from typing import Any, TypeGuard
+
+from .layout import HISTORY, TRAINER_STATE
+
+LogLine = dict[str, Any]
+"""Users log values of any kind."""
+
+
+def read_history(folder: str | Path) -> list[LogLine]:
+    """The lines of a run's log_history.jsonl. A last line that is still being written is left out."""
+    path = Path(folder, HISTORY)
+    lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
+    records = []
+    for number, line in enumerate(lines, 1):
+        if line.strip():
+            try:
+                records.append(json.loads(line))
+            except ValueError as error:
+                raise ValueError(f"{path}, line {number}: not JSON ({error}). Mend or delete the line.") from error
+    return records
+
+
+def checkpoint_history(checkpoint: Path) -> list[LogLine]:
+    return json.loads((checkpoint / TRAINER_STATE).read_bytes())["log_history"]
+
+
+def closing_line(history: list[LogLine]) -> LogLine | None:
+    """The line with which training finished, if it did."""
+    return next((line for line in reversed(history) if "train_loss" in line and "train_runtime" in line), None)
+
+
+def evaluations_by_step(history: list[LogLine]) -> dict[int, LogLine]:
+    """Each step's first scores on every set, during training. Later ones may be of another checkpoint's weights."""
+    found: dict[int, LogLine] = {}
+    closing = closing_line(history)
+    for line in history:
+        if line is closing:
+            break
+        if line.get("step") and any(key.startswith("eval_") for key in line):
+            found[line["step"]] = {**line, **found.get(line["step"], {})}
+    return found
+
+
+def is_finite(value: object) -> TypeGuard[float]:
+    return isinstance(value, int | float) and math.isfinite(value)
+
+
+def equal_but_for_rounding(first: float, second: float) -> bool:
+    pairs = ((first, second), (second, first))
+    return first == second or any(float(f"{a:.{digits}g}") == b for a, b in pairs for digits in range(1, 17))
+
+
+def same_run(first: list[LogLine], second: list[LogLine]) -> bool | None:
+    """Whether two histories have the same losses at the steps that both logged; ``None`` if there are no such steps."""
+    own, other = _losses(first), _losses(second)
+    shared = own.keys() & other.keys()
+    return all(equal_but_for_rounding(own[key], other[key]) for key in shared) if shared else None
+
+
+def _losses(history: list[LogLine]) -> dict[tuple[int, str], float]:
+    lines = (*(line for line in history if "loss" in line), *evaluations_by_step(history).values())
+    return {
+        (line["step"], key): line[key] for line in lines for key in ("loss", "eval_loss") if is_finite(line.get(key))
+    }

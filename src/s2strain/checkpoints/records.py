@@ -1,0 +1,75 @@
+"""What the command line stores about a run and about the model that it saved."""
+
+import zlib
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ..files import Stored
+from .history import LogLine, evaluations_by_step
+from .layout import MODEL_RECORD, RUN_RECORD, WEIGHTS, find
+
+
+@dataclass
+class RunRecord(Stored):
+    """Whose run a folder holds, beyond what its config says.
+
+    Args:
+        output_dir: As the config had it. A config that still says so has moved with its folder, and was not edited.
+        train_checksum: Of the tokenised training rows, whatever their file is called.
+        validation: All that the scores which chose the best checkpoint depend on.
+        started_from: Another folder's checkpoint that this run began with.
+        generation_defaults: The model's generation config, before the run's options were saved over it.
+        rescored_at: The step at which ``validation`` last changed. Logged scores up to it no longer compete.
+        rescored: Scores that were made again then, and compete instead.
+    """
+
+    FILE_NAME = RUN_RECORD
+    FORMAT = 1
+
+    output_dir: str
+    train_checksum: int | None
+    validation: dict[str, object]
+    started_from: str | None = None
+    generation_defaults: dict[str, object] | None = None
+    rescored_at: int = 0
+    rescored: list[LogLine] = field(default_factory=list)
+
+    def comparable_evaluations(self, history: list[LogLine]) -> dict[int, LogLine]:
+        since = {step: line for step, line in evaluations_by_step(history).items() if step > self.rescored_at}
+        return {**{line["step"]: line for line in self.rescored}, **since}
+
+
+@dataclass
+class ModelRecord(Stored):
+    """Lies beside the saved model. It is written last, so a run that has one has finished.
+
+    Args:
+        step: Whose weights these are.
+        last_step: Where training ended, after ``epoch`` epochs.
+        chosen_by: The metric by which ``step`` was best, or ``None`` if the last step was kept.
+    """
+
+    FILE_NAME = MODEL_RECORD
+    FORMAT = 1
+
+    step: int
+    last_step: int
+    epoch: float
+    chosen_by: str | None = None
+    weights_checksum: int | None = None
+    source_prefix: str = ""
+    source_lang: str | None = None
+    target_lang: str | None = None
+    max_source_length: int | None = None
+    max_target_length: int | None = None
+
+
+def weights_checksum(folder: Path) -> int | None:
+    """``None`` if the folder has no weights."""
+    checksum = None
+    for path in find(folder, *WEIGHTS):
+        if path.suffix != ".json":
+            with path.open("rb") as file:
+                while block := file.read(2**24):
+                    checksum = zlib.crc32(block, checksum or 0)
+    return checksum

@@ -1,0 +1,263 @@
+"""The one owner of a run's folder."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from pathlib import Path
+
+from transformers import TrainingArguments
+
+from ..backends import Backend
+from ..logs import get_logger, warn
+from ..state import FILE_NAME as COUNTERS_FILE
+from ..state import TrainerState
+from . import layout
+from .best import restore_best
+from .history import LogLine, checkpoint_history, closing_line, evaluations_by_step, read_history, same_run
+from .integrity import find_flaw, has_diverged, is_good
+from .layout import find, list_checkpoints, step_of
+from .lock import locked
+from .records import ModelRecord, RunRecord, weights_checksum
+from .shelf import Shelf
+from .staging import Staging, discard
+
+
+class RunFolder:
+    """Every rank must call the methods that choose a checkpoint or change the folder."""
+
+    def __init__(self, path: str | Path, args: TrainingArguments, backend: Backend) -> None:
+        self.path, self._args, self._backend = Path(path), args, backend
+        # accelerate gives a local index of -1 on XLA devices other than TPUs.
+        self.staging = Staging(self.path, backend, writes=args.should_save or args.local_process_index == 0)
+        self.record: RunRecord | None = None
+        """Set by the command line, which writes every model file here. A script may have put its own beside ours."""
+
+    def lock(self) -> AbstractContextManager[None]:
+        return locked(self.path, self._backend)
+
+    def remove_lock_file(self) -> None:
+        if self._backend.rank == 0:
+            with suppress(OSError):
+                (self.path / layout.LOCK).unlink()
+
+    # What it holds
+
+    def history(self) -> list[LogLine]:
+        """Empty for a damaged log, which a run then sets aside."""
+        try:
+            return read_history(self.path)
+        except ValueError:
+            return []
+
+    def holds_a_run(self) -> bool:
+        trained = any("loss" in line or "train_loss" in line for line in self.history())
+        return trained or bool(list_checkpoints(self.path))
+
+    def holds(self, checkpoint: Path) -> bool:
+        """Whether ``checkpoint`` is one of this folder's run, or a copy of one."""
+        if checkpoint.absolute().parent.resolve() == self.path.resolve():
+            return True
+        return bool(same_run(checkpoint_history(checkpoint), self.history()))
+
+    def good_checkpoints(self, history: list[LogLine], up_to: float = float("inf")) -> dict[int, Path]:
+        """By step. Leaves out those of another run than ``history``'s, which stock and release 0.1.0 leave mixed in."""
+        return {
+            step: path
+            for path in list_checkpoints(self.path)
+            if (step := step_of(path)) <= up_to
+            and is_good(path)
+            and same_run(checkpoint_history(path), history) is not False
+        }
+
+    def choose_checkpoint(self, request: str | Path | bool) -> Path:
+        """The checkpoint that ``resume_from_checkpoint`` asks for. An error is raised on every rank."""
+        if request is True:
+            return self._newest_whole_checkpoint()
+        checkpoint = Path(str(request))
+        flaws = self._backend.gather(find_flaw(checkpoint) if checkpoint.is_dir() else "there is no such folder")
+        for rank, flaw in enumerate(flaws):
+            if flaw is not None:
+                raise ValueError(
+                    f"Cannot resume from {checkpoint}: {flaw}{'' if all(flaws) else f' on rank {rank}'}. Can't find a "
+                    f"valid checkpoint at {checkpoint}; resume_from_checkpoint=True finds the last whole one."
+                )
+        return checkpoint
+
+    def _newest_whole_checkpoint(self) -> Path:
+        flaws = {path.name: find_flaw(path) for path in list_checkpoints(self.path)}
+        whole = [self.path / name for name, flaw in flaws.items() if flaw is None]
+        if good := self.good_checkpoints(self.history()).values():
+            for path in set(whole) - set(good):
+                if has_diverged(path):
+                    flaws[path.name] = "its weights are not finite"
+                # Stock writes no log, so a checkpoint of stock's that disagrees with the log may be the newer one.
+                elif (path / COUNTERS_FILE).exists():
+                    flaws[path.name] = "it is an earlier run's"
+        views = self._backend.gather(flaws)
+        # A node that does not save still gets folders, with only its ranks' random states in them.
+        has_one = [None in view.values() for view in views]
+        if any(has_one) and not all(has_one):
+            raise ValueError(
+                f"Only some nodes have whole checkpoints in {self.path}. Put output_dir on a shared file system, or "
+                "copy the checkpoint to every node and set save_on_each_node=True."
+            )
+        for name in reversed(views[0]):
+            flaw = next(filter(None, (view.get(name, "some nodes lack it") for view in views)), None)
+            if flaw is None:
+                return self.path / name
+            warn(f"Passing over {self.path / name}: {flaw}.")
+        raise ValueError(f"No valid checkpoint found in output directory ({self.path}).")
+
+    # The start of training
+
+    def restore_best(self, state: TrainerState, resumed: Path) -> bool:
+        """Returns whether the best checkpoint had to be chosen again. Changes no file."""
+        history, step = state.log_history, state.global_step
+        checkpoints = RunFolder(resumed.absolute().parent, self._args, self._backend).good_checkpoints(history, step)
+        checkpoints[step] = resumed
+        if self.holds(resumed):
+            checkpoints |= self.good_checkpoints(history, step)
+        # Nodes must agree on the steps, as they load the best one together.
+        shared = set.intersection(*map(set, self._backend.gather(list(checkpoints))))
+        checkpoints = {step: checkpoints[step] for step in shared}
+        if self.record is None:
+            return restore_best(state, self._args, evaluations_by_step(history), checkpoints, rescored=False)
+        evaluations = self.record.comparable_evaluations(history)
+        return restore_best(state, self._args, evaluations, checkpoints, step <= self.record.rescored_at)
+
+    def begin(self, state: TrainerState, resumed: Path | None, trains: bool, model_source: str) -> Shelf:
+        """Set aside whatever this call of ``train`` would overwrite or be confused with.
+
+        Args:
+            trains: Whether any step is left to take.
+            model_source: Where the model was loaded from. Weights that came from this folder stay there too.
+        """
+        shelf = Shelf(self.path)
+        in_use = bool(model_source) and Path(model_source).resolve() == self.path.resolve()
+        if resumed is None or not self._backend.gather(self.holds(resumed))[0]:
+            self.staging.in_turn(lambda: self._set_run_aside(shelf, in_use))
+        elif trains:
+            self.staging.in_turn(lambda: self._set_later_work_aside(shelf, state.global_step, in_use))
+        if self._args.load_best_model_at_end and state.best_model_checkpoint and state.best_global_step:
+            state.best_model_checkpoint = str(self._adopt(Path(state.best_model_checkpoint), state.best_global_step))
+        return shelf
+
+    def _set_run_aside(self, shelf: Shelf, in_use: bool) -> None:
+        owned = self.record is not None and self._backend.rank == 0
+        if not self.holds_a_run() and not (owned and find(self.path, *layout.WEIGHTS, *layout.SCORES)):
+            return
+        checkpoints = list_checkpoints(self.path)
+        # The config goes first: after a kill in the middle, what is left is not taken for a run to resume.
+        shelf.move(find(self.path, layout.CONFIG, layout.RUN_RECORD))
+        self._set_model_aside(shelf, in_use)
+        shelf.move([*find(self.path, *layout.TRAINING_RESULTS, *layout.LOGS), *checkpoints])
+        extent = f", up to checkpoint-{step_of(checkpoints[-1])}" if checkpoints else ""
+        warn(f"{self.path} held an earlier run{extent}. It is now in {shelf.path}.")
+
+    def _set_later_work_aside(self, shelf: Shelf, step: int, in_use: bool) -> None:
+        closing, moved = closing_line(self.history()), []
+        if closing is not None and closing["step"] > step:
+            warn(f"The run had finished at step {closing['step']}, and now trains again from step {step}.")
+        if (closing is not None or find(self.path, layout.MODEL_RECORD)) and find(self.path, *layout.WEIGHTS):
+            shelf.copy(find(self.path, layout.CONFIG))
+            self._set_model_aside(shelf, in_use)
+            shelf.move(find(self.path, *layout.TRAINING_RESULTS))
+            moved.append("the finished model with its results")
+        later = [path for path in list_checkpoints(self.path) if step_of(path) > step]
+        if later and self._args.save_strategy != "no":
+            shelf.move(later)
+            moved.append(f"the checkpoints after step {step}")
+        if moved:
+            warn(f"Moved {' and '.join(moved)} to {shelf.path}.")
+
+    def _set_model_aside(self, shelf: Shelf, in_use: bool) -> None:
+        if found := find(self.path, layout.MODEL_RECORD, *layout.SCORES):
+            shelf.move([*found, *find(self.path, layout.ALL_RESULTS)])
+        if weights := find(self.path, *layout.WEIGHTS):
+            (shelf.copy if in_use else shelf.move)(weights)
+            (shelf.copy if in_use or self.record is None else shelf.move)(find(self.path, *layout.BESIDE_WEIGHTS))
+
+    def _adopt(self, best: Path, step: int) -> Path:
+        """Copy another folder's best checkpoint, so that this run does not depend on that folder."""
+        if best.absolute().parent.resolve() == self.path.resolve() or self._args.save_strategy == "no":
+            return best
+        own = self.path / f"checkpoint-{step}"
+        with self.staging.checkpoint(own) as staged:
+            if self._args.should_save:
+                # Nodes may share the file system.
+                shutil.copytree(best, staged, dirs_exist_ok=True)
+        self.staging.clear()
+        return own
+
+    # Checkpoints
+
+    def checkpoint_at(self, step: int | None) -> Path | None:
+        return next((path for path in reversed(list_checkpoints(self.path)) if step_of(path) == step), None)
+
+    def rotate(self, newest: Path, best: str | None, spare: Path | None) -> None:
+        """Keep ``save_total_limit`` checkpoints, and always the newest, the best and the newest good one.
+
+        Broken and diverged ones go first, then the oldest. ``spare`` goes in any case, unless it is one of those three.
+        """
+        # Another node on the same file system may be doing the same.
+        with suppress(FileNotFoundError):
+            present = list_checkpoints(self.path) if self._args.should_save else []
+            good = next((path for path in reversed(present) if is_good(path)), newest)
+            others = [path for path in present if path.name not in (newest.name, good.name, Path(best or "").name)]
+            limit = max(self._args.save_total_limit or 0, 0) or len(present)
+            if excess := max(len(present) - limit, spare in others):
+                others.sort(key=lambda path: (path != spare, is_good(path), step_of(path)))
+                for path in others[:excess]:
+                    discard(path)
+        self._backend.gather(None)
+        self.staging.clear()
+
+    def finish(self, state: TrainerState) -> None:
+        """With ``save_total_limit=1`` scripts take the one ``checkpoint-N`` for the best, so rename the last."""
+        last, best = self.path / f"checkpoint-{state.global_step}", state.best_model_checkpoint
+        if self._args.save_total_limit != 1 or best is None or Path(best).parent.resolve() != self.path.resolve():
+            return
+        renamed, numbered = self.path / layout.LAST_CHECKPOINT, self.path / f"checkpoint-{step_of(Path(best))}"
+
+        def rename() -> None:
+            with suppress(FileNotFoundError):
+                if Path(best).name == renamed.name and not numbered.exists():
+                    renamed.rename(numbered)
+                if last != numbered and not renamed.exists():
+                    last.rename(renamed)
+
+        self._backend.gather(None)
+        self.staging.in_turn(rename)
+        state.best_model_checkpoint = str(numbered)
+
+    def remove_checkpoints(self) -> None:
+        def remove() -> None:
+            for path in list_checkpoints(self.path):
+                discard(path)
+
+        self.staging.in_turn(remove)
+        self.staging.clear()
+
+    # The saved model
+
+    @contextmanager
+    def saving_model(self, record: ModelRecord) -> Iterator[Path]:
+        """Yields a folder to save the model in. Its files then take the place of those here, which are set aside."""
+        with self.staging.draft("model", f"the model in {self.path}") as staged:
+            yield staged
+        self.staging.in_turn(lambda: self._publish_model(staged, record))
+        self.staging.clear()
+
+    def _publish_model(self, staged: Path, record: ModelRecord) -> None:
+        if not (files := find(staged, "*")):
+            return
+        shelf = Shelf(self.path)
+        # Pushing a checkpoint to the Hub leaves a copy of its weights here.
+        if find(self.path, layout.MODEL_RECORD) or not self._args.push_to_hub:
+            self._set_model_aside(shelf, in_use=False)
+        if shelf.used:
+            get_logger().info(f"The earlier model and scores of {self.path} are now in {shelf.path}.")
+        record.weights_checksum = weights_checksum(staged)
+        for path in files:
+            path.replace(self.path / path.name)
+        record.write(self.path)

@@ -1,0 +1,83 @@
+"""Score a run's model, write the result files, and print the summary."""
+
+import json
+import textwrap
+from pathlib import Path
+
+from ..checkpoints import layout
+from ..checkpoints.history import LogLine, evaluations_by_step
+from ..files import replace_file
+from ..metrics.text import decode
+from ..reporting.console import say, show
+from ..reporting.records import printable, rounded
+from .setup import Setup
+from .trainer import JobTrainer, Samples
+
+_SHOWN_SAMPLES = 3
+
+
+def save_results(setup: Setup, split: str, metrics: LogLine) -> None:
+    """As upstream's ``save_metrics``, but atomically."""
+    if setup.backend.rank == 0:
+        replace_file(setup.folder.path / f"{split}_results.json", [_dumps(rounded(metrics, setup.args.metric_digits))])
+
+
+def _combine_results(folder: Path) -> None:
+    """From the files that are there, so that no key of a replaced one stays."""
+    combined: LogLine = {}
+    for path in layout.find(folder, "train_results.json", "eval_results.json", "test_results.json"):
+        combined |= json.loads(path.read_bytes())
+    replace_file(folder / layout.ALL_RESULTS, [_dumps(combined)])
+
+
+def _dumps(metrics: LogLine) -> str:
+    return json.dumps(metrics, indent=4, sort_keys=True)
+
+
+def score(trainer: JobTrainer, setup: Setup, step: int | None) -> None:
+    """``step`` is whose weights the trainer holds, or ``None`` if they are no run's."""
+    named = {} if step is None else {"step": step}
+    if "validation" in setup.splits:
+        metrics = _validation_scores(trainer, setup, step)
+        save_results(setup, "eval", {**metrics, **named})
+        if trainer.is_world_process_zero():
+            _show_samples(trainer.listener.samples.get(step or 0, ()))
+            _show_scores(trainer.state.log_history, setup, metrics, step)
+    if "test" in setup.splits:
+        trainer.state.global_step = step or 0
+        output = trainer.predict(setup.splits["test"].dataset)
+        trainer.log_metrics("test", output.metrics)
+        if setup.args.should_save:
+            # One line for each prediction, so that the file pairs with its sources.
+            lines = (" ".join(text.splitlines()) + "\n" for text in decode(setup.tokenizer, output.predictions))
+            replace_file(setup.folder.path / layout.TEST_PREDICTIONS, lines)
+        save_results(setup, "test", {**output.metrics, **named})
+    if setup.backend.rank == 0:
+        _combine_results(setup.folder.path)
+
+
+def _validation_scores(trainer: JobTrainer, setup: Setup, step: int | None) -> LogLine:
+    # Training's own evaluation serves if it ran in this process, and so with today's settings.
+    if step in trainer.listener.evaluated and setup.args.eval_subset_size is None:
+        return evaluations_by_step(trainer.state.log_history)[step]
+    if step is None or step == trainer.state.global_step:
+        return trainer.evaluate()
+    return trainer.validate(step)
+
+
+def _show_samples(samples: Samples) -> None:
+    for sample in samples[:_SHOWN_SAMPLES]:
+        say("")
+        for name, texts in sample.items():
+            text = printable(texts if isinstance(texts, str) else texts[0])
+            say(f"{name:<11}{textwrap.shorten(text, 300, placeholder=' ...') or text[:300]}")
+
+
+def _show_scores(history: list[LogLine], setup: Setup, metrics: LogLine, step: int | None) -> None:
+    first = next((line for line in history if "eval_runtime" in line), {})
+    compare = first.get("step") == 0 and step and setup.args.eval_subset_size is None
+    digits = setup.args.metric_digits
+    say("")
+    for name in setup.metrics.keys if setup.metrics and not setup.args.prediction_loss_only else ["loss"]:
+        before = f"{show(first[f'eval_{name}'], digits)} -> " if compare and f"eval_{name}" in first else ""
+        say(f"{name:<11}{before}{show(metrics[f'eval_{name}'], digits)}")

@@ -1,0 +1,94 @@
+"""The trainer as the command line sets it up."""
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+from transformers import GenerationConfig, PreTrainedModel, TrainerCallback
+
+from .._compat import shadow
+from ..checkpoints.history import LogLine
+from ..evaluation.settings import Settings, config_to_save
+from ..introspection import base_model
+from ..state import TrainerState
+from ..trainer import Seq2SeqTrainer
+from ..training.divergence import DivergenceWatch
+from .model import load_model
+from .setup import Setup
+
+Samples = Sequence[Mapping[str, str | list[str]]]
+
+
+class _Listener(TrainerCallback):
+    def __init__(self) -> None:
+        self.samples: dict[int, Samples] = {}
+        self.evaluated: set[int] = set()
+        self.on_begin: Callable[[], None] = lambda: None
+
+    def on_train_begin(self, *args: object, **kwargs: object) -> None:
+        self.on_begin()
+
+    def on_evaluate(self, args: object, state: TrainerState, *rest: object, **kwargs: object) -> None:
+        self.evaluated.add(state.global_step)
+
+    def on_samples(self, args: object, state: TrainerState, model: nn.Module, prefix: str, samples: Samples) -> None:
+        if prefix == "eval":
+            self.samples[state.global_step] = samples
+
+
+class JobTrainer(Seq2SeqTrainer):
+    """Stops when training diverges, where stock goes on.
+
+    Args:
+        trained: A checkpoint or a saved model to load instead of the job's initial one.
+        generation_defaults: What ``trained`` had as its generation config before the run's options were saved over it.
+    """
+
+    def __init__(
+        self, setup: Setup, trained: Path | None = None, generation_defaults: Mapping[str, object] | None = None
+    ) -> None:
+        model = load_model(setup.job, setup.config, setup.tokenizer, trained)
+        if generation_defaults is not None:
+            base_model(model).generation_config = GenerationConfig(**generation_defaults)
+        self.listener = _Listener()
+        super().__init__(model, callbacks=[self.listener], **setup.trainer_options())
+        self._folder = setup.folder
+        self._watch: DivergenceWatch | None = None
+        # A limit derived from each data set could not be saved with the model.
+        if self.args.predict_with_generate and Settings.resolve(model, *self._generation_layers()).limit is None:
+            self.args.generation_max_length = setup.generation_limit
+
+    @property
+    def base(self) -> PreTrainedModel:
+        return base_model(self.model)
+
+    def generation_config_to_save(self) -> GenerationConfig:
+        return config_to_save(self.base, None, *self._generation_layers())
+
+    def validate(self, step: int, as_in_training: bool = False) -> LogLine:
+        """Score the weights of ``step`` without adding to the run's log, whose curves are training's."""
+        self.state.global_step = step
+        with shadow(self, _scheduled=as_in_training):
+            return self.predict(self.eval_dataset, metric_key_prefix="eval").metrics
+
+    def _maybe_log_save_evaluate(self, tr_loss: Tensor, grad_norm: Any, *rest: Any, **named: Any) -> None:
+        step, control = self.state.global_step, self.control
+        self._watch = self._watch or DivergenceWatch(step - 1, self._backend)
+        # In fp16 a norm that is not finite only makes the scaler skip the step.
+        suspect = not self.args.fp16 and self._watch.add_step(step, grad_norm)
+        due = control.should_log or control.should_evaluate or control.should_save or control.should_training_stop
+        if (suspect or due) and (when := self._watch.when_diverged(self.model, step)):
+            self._reporter.close_console(self.callback_handler.callbacks)
+            raise FloatingPointError(self._describe_divergence(when))
+        super()._maybe_log_save_evaluate(tr_loss, grad_norm, *rest, **named)
+
+    def _describe_divergence(self, when: str) -> str:
+        good = self._folder.good_checkpoints(self.state.log_history, self.state.global_step)
+        cure = (
+            f"The last good checkpoint is {good[max(good)]}: go on from it with a lower learning_rate and "
+            "--resume_from_checkpoint true."
+            if good
+            else "There is no checkpoint from before that. Lower learning_rate, or check the data."
+        )
+        return f"Training diverged {when}: the weights are NaN or have overflowed, and were not saved. {cure}"

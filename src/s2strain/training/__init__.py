@@ -1,0 +1,1 @@
+"""One run's state: its steps, their weights, the position in the data, and what a resume restores."""

@@ -1,0 +1,109 @@
+"""What upstream's resume loses or ignores: changed settings, the schedule, and early stopping's patience."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
+from transformers import EarlyStoppingCallback, TrainerCallback, TrainingArguments
+from transformers.optimization import GreedyLR
+from transformers.trainer_callback import ExportableState
+
+from ..logs import get_logger, warn
+from ..state import TrainerState
+
+# A parameter group's keys, and their names for users.
+_OPTIMIZER_SETTINGS = {
+    "initial_lr": "learning_rate",
+    "weight_decay": "weight_decay",
+    "betas": "(adam_beta1, adam_beta2)",
+    "eps": "adam_epsilon",
+}
+_FOLLOW_A_METRIC = (ReduceLROnPlateau, GreedyLR)
+
+
+def apply_intervals(state: TrainerState, args: TrainingArguments, max_steps: int) -> None:
+    """Upstream keeps the checkpoint's ``logging_steps``, ``eval_steps`` and ``save_steps``."""
+    before = {name: getattr(state, name) for name in ("logging_steps", "eval_steps", "save_steps")}
+    state.compute_steps(args, max_steps)
+    _announce({name: (value, getattr(state, name)) for name, value in before.items() if getattr(state, name) != value})
+
+
+def restore_patience(state: TrainerState, callbacks: list[TrainerCallback], keep: bool) -> bool:
+    """Returns whether early stopping had already ended the run. Without ``keep``, the patience starts again."""
+    stopped = False
+    for callback in callbacks:
+        name = type(callback).__name__
+        if isinstance(callback, ExportableState):
+            # Upstream's next save fails on a callback that the checkpoint did not have.
+            state.stateful_callbacks.setdefault(name, callback.state())
+        if isinstance(callback, EarlyStoppingCallback):
+            stored = state.stateful_callbacks[name]
+            if isinstance(stored, list):
+                # With several of a class, each save appends the states of all.
+                alike = [other for other in callbacks if type(other) is type(callback)]
+                stored = stored[max(alike.index(callback) - len(alike), -len(stored))]
+            counter = stored["attributes"].get("early_stopping_patience_counter", 0) if keep else 0
+            callback.early_stopping_patience_counter = counter
+            stopped = stopped or counter >= max(callback.early_stopping_patience, 1)
+    if stopped:
+        get_logger().info(f"Early stopping ended this run at step {state.global_step}, so nothing is left to train.")
+    return stopped
+
+
+@contextmanager
+def keeping_settings(optimizer: Optimizer, scheduler: LRScheduler, checkpoint: Path, step: int) -> Iterator[None]:
+    """Around the loading of a checkpoint's optimizer and schedule, which would bring its settings back too."""
+    wanted = [{key: group[key] for key in _OPTIMIZER_SETTINGS if key in group} for group in optimizer.param_groups]
+    yield
+    if not (checkpoint / "scheduler.pt").exists():
+        warn(
+            f"{checkpoint} has no optimizer state, as with save_only_model. The optimizer starts again, so the run "
+            f"will differ from an uninterrupted one; the learning rate schedule goes on from step {step}."
+        )
+        _advance(scheduler, step)
+        return
+    known = isinstance(scheduler, (LambdaLR, *_FOLLOW_A_METRIC))
+    changes = {}
+    for group, settings in zip(optimizer.param_groups, wanted, strict=True):
+        # Other schedulers, such as OneCycleLR, vary the momentum by themselves.
+        for key in settings if known else settings.keys() & {"initial_lr"}:
+            if (stored := group.get(key, settings[key])) != settings[key]:
+                changes[_OPTIMIZER_SETTINGS[key]] = stored, settings[key]
+                if key == "initial_lr":
+                    group["lr"] = settings[key]
+            group[key] = settings[key]
+    if changes and not known:
+        raise ValueError(
+            "learning_rate was {} and is {}, but ".format(*changes["learning_rate"])
+            + f"the state of {type(scheduler).__name__} cannot follow that. Restore it, or load the checkpoint's "
+            "weights and start a new run."
+        )
+    _announce(changes)
+    if isinstance(scheduler, LambdaLR):
+        # Also after a change of the run's length, the warm-up or the kind of schedule.
+        scheduler.base_lrs = [group["initial_lr"] for group in optimizer.param_groups]
+        _advance(scheduler, scheduler.last_epoch)
+
+
+def note_initial_rates(optimizer: Optimizer, scheduler: LRScheduler) -> None:
+    """Other schedulers store this in the optimizer's state, where a resume can tell it from a changed one."""
+    for group in optimizer.param_groups if isinstance(scheduler, _FOLLOW_A_METRIC) else ():
+        group.setdefault("initial_lr", group["lr"])
+
+
+def _advance(scheduler: LRScheduler, step: int) -> None:
+    if isinstance(scheduler, LambdaLR):
+        scheduler.last_epoch = step - 1
+    with warnings.catch_warnings():
+        # torch warns of a scheduler that steps before its optimizer.
+        warnings.simplefilter("ignore")
+        for _ in range(0 if isinstance(scheduler, _FOLLOW_A_METRIC) else step - getattr(scheduler, "last_epoch", 0)):
+            scheduler.step()
+
+
+def _announce(changes: dict[str, tuple[object, object]]) -> None:
+    for name, (old, new) in changes.items():
+        get_logger().info(f"{name} was {old} and is {new} from here on.")

@@ -1,0 +1,62 @@
+"""What release 0.1.0 wrote still opens."""
+
+import shutil
+from pathlib import Path
+
+import project
+import pytest
+import toys
+from project import files, history, read, saved, train
+from pytest import approx
+
+DEV = toys.rows(6, seed=5, longest=7)
+
+
+@pytest.fixture(autouse=True)
+def stored(work_in_tmp_path):
+    shutil.copytree(toys.ROOT / "tests/stored/0.1.0", ".", dirs_exist_ok=True)
+
+
+@pytest.mark.parametrize(("folder", "step"), [("last", 20), ("best", 10)])
+def test_a_finished_run_keeps_its_model(folder, step):
+    shutil.move(folder, "moved")
+    before = files("moved")
+    for config, flags in (("moved/s2strain_config.yaml", ""), ("config.yaml", "--output_dir moved")):
+        assert not train(f"{flags} --test_file dev.jsonl", config=config)
+        assert all(files("moved")[name] == before[name] for name in ("model.safetensors", "train_results.json"))
+        results = read("moved/test_results.json")
+        assert (results["step"], results["test_loss"]) == (step, approx(project.loss_of("moved", DEV), rel=1e-4))
+    assert (
+        project.outputs_of(project.load("moved"), DEV)
+        == Path("moved/generated_predictions.txt").read_text().splitlines()
+    )
+    with pytest.raises(SystemExit, match="cannot go on from step 20"):
+        train("--output_dir moved --max_steps 25")
+
+
+def test_an_interrupted_run_resumes_to_the_end_that_it_would_have_had():
+    assert min(train("--output_dir killed")) == 11 and saved("killed") == saved("best")
+    for key in ("loss", "eval_loss", "tokens_seen"):
+        ours, theirs = ([line[key] for line in history(each) if key in line] for each in ("killed", "last"))
+        assert ours == approx(theirs, rel=0.02)
+
+
+def test_an_earlier_runs_checkpoints_among_a_runs_own_are_not_resumed():
+    train("--output_dir other --learning_rate 1e-3", kill_at=18)
+    shutil.move("other/checkpoint-15", "killed")
+    foreign = saved("killed/checkpoint-15")
+    assert min(train("--output_dir killed")) == 11 and saved("killed/earlier-runs/1/checkpoint-15") == foreign
+
+
+def test_a_study_goes_on():
+    optuna = pytest.importorskip("optuna")
+    before = optuna.load_study(study_name="s2strain", storage="sqlite:///study/study.db").trials
+    project.s2strain("sweep config.yaml --output_dir study --sweep_trials 3")
+    after = optuna.load_study(study_name="s2strain", storage="sqlite:///study/study.db").trials
+    assert after[:2] == before and after[2].state.name == "COMPLETE"
+
+
+def test_the_runs_plot():
+    pytest.importorskip("matplotlib")
+    project.s2strain("plot last best killed study/trial-0")
+    assert Path("last/curves.png").read_bytes().startswith(b"\x89PNG")

@@ -1,0 +1,130 @@
+"""A user's project for the command line, in the current folder, and ways to look at what a command did."""
+
+import hashlib
+import json
+from contextlib import contextmanager
+from pathlib import Path
+from unittest.mock import patch
+
+import toys
+import transformers as hf
+from safetensors.torch import load_file
+
+from s2strain import cli
+
+CONFIG = """
+model_name_or_path: model
+train_file: train.jsonl
+validation_file: dev.jsonl
+cache_dir: cache
+output_dir: out
+max_target_length: 8
+learning_rate: 3e-2
+max_steps: 20
+eval_steps: 5
+save_steps: 5
+logging_steps: 5
+metric_for_best_model: loss
+use_cpu: true
+"""
+
+
+def pairs(rows):
+    return [{"source": toys.text(row["input_ids"]), "target": toys.text(row["labels"])} for row in rows]
+
+
+def with_targets_from(rows, first):
+    return [{**row, "labels": [first + token % 9 for token in row["labels"][:-1]] + [toys.EOS]} for row in rows]
+
+
+# The validation targets have other words than training's, so the validation loss is lowest early.
+TRAIN, DEV = with_targets_from(toys.rows(24, longest=7), 4), with_targets_from(toys.rows(6, seed=5, longest=7), 11)
+
+
+def write_rows(path, rows):
+    Path(path).parent.mkdir(exist_ok=True)
+    Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+def save_model(family="t5"):
+    toys.model(family, layers=1, dropout=0.1).save_pretrained("model")
+    toys.tokenizer().save_pretrained("model")
+
+
+def create():
+    save_model()
+    write_rows("train.jsonl", pairs(TRAIN))
+    write_rows("dev.jsonl", pairs(DEV))
+    Path("config.yaml").write_text(CONFIG)
+
+
+def s2strain(command):
+    cli.main(command.split())
+
+
+class Killed(BaseException):
+    pass
+
+
+@contextmanager
+def watching(kill_at=None):
+    """Yields the weights' fingerprint after each step that is trained."""
+    steps, flow = {}, hf.DefaultFlowCallback.on_step_end
+
+    def on_step_end(self, args, state, control, model, **kwargs):
+        if state.global_step == kill_at:
+            raise Killed
+        steps[state.global_step] = fingerprint(dict(model.named_parameters()))
+        return flow(self, args, state, control)
+
+    with patch.object(hf.DefaultFlowCallback, "on_step_end", on_step_end):
+        try:
+            yield steps
+        except Killed:
+            pass
+        else:
+            assert kill_at is None or kill_at - 1 not in steps or kill_at > max(steps)
+
+
+def train(flags="", kill_at=None, config="config.yaml"):
+    with watching(kill_at) as steps:
+        s2strain(f"train {config} {flags}")
+    return steps
+
+
+def fingerprint(weights):
+    return hashlib.sha1(b"".join(weights[name].detach().numpy().tobytes() for name in sorted(weights))).hexdigest()
+
+
+def saved(folder="out"):
+    return fingerprint(load_file(f"{folder}/model.safetensors"))
+
+
+def all_weights(folder="out"):
+    paths = (path for path in Path(folder).rglob("model.safetensors") if "_staging" not in path.parts)
+    return {saved(path.parent) for path in paths}
+
+
+def files(folder="out"):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def read(path):
+    return json.loads(Path(path).read_text())
+
+
+def history(folder="out"):
+    return [json.loads(line) for line in Path(folder, "log_history.jsonl").read_text().splitlines()]
+
+
+def load(folder="out"):
+    return hf.AutoModelForSeq2SeqLM.from_pretrained(folder)
+
+
+def loss_of(folder, rows=DEV):
+    return toys.token_mean_loss(load(folder), rows).item()
+
+
+def outputs_of(net, rows=DEV):
+    """From ``generate`` with no arguments."""
+    return [toys.text(ids) for ids in toys.generated(net, rows)]

@@ -1,0 +1,13 @@
+model_name_or_path: model
+train_file: train.jsonl
+validation_file: dev.jsonl
+cache_dir: cache
+output_dir: out
+max_target_length: 8
+learning_rate: 0.1
+max_steps: 20
+eval_steps: 5
+save_steps: 5
+logging_steps: 5
+metric_for_best_model: loss
+use_cpu: true

@@ -1,0 +1,17 @@
+format: 1
+model_name_or_path: "model"
+train_file: "train.jsonl"
+validation_file: "dev.jsonl"
+cache_dir: "cache"
+output_dir: "study/best"
+max_target_length: 8
+learning_rate: 0.0008706020878304854
+max_steps: 20
+eval_steps: 5.0
+save_steps: 5.0
+logging_steps: 5.0
+metric_for_best_model: "loss"
+use_cpu: true
+gradient_accumulation_steps: 1
+label_smoothing_factor: 0.2
+dropout: 0.2
