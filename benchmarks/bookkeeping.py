@@ -14,6 +14,7 @@ import transformers as hf
 from training import Watch
 
 import s2strain
+from s2strain.checkpoints.shelf import Shelf
 from s2strain.reporting.files import RunFiles
 
 
@@ -41,7 +42,7 @@ def seconds_per_log(step):
     history = [{**(line if at % 500 else evaluation), "step": at} for at in range(10, step, 10)]
     with tempfile.TemporaryDirectory() as folder:
         files = RunFiles(folder)
-        files.start(history, None, step, resumed=True)
+        files.start(history, None, step, True, Shelf(files.folder))
         began = common.now()
         for _ in range(300):
             files.add({**line, "step": step}, None)

@@ -13,9 +13,8 @@ import common
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from s2strain.cli.data.sources import find_source
-from s2strain.cli.data.tokenised import Tokenising, load_tokenised
-from s2strain.cli.job import Job
+from s2strain.data.sources import DataSpec, find_source
+from s2strain.data.tokenised import Tokenising, load_tokenised
 
 LAYOUTS = ("jsonl", "json", "csv", "tsv", "parquet", "paired", "dataset")
 
@@ -49,9 +48,9 @@ def write(layout, count, folder):
     return {"train_file": str(path)}
 
 
-def measure(job, count):
+def measure(model, spec, count):
     """Seconds, then the peaks in MiB of allocated memory and of all resident memory, which counts mapped files."""
-    tokenizer = common.load_tokenizer(job.model_name_or_path)
+    tokenizer = common.load_tokenizer(model)
     how = Tokenising(prefix="", max_source=128, max_target=128, max_rows=None, keep_texts=False, keep_all=False)
     common.reset_resident_peak()
     resident, allocated, began = common.status("VmRSS"), common.status("RssAnon"), common.now()
@@ -64,7 +63,7 @@ def measure(job, count):
             most = max(most, common.status("RssAnon"))
 
     threading.Thread(target=watch, daemon=True).start()
-    rows = load_tokenised(find_source(job, "train"), tokenizer, how, job.cache_dir).dataset
+    rows = load_tokenised(find_source(spec, "train"), tokenizer, how, spec.cache_dir).dataset
     done.set()
     assert len(rows) == count
     return common.now() - began, (most - allocated) / 2**20, (common.status("VmHWM") - resident) / 2**20
@@ -85,8 +84,10 @@ def main():
                 ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process,
             ):
                 files = write(layout, count, Path(folder, "data"))
-                job = Job(model_name_or_path=options.model, cache_dir=folder, **files)
-                figures = " | ".join(f"{figure:.0f}" for figure in process.submit(measure, job, count).result())
+                spec = DataSpec(cache_dir=folder, **files)
+                figures = " | ".join(
+                    f"{figure:.0f}" for figure in process.submit(measure, options.model, spec, count).result()
+                )
             print(f"| {layout} | {count:,} | {figures} |", flush=True)
 
 

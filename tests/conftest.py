@@ -8,6 +8,11 @@ os.environ["WANDB_MODE"] = "offline"
 
 import pytest
 import torch
+from hypothesis import HealthCheck, settings
+
+# The same examples at every run.
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck)
+settings.load_profile("seeded")
 
 # Tiny models are faster on one thread, and subprocesses need the other core.
 torch.set_num_threads(1)

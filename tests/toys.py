@@ -1,6 +1,7 @@
 """Tiny models and data, and answers worked out without s2strain."""
 
 import os
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -164,3 +165,45 @@ def python(*arguments, ranks=1, check=True, cwd=None, **variables):
     done = subprocess.run(command, env=environment(**variables), capture_output=True, text=True, timeout=500, cwd=cwd)
     assert done.returncode == 0 or not check, done.stdout[-3000:] + done.stderr[-6000:]
     return done
+
+
+class PlainMean(s2strain.Seq2SeqTrainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        outputs = model(**inputs)
+        return (outputs.loss, outputs) if return_outputs else outputs.loss
+
+
+def summed(outputs, labels, num_items_in_batch):
+    total = torch.nn.functional.cross_entropy(outputs.logits.flatten(0, 1), labels.flatten(), reduction="sum")
+    return total / num_items_in_batch
+
+
+def lora(net, **options):
+    import peft
+
+    torch.manual_seed(1)
+    targets = ["q", "v", "wo"] if "t5" in net.config.model_type else ["q_proj", "v_proj", "fc2"]
+    config = {"task_type": "SEQ_2_SEQ_LM", "r": 2, "target_modules": targets, "init_lora_weights": False, **options}
+    return peft.get_peft_model(net, peft.LoraConfig(**config))
+
+
+class OnTheFly(torch.utils.data.Dataset):
+    def __init__(self, rows):
+        self.rows, self.read = rows, []
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, row):
+        self.read.append(row)
+        return self.rows[row]
+
+
+def lengths_of(rows):
+    return [(len(row["input_ids"]), len(row["labels"])) for row in rows]
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]

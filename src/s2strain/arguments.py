@@ -2,24 +2,38 @@
 
 import os
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import TYPE_CHECKING, TypeVar, cast
 
 import torch
 import transformers
+from transformers.trainer_pt_utils import AcceleratorConfig
 from transformers.utils import is_torch_xla_available
 
 from .logs import warn
 from .metrics.direction import lower_is_better
 from .old_spellings import translate_old_spellings
 
+T = TypeVar("T")
 
-def _option(default: Any, description: str) -> Any:
+
+def _option(default: T, description: str) -> T:
     return field(default=default, metadata={"help": description})
 
 
 @dataclass
 class Seq2SeqTrainingArguments(transformers.Seq2SeqTrainingArguments):
-    """Upstream's arguments with the same defaults, and the options in docs/options.md."""
+    """``transformers.Seq2SeqTrainingArguments`` with the same defaults, and the options below.
+
+    It also makes ``sortish_sampler`` work, accepts the spellings of older tutorials with a warning, and under
+    ``torchrun`` without an accelerator forms one job over gloo. ``HfArgumentParser`` turns each option into a flag.
+
+    Raises:
+        ValueError: An option is out of range, or contradicts another.
+    """
+
+    if TYPE_CHECKING:
+        # Never ``None`` once the arguments are made.
+        output_dir: str = ""
 
     greater_is_better: bool | None = _option(
         None, "Whether metric_for_best_model should rise. Default: yes, except for losses, perplexity and error rates."
@@ -71,8 +85,9 @@ def _launched_without_accelerator() -> bool:
     return launched and not torch.accelerator.is_available() and not is_torch_xla_available()
 
 
-def complete_arguments(args: Any) -> None:
-    """Give any ``TrainingArguments`` the options that it lacks, then check them."""
+def complete_arguments(given: transformers.TrainingArguments) -> Seq2SeqTrainingArguments:
+    """Give any ``TrainingArguments`` the options that it lacks, then check them. Returns the same object."""
+    args = cast(Seq2SeqTrainingArguments, given)
     for option in fields(Seq2SeqTrainingArguments):
         if not hasattr(args, option.name):
             setattr(args, option.name, option.default)
@@ -84,6 +99,7 @@ def complete_arguments(args: Any) -> None:
     if args.greater_is_better and lower_is_better(args.metric_for_best_model or ""):
         warn(f"Lower is better for {args.metric_for_best_model}, so greater_is_better is now False.")
         args.greater_is_better = False
+    return args
 
 
 _AT_LEAST_ONE = (
@@ -100,7 +116,7 @@ _AT_LEAST_ONE = (
 )
 
 
-def _validate(args: Any) -> None:
+def _validate(args: Seq2SeqTrainingArguments) -> None:
     for name in _AT_LEAST_ONE:
         value = getattr(args, name)
         if value is not None and (isinstance(value, bool) or not hasattr(value, "__index__") or value < 1):
@@ -119,5 +135,5 @@ def _validate(args: Any) -> None:
                 f"sortish_sampler and train_sampling_strategy={args.train_sampling_strategy!r} both choose the "
                 "batches. Drop one of them (max_tokens_per_batch implies sortish_sampler)."
             )
-        if args.accelerator_config.split_batches:
+        if cast(AcceleratorConfig, args.accelerator_config).split_batches:
             raise ValueError("sortish_sampler plans whole batches for each device: turn split_batches off.")

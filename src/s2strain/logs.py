@@ -14,8 +14,8 @@ _ROOT = "s2strain"
 def current_rank() -> int:
     """The world rank, also before the process group exists. Imports nothing heavy."""
     state = getattr(sys.modules.get("accelerate.state"), "PartialState", None)
-    if state is not None and "process_index" in state._shared_state:
-        return state._shared_state["process_index"]
+    if state is not None and "process_index" in state._shared_state:  # noqa: SLF001
+        return state._shared_state["process_index"]  # noqa: SLF001
     dist = sys.modules.get("torch.distributed")
     if dist is not None and dist.is_available() and dist.is_initialized():
         return dist.get_rank()
@@ -54,7 +54,13 @@ class _Terminal(logging.Handler):
 
 
 def get_logger(name: str | None = None) -> logging.Logger:
-    """A logger whose ``info`` speaks on world rank 0 only. Warnings and errors come from any rank, marked with it."""
+    """A logger whose ``info`` speaks on world rank 0 only. Warnings and errors come from any rank, marked with it.
+
+    It prints above any progress bar, unless the program has set up logging of its own.
+
+    Args:
+        name: Makes it a child of the ``s2strain`` logger.
+    """
     root = logging.getLogger(_ROOT)
     if not any(isinstance(handler, _Terminal) for handler in root.handlers):
         root.addHandler(_Terminal())
@@ -70,7 +76,7 @@ def warn(message: str) -> None:
         get_logger().warning(message)
 
 
-class Notices:
+class LogOnce:
     """Says each thing once."""
 
     def __init__(self) -> None:

@@ -2,12 +2,15 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .logs import warn
 
+if TYPE_CHECKING:
+    from .arguments import Seq2SeqTrainingArguments
+
 # old name -> (current name, its default, how the value translates)
-RENAMED: dict[str, tuple[str, Any, Callable[[Any], Any]]] = {
+RENAMED: dict[str, tuple[str, object, Callable[[Any], object]]] = {
     "evaluation_strategy": ("eval_strategy", "no", lambda strategy: strategy),
     "evaluate_during_training": ("eval_strategy", "no", lambda _: "steps"),
     "group_by_length": ("train_sampling_strategy", "random", lambda _: "group_by_length"),
@@ -17,7 +20,7 @@ RENAMED: dict[str, tuple[str, Any, Callable[[Any], Any]]] = {
 }
 
 
-def translate_old_spellings(args: Any) -> None:
+def translate_old_spellings(args: "Seq2SeqTrainingArguments") -> None:
     if args.warmup_ratio is not None and not 0 <= args.warmup_ratio <= 1:
         raise ValueError(f"warmup_ratio must lie between 0 and 1, but is {args.warmup_ratio}.")
     for old, (new, default, translate) in RENAMED.items():

@@ -2,9 +2,11 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 import transformers
+
+from .types import LogLine
 
 FORMAT = 1
 # Stock loads trainer_state.json with `TrainerState(**json)`, so what we add lives in a file beside it.
@@ -21,8 +23,23 @@ _STORED = (
 )
 
 
+class DataPosition(TypedDict):
+    settings: dict[str, object]
+    epoch: int
+    batches: int
+    stream_checksum: int
+
+
 class TrainerState(transformers.TrainerState):
-    """Adds counters over all ranks. They are not dataclass fields, which keeps trainer_state.json stock's."""
+    """``transformers.TrainerState`` with counters for all ranks together. They continue after a resume.
+
+    They are not dataclass fields, which keeps trainer_state.json as stock reads it.
+
+    Attributes:
+        source_tokens_seen, target_tokens_seen: Real tokens trained on, without padding.
+        samples_seen: Rows trained on.
+        samples_per_second, tokens_per_second: Over the last logging window, without evaluation and saving.
+    """
 
     source_tokens_seen: int = 0
     target_tokens_seen: int = 0
@@ -30,9 +47,9 @@ class TrainerState(transformers.TrainerState):
     samples_per_second: float = 0.0
     tokens_per_second: float = 0.0
     # How the batches were cut and how far they have been read; None in a checkpoint written by stock.
-    data_position: dict[str, Any] | None = None
+    data_position: DataPosition | None = None
     # The best evaluation's log line at full precision.
-    best_evaluation: dict[str, Any] | None = None
+    best_evaluation: LogLine | None = None
     wandb_run_id: str | None = None
 
     @property
@@ -54,6 +71,7 @@ class TrainerState(transformers.TrainerState):
 
     @classmethod
     def load_from_json(cls, json_path: str) -> "TrainerState":
+        """Read a checkpoint's trainer_state.json, and the counters beside it."""
         state = super().load_from_json(json_path)
         state.load_counters(Path(json_path).parent)
         return state

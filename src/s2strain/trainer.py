@@ -1,257 +1,233 @@
-"""The subclass: short overrides that hand over to the packages."""
+"""The subclass: upstream's hooks, each a few lines that hand over to the packages."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
+import torch
 import transformers
 from torch import Tensor, nn
+from torch.nn.modules.module import _IncompatibleKeys
+from torch.utils.data import DataLoader
+from transformers import TrainerCallback, TrainingArguments
 from transformers.trainer_pt_utils import LabelSmoother
-from transformers.trainer_utils import EvalLoopOutput, PredictionOutput, TrainOutput, has_length, speed_metrics
+from transformers.trainer_utils import BestRun, EvalLoopOutput, PredictionOutput, TrainOutput
 
-from . import _compat, introspection, preflight
-from ._compat import shadow
 from .arguments import Seq2SeqTrainingArguments, complete_arguments
 from .backends import choose_backend
 from .batching.batcher import Batcher
 from .batching.checks import check_data, missing_column
-from .batching.feed import Feed, Order, describe, find_order
-from .batching.lengths import is_arrow
-from .checkpoints.history import closing_line, same_run
-from .checkpoints.integrity import mark_diverged
-from .checkpoints.layout import EARLIER_RUNS, TRAINER_STATE
+from .batching.lengths import GivenLengths, is_arrow
+from .checkpoints.layout import EARLIER_RUNS
 from .checkpoints.run_folder import RunFolder
-from .checkpoints.signals import StopSignal
 from .evaluation.evaluation import Evaluation
+from .evaluation.evaluator import Evaluator
 from .evaluation.schedule import EvalSet
-from .evaluation.scoring import search_objective
-from .evaluation.settings import config_to_save
-from .evaluation.sharded import reshard
-from .evaluation.step import Scorer
-from .logs import Notices, get_logger, set_up_logging, warn
+from .evaluation.scoring import ComputeMetrics, search_objective, timings
+from .evaluation.step import LossFunction, Scorer, StepOutput
+from .generation.settings import config_to_save
+from .logs import LogOnce, set_up_logging, warn
 from .loss.objective import Objective
-from .loss.step import Step, with_item_count
 from .metrics import TextMetrics
+from .metrics.scorers import EvaluateModule
+from .models import adapter_for
+from .models.saving import ready_to_save, without_tied_keys
+from .models.wrappers import Processor, find_tokenizer
 from .reporting.console import metrics_table, say
 from .reporting.records import rounded
-from .reporting.reporter import Reporter, opening_line, replace_callbacks
+from .reporting.reporter import Reporter, replace_callbacks
 from .state import TrainerState
-from .training import resume
+from .training import preflight, resume, search
 from .training.divergence import weights_are_finite
-
-
-class _Pruned(Exception):
-    """Rank 0 has ended this trial."""
+from .training.run import TrainingRun
+from .training.search import Trial
+from .training.step import Count, with_item_count
+from .types import Collator, Inputs, Loader, LogLine, Options, Rows
+from .upstream import patches
+from .upstream.hooks import check_hooks
+from .upstream.internals import NoBatches
 
 
 class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
     """``transformers.Seq2SeqTrainer`` with exact losses, sortish batches and fast generation.
 
-    Takes upstream's arguments, and:
+    It takes upstream's arguments, in upstream's order, and is subclassed in the same way. docs/migrating.md lists
+    where its results differ.
 
     Args:
+        args: s2strain's arguments or upstream's, which then gain the added options with their defaults.
+        compute_metrics: As upstream's; or a ``TextMetrics``, or a metric from ``evaluate.load``.
         generation_kwargs: Options for ``generate`` at every evaluation, such as ``prefix_allowed_tokens_fn``.
         train_lengths: One length, or one (source, target) pair, for each training row. Saves measuring a data set
             that builds its rows on the fly.
+        tokenizer: The old name of ``processing_class``.
+
+    Raises:
+        ImportError: The installed transformers lacks a hook that s2strain relies on.
     """
 
+    args: Seq2SeqTrainingArguments
     state: TrainerState
-    control: Any
-    compute_metrics: Any
-    label_smoother: Any
+    model: nn.Module
+    data_collator: Collator
+    train_dataset: Rows | None
+    eval_dataset: Rows | dict[str, Rows] | None
+    compute_metrics: ComputeMetrics | None
 
     def __init__(
         self,
-        model: Any = None,
-        args: Any = None,
-        data_collator: Any = None,
-        train_dataset: Any = None,
-        eval_dataset: Any = None,
-        processing_class: Any = None,
-        model_init: Callable[..., Any] | None = None,
-        compute_loss_func: Callable[..., Any] | None = None,
-        compute_metrics: Any = None,
-        callbacks: list[Any] | None = None,
-        optimizers: tuple[Any, Any] = (None, None),
+        model: nn.Module | None = None,
+        args: TrainingArguments | None = None,
+        data_collator: Collator | None = None,
+        train_dataset: Rows | None = None,
+        eval_dataset: Rows | dict[str, Rows] | None = None,
+        processing_class: Processor | None = None,
+        model_init: Callable[..., nn.Module] | None = None,
+        compute_loss_func: Callable[..., Tensor] | None = None,
+        compute_metrics: ComputeMetrics | None = None,
+        callbacks: list[TrainerCallback] | None = None,
+        optimizers: tuple[torch.optim.Optimizer | None, torch.optim.lr_scheduler.LRScheduler | None] = (None, None),
         preprocess_logits_for_metrics: Callable[[Tensor, Tensor], Tensor] | None = None,
         *,
-        generation_kwargs: Mapping[str, Any] | None = None,
-        train_lengths: Any = None,
-        tokenizer: Any = None,
+        generation_kwargs: Options | None = None,
+        train_lengths: GivenLengths | None = None,
+        tokenizer: Processor | None = None,
     ) -> None:
-        args = Seq2SeqTrainingArguments(output_dir="tmp_trainer") if args is None else args
+        check_hooks()
+        args = args or Seq2SeqTrainingArguments(output_dir="tmp_trainer")
         set_up_logging(args.log_level)
-        complete_arguments(args)
+        args = complete_arguments(args)
         if tokenizer is not None:
             warn("tokenizer= is an old spelling: write processing_class=.")
             processing_class = tokenizer if processing_class is None else processing_class
         if hasattr(compute_metrics, "compute") and not callable(compute_metrics):
-            compute_metrics = TextMetrics(compute_metrics)
+            compute_metrics = TextMetrics(cast(EvaluateModule, compute_metrics))
         self.generation_kwargs, self.train_lengths = dict(generation_kwargs or {}), train_lengths
         self._backend = choose_backend(args, lambda: self.accelerator.autocast())
-        self._reporter = Reporter(args, self._backend)
-        self._notices, self._stop = Notices(), StopSignal()
-        self._order: Order = None
-        self._step: Step | None = None
-        self._heft: Tensor | None = None
-        self._evaluation: Evaluation | None = None
-        self._gen_kwargs: dict[str, Any] = {}
-        self._added_keys: set[str] = set()
-        self._scheduled = self._stepped = False
-        self._saved_step: int | None = None
-        self._flops_per_input: int | None = None
-        self._folder = RunFolder(args.output_dir, args, self._backend)
-        self._saved_as_best: list[int] = []
-        self._derived_limit: int | None = None
-        # Upstream would replace the model's generation config, and listen for SIGTERM on each rank alone.
-        with shadow(args, generation_config=None, enable_jit_checkpoint=False):
-            super().__init__(
-                model=model,
-                args=args,
-                data_collator=data_collator,
-                train_dataset=train_dataset,
-                eval_dataset=eval_dataset,
-                processing_class=processing_class,
-                model_init=model_init,
-                compute_loss_func=compute_loss_func,
-                compute_metrics=compute_metrics,
-                callbacks=callbacks,
-                optimizers=optimizers,
-                preprocess_logits_for_metrics=preprocess_logits_for_metrics,
-            )
+        self._reporter, self._evaluator, self._log_once = Reporter(args, self._backend), Evaluator(), LogOnce()
+        self._run = TrainingRun(args, self._backend, RunFolder(args.output_dir, args, self._backend))
+        self._gen_kwargs = {}
+        inherited: Options = {
+            "model": model, "args": args, "data_collator": data_collator, "train_dataset": train_dataset,
+            "eval_dataset": eval_dataset, "processing_class": processing_class, "model_init": model_init,
+            "compute_loss_func": compute_loss_func, "compute_metrics": compute_metrics, "callbacks": callbacks,
+            "optimizers": optimizers, "preprocess_logits_for_metrics": preprocess_logits_for_metrics,
+        }  # fmt: skip
+        with patches.without_options_that_we_handle(args):
+            super().__init__(**inherited)
         self.state = TrainerState.from_stock(self.state)
-        self._generation_config = args.generation_config and self.load_generation_config(args.generation_config)
-        if data_collator is None and preflight.needs_seq2seq_collator(self.model, processing_class):
-            self.data_collator = transformers.DataCollatorForSeq2Seq(processing_class)
+        given = cast(str | transformers.GenerationConfig | None, args.generation_config)
+        self._generation_config = self.load_generation_config(given) if given else None
+        if data_collator is None:
+            self.data_collator = preflight.default_collator(self.model, processing_class) or self.data_collator
         replace_callbacks(self.callback_handler.callbacks, callbacks or [])
         preflight.check_set_up(args, self.model, self.get_tp_size() * self.get_cp_size() * self.get_sp_size())
-        self._objective = self._make_objective()
+        self._objective = self._new_objective()
 
     @property
-    def tokenizer(self) -> Any:
+    def tokenizer(self) -> Processor | None:
         """The old name of ``processing_class``."""
         return self.processing_class
 
     @tokenizer.setter
-    def tokenizer(self, value: Any) -> None:
-        self.processing_class = value
+    def tokenizer(self, value: Processor | None) -> None:
+        self.processing_class = value  # type: ignore[assignment]
 
     def log_scalars(self, **values: float | Tensor) -> None:
-        """Call from ``compute_loss``: each value's mean over the window and the ranks joins the next training log."""
-        if self._step is not None and self._step.counts and self._reporter.meter is not None:
-            for name, value in values.items():
-                self._reporter.meter.add_scalar(name, value)
+        """Call from ``compute_loss``: each value's mean over the window and the ranks joins the next training log.
+
+        Tensors stay on the device until then. Calls during evaluation are ignored.
+        """
+        if self._run.step is not None and self._run.step.has_targets:
+            self._run.meter.add_scalars(values)
 
     def _overrides(self, *methods: str) -> bool:
         bound = ((name, getattr(self, name)) for name in methods)
         return any(getattr(method, "__func__", None) is not getattr(Seq2SeqTrainer, name) for name, method in bound)
 
-    def _build_accelerator_args(self, **kwargs: Any) -> dict[str, Any]:
-        return super()._build_accelerator_args(
-            **kwargs, **({"mixed_precision": "no"} if self._backend.owns_precision else {})
-        )
+    def _build_accelerator_args(self, **kwargs: object) -> dict[str, object]:
+        precision = {"mixed_precision": "no"} if self._backend.owns_precision else {}
+        return super()._build_accelerator_args(**kwargs, **precision)
 
-    def autocast_smart_context_manager(self, cache_enabled: bool | None = True) -> AbstractContextManager[Any]:
-        return (
-            self._backend.autocast()
-            if self._backend.owns_precision
-            else super().autocast_smart_context_manager(cache_enabled)
-        )
+    def autocast_smart_context_manager(self, cache_enabled: bool | None = True) -> AbstractContextManager[object]:
+        own = self._backend.owns_precision
+        return self._backend.autocast() if own else super().autocast_smart_context_manager(cache_enabled)
 
     # Loaders
 
     def _batcher(self) -> Batcher:
-        tokenizer = introspection.find_tokenizer(self.processing_class, self.data_collator, self.compute_metrics)
+        tokenizer = find_tokenizer(self.processing_class, self.data_collator, self.compute_metrics)
         return Batcher(self.args, self._backend, self.model, tokenizer, self.data_collator, self.train_lengths)
-
-    def _model_columns(self, dataset: Any, description: str) -> tuple[Any, Callable[..., Any]]:
-        """The data set and collator between which upstream drops the columns that the model does not take."""
-        if is_arrow(dataset):
-            return self._remove_unused_columns(dataset, description=description), self.data_collator
-        return dataset, self._get_collator_with_removed_columns(self.data_collator, description=description)
 
     def _get_dataloader(
         self,
-        dataset: Any,
+        dataset: torch.utils.data.Dataset[Inputs],
         description: str,
         batch_size: int,
-        sampler_fn: Any = None,
+        sampler_fn: Callable[..., torch.utils.data.Sampler[int]] | None = None,
         is_training: bool = False,
         dataloader_key: str | None = None,
-    ) -> Any:
+    ) -> DataLoader[Inputs]:
+        rows, collate = cast(Rows, dataset), self.data_collator
         needs_labels = is_training and self._has_stock_loss() and "labels" in self.label_names
-        check_data(dataset, description.lower(), self.data_collator, ["labels"] if needs_labels else [])
-        trimmed, collate = self._model_columns(dataset, description)
+        check_data(rows, description.lower(), collate, ["labels"] if needs_labels else [])
+        # Upstream drops the columns that the model does not take from an Arrow data set, or else in the collator.
+        trimmed = self._remove_unused_columns(rows, description=description) if is_arrow(rows) else rows
+        collate = collate if is_arrow(rows) else self._get_collator_with_removed_columns(collate, description)
         if not is_training:
-            # Every row, in order. No key, since upstream's cache of loaders hands back another set's.
-            with shadow(self.args, dataloader_drop_last=False, train_sampling_strategy="random"):
+            # No key, since upstream's cache of loaders hands back another set's.
+            with patches.every_row_in_order(self.args):
                 loader = super()._get_dataloader(dataset, description, batch_size, sampler_fn)
             if not self._overrides("_get_eval_sampler"):
-                loader.s2strain_set = EvalSet(dataset, trimmed, collate)
+                self._evaluator.register(loader, EvalSet(rows, trimmed, collate))
             return loader
-        batcher, (rows, max_tokens) = self._batcher(), self._batch_limits(batch_size)
+        batcher = self._batcher()
+        limits = batcher.limits(batch_size, self.is_in_train)
         if self.args.sortish_sampler and not self._overrides("_get_train_sampler"):
-            loader, self._order = batcher.sortish_loader(dataset, trimmed, collate, rows, max_tokens)
+            loader, self._run.order = batcher.sortish_loader(rows, trimmed, collate, limits)
             return loader
-        with shadow(self, data_collator=batcher.stock_collate(dataset, collate, rows)):
-            return super()._get_dataloader(dataset, description, rows, sampler_fn, is_training)
-
-    def _batch_limits(self, batch_size: int) -> tuple[int, int | None]:
-        """Rows in this process's batch, and tokens in one device's."""
-        max_tokens = self.args.max_tokens_per_batch
-        if max_tokens is not None and self.args.auto_find_batch_size and self.is_in_train:
-            max_tokens = batch_size
-        return batch_size * self._backend.devices_per_process, max_tokens and max_tokens * max(self.args.n_gpu, 1)
-
-    def _hp_search_setup(self, trial: Any) -> None:
-        super()._hp_search_setup(trial)
-        if trial is not None and (self.label_smoother is None or type(self.label_smoother) is LabelSmoother):
-            # Upstream keeps the smoother that it made at the start, whatever factor a trial chose.
-            factor = self.args.label_smoothing_factor
-            self.label_smoother = LabelSmoother(epsilon=factor) if factor else None
-        if self.args.max_tokens_per_batch is not None and self.args.auto_find_batch_size:
-            # Upstream's search lowers this number, and its checkpoints remember it.
-            self._train_batch_size: int = self.args.max_tokens_per_batch
+        with patches.collating_with(self, batcher.stock_collate(rows, collate, limits.rows)):
+            return super()._get_dataloader(dataset, description, limits.rows, sampler_fn, is_training)
 
     # Training
 
     def train(
-        self, resume_from_checkpoint: Any = None, trial: Any = None, ignore_keys_for_eval: list[str] | None = None
+        self,
+        resume_from_checkpoint: str | Path | bool | None = None,
+        trial: Trial = None,
+        ignore_keys_for_eval: list[str] | None = None,
     ) -> TrainOutput:
-        args = self.args
-        if (path := Path(self._get_output_dir(trial))) != self._folder.path:
-            self._folder = RunFolder(path, args, self._backend)
+        """Train, holding the lock on ``output_dir``. An earlier run there moves to ``earlier-runs``, unless resumed.
+
+        Args:
+            resume_from_checkpoint: A checkpoint's folder, or ``True`` for the newest whole one in ``output_dir``.
+            trial, ignore_keys_for_eval: As upstream's.
+        """
+        self._run = TrainingRun(self.args, self._backend, self._run.folder.at(self._get_output_dir(trial)))
         try:
-            with self._folder.lock():
-                checkpoint = (
-                    str(self._folder.choose_checkpoint(resume_from_checkpoint)) if resume_from_checkpoint else None
-                )
-                if args.eval_strategy != "no" or args.eval_on_start:
-                    self._rehearse_evaluation()
-                with self._stop.listen(
-                    args.save_strategy != "no" or args.enable_jit_checkpoint, self._folder.remove_lock_file
-                ):
-                    return super().train(checkpoint, trial, ignore_keys_for_eval)
-        except _Pruned:
+            with self._run.running(resume_from_checkpoint) as checkpoint:
+                self._rehearse_evaluation()
+                return super().train(checkpoint, trial, ignore_keys_for_eval)
+        except search.Pruned:
             return TrainOutput(self.state.global_step, float("nan"), {})
         finally:
-            self._step, self._order, self.is_in_train = None, None, False
+            self.is_in_train = False
 
     def _rehearse_evaluation(self) -> None:
         """Find the faults that would otherwise show at the first evaluation, perhaps hours in."""
-        if self._overrides("evaluate", "get_eval_dataloader") or self.model is None:
-            return
-        for prefix, dataset in preflight.evaluation_sets(self.eval_dataset, self.data_collator).items():
-            data = EvalSet(dataset, dataset, self.data_collator)
-            self._new_evaluation(data, self.args.prediction_loss_only, prefix).check(self.compute_metrics, {})
+        evaluates = self.args.eval_strategy != "no" or self.args.eval_on_start
+        # A search drops the model between its trials.
+        if evaluates and self.model is not None and not self._overrides("evaluate", "get_eval_dataloader"):
+            for prefix, rows in preflight.evaluation_sets(self.eval_dataset, self.data_collator).items():
+                data = EvalSet(rows, rows, self.data_collator)
+                self._new_evaluation(data, self.args.prediction_loss_only, prefix).check(self.compute_metrics, {})
 
-    def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
-        batcher, (rows, max_tokens) = self._batcher(), self._batch_limits(self._train_batch_size)
-        order = self._order or find_order(dataloader)
-        settings = describe(self.train_dataset, order, args, rows, max_tokens)
-        self._feed, self._sized = Feed(order, settings, batcher.counter, self._backend, args), has_length(dataloader)
+    def set_initial_training_values(
+        self, args: TrainingArguments, dataloader: DataLoader[Inputs]
+    ) -> tuple[object, ...]:
+        self._run.plan(self.train_dataset, dataloader, self._batcher(), self._train_batch_size)
         return super().set_initial_training_values(args, dataloader)
 
     def _init_training_state(
@@ -259,252 +235,220 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
         max_steps: int,
         num_update_steps_per_epoch: int,
         num_train_epochs: int,
-        resume_from_checkpoint: Any,
-        trial: Any,
+        resume_from_checkpoint: str | None,
+        trial: Trial,
     ) -> tuple[int, int]:
-        start = super()._init_training_state(
-            max_steps, num_update_steps_per_epoch, num_train_epochs, resume_from_checkpoint, trial
-        )
-        state = self.state = TrainerState.from_stock(self.state)
-        self._trains = True
-        if resume_from_checkpoint is not None:
-            state.load_counters(resume_from_checkpoint)
-            start = self._feed.resume(state.data_position, start, self._sized)
-            resume.apply_intervals(state, self.args, max_steps)
-            chosen_again = self._folder.restore_best(state, Path(resume_from_checkpoint))
-            stopped = resume.restore_patience(state, self.callback_handler.callbacks, keep=not chosen_again)
-            self._trains = state.global_step < max_steps and not stopped
-        self._objective, self._flops_per_input, self._saved_step = self._make_objective(), None, None
-        self._saved_as_best, self._steps_per_epoch = [], num_update_steps_per_epoch if self._sized else None
-        # Resumed at its last step, upstream would take one more.
-        return start if self._trains else (num_train_epochs, 0)
+        per_epoch, checkpoint = num_update_steps_per_epoch, resume_from_checkpoint
+        start = super()._init_training_state(max_steps, per_epoch, num_train_epochs, checkpoint, trial)
+        self.state, self._objective = TrainerState.from_stock(self.state), self._new_objective()
+        return self._run.restore(self.state, per_epoch, checkpoint, start, self.callback_handler.callbacks)
 
-    def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: Any) -> Any:
+    def _prepare_for_training(
+        self, max_steps: int, train_dataloader: Loader, resume_from_checkpoint: str | None
+    ) -> tuple[nn.Module, Loader]:
         if not self.is_deepspeed_enabled:
-            self.model_wrapped: Any = self._backend.model_to_wrap(self.model, self.model_wrapped)
+            self.model_wrapped: nn.Module = self._backend.model_to_wrap(self.model, self.model_wrapped)
         prepared = super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
         resume.note_initial_rates(self.optimizer, self.lr_scheduler)
-        # Only now, when nothing is left that could refuse the run, do files change.
-        state, folder = self.state, self._folder
-        checkpoint = None if resume_from_checkpoint is None else Path(resume_from_checkpoint)
-        source = getattr(introspection.base_model(self.model), "name_or_path", "")
-        shelf = folder.begin(state, checkpoint, self._trains, source)
-        if not self._trains:
-            logged = self._backend.gather(folder.history())[0]
-            closing = closing_line(logged)
-            if closing and closing["step"] == state.global_step and same_run(logged, state.log_history) is not False:
-                state.log_history = logged
-        self._meter = self._reporter.start(state, folder.path, checkpoint is not None, shelf)
-        if self._trains:
-            limits = self._batch_limits(self._train_batch_size)
-            get_logger().info(opening_line(self.args, state, *limits, self._steps_per_epoch))
+        self._reporter.start(self._run, self._run.begin(self.model))
         return prepared
 
     def _run_epoch(self, **options: Any) -> None:
-        epoch, loader = options["epoch"], options["train_dataloader"]
-        first = options["steps_trained_in_current_epoch"] if epoch == options["epochs_trained"] else 0
-        self._feed.start_epoch(epoch, first)
-        self.state.data_position = self._feed.position
-        # Before upstream wraps the loader to skip batches, which hides the sampler from its own call.
-        if hasattr(loader, "set_epoch"):
-            loader.set_epoch(epoch)
-        self._epoch_evaluation_due = self.args.eval_strategy == "epoch" and self.args.metric_for_best_model is not None
-        self._steps_in_epoch, self._hide_nonfinite = options["steps_in_epoch"], self.args.logging_nan_inf_filter
-        # Upstream's filter reads each micro-batch's loss back from the device; ours is in `training_step`.
-        with shadow(self.args, logging_nan_inf_filter=False):
+        epoch = options["epoch"]
+        done = options["steps_trained_in_current_epoch"] if epoch == options["epochs_trained"] else 0
+        self._run.start_epoch(options["train_dataloader"], epoch, done, options["steps_in_epoch"])
+        with patches.nonfinite_filter(self.args, enabled=False):
             super()._run_epoch(**options)
         self._stop_if_agreed(options["model"], options["trial"])
 
-    def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: Any) -> tuple[list[Any], Any]:
-        self._meter.run()
-        taken = self._feed.take(epoch_iterator, num_batches, self._stop.received)
-        self.state.data_position = self._feed.position
-        if taken is None:
+    def get_batch_samples(
+        self, epoch_iterator: Iterator[Inputs], num_batches: int, device: torch.device
+    ) -> tuple[list[Inputs], Tensor | None]:
+        if (step := self._run.next_step(epoch_iterator, num_batches)) is None:
             return [], None
-        self._step, self._totals = taken
-        first = self._step.batches[0].inputs
-        if self._has_stock_loss() and self.label_names == ["labels"] and "labels" not in first:
-            raise missing_column("labels", "training", list(first))
-        return [batch.inputs for batch in self._step.batches], self._step.num_items
-
-    def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
-        if (step := self._step) is None:
-            return super().training_step(model, inputs, num_items_in_batch)
-        compute_loss = with_item_count(self.compute_loss)
-        self._unchanged_labels = not self._overrides(
+        if self._has_stock_loss() and self.label_names == ["labels"] and "labels" not in step.current.inputs:
+            raise missing_column("labels", "training", list(step.current.inputs))
+        step.labels_as_counted = not self._overrides(
             "compute_loss", "training_step", "_prepare_inputs", "get_batch_samples"
         )
-        weight: float | Tensor
-        if self.compute_loss_func is not None and getattr(self, "loss_is_scaled_for_ga", None) is not False:
-            count, weight = num_items_in_batch, float(step.ranks * step.counts)
-        else:
-            # Told the batch's own count, a loss is the batch's mean whether or not it divides by that count.
-            count, weight = self._backend.scalar(max(step.current.tally.loss_terms, 1)), step.weight
+        return [batch.inputs for batch in step.batches], step.num_items
 
-        def weighted(*args: Any, **kwargs: Any) -> Tensor:
-            return compute_loss(*args, **kwargs) * weight
-
-        with shadow(self, compute_loss=weighted, current_gradient_accumulation_steps=1):
+    def training_step(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Count = None) -> Tensor:
+        """Forward and backward for one micro-batch. Returns its share of the step's loss."""
+        if (step := self._run.step) is None:
+            return super().training_step(model, inputs, num_items_in_batch)
+        divides = self.compute_loss_func is not None and getattr(self, "loss_is_scaled_for_ga", None) is not False
+        with (
+            self._run.weighing(self.compute_loss, num_items_in_batch, divides) as (weighted, count),
+            patches.computing_loss_with(self, weighted),
+            patches.without_division_by_accumulation(self),
+        ):
             loss = super().training_step(model, inputs, count)
-        return self._meter.screen(loss, step.weight, self._hide_nonfinite)
+        return self._run.meter.screen(loss, step.share, self._run.hides_nonfinite)
 
-    def _track_num_input_tokens(self, inputs: Any) -> None:
+    def _track_num_input_tokens(self, inputs: Inputs) -> None:
         """Upstream calls this after each micro-batch, whoever's ``training_step`` ran it."""
-        assert self._step is not None
         super()._track_num_input_tokens(inputs)
-        self._backend.flush()
-        self._step.index += 1
-        if self._step.index == len(self._step.batches):
-            self._heft, self._step = self._step.heft, None
-            if self._heft is not None:
-                self._backend.scale_gradients(self.model, self._heft)
-            self._meter.add_step(self._totals)
-            self._stepped = True
+        self._run.end_micro_batch(self.model)
 
-    def floating_point_ops(self, inputs: Any) -> int:
-        if self._step is not None and not self._step.current.counts:
-            return 0
-        main = inputs.get(getattr(self.model, "main_input_name", "input_ids"))
-        if not isinstance(main, Tensor) or not main.numel():
-            return super().floating_point_ops(inputs)
-        # Upstream counts the model's parameters anew for every micro-batch.
-        if self._flops_per_input is None:
-            self._flops_per_input = super().floating_point_ops(inputs) // main.numel()
-        return self._flops_per_input * main.numel()
+    def floating_point_ops(self, inputs: dict[str, Any]) -> int:
+        count, main_input = super().floating_point_ops, inputs.get(getattr(self.model, "main_input_name", "input_ids"))
+        return self._run.flops(main_input, lambda: count(inputs))
 
     def _maybe_log_save_evaluate(
-        self, tr_loss: Tensor, grad_norm: Any, model: Any, trial: Any, *rest: Any, **named: Any
+        self,
+        tr_loss: Tensor,
+        grad_norm: Tensor | float | None,
+        model: nn.Module,
+        trial: Trial,
+        *rest: Any,
+        **named: Any,
     ) -> None:
+        run = self._run
         self._backend.flush()
         if logs := self.control.should_log and self.state.global_step > self._globalstep_last_logged:
             self._reporter.close_window(self.state)
-            if grad_norm is not None and self._heft is not None:
-                # Of the loss that is logged beside it.
-                grad_norm = float(grad_norm) / (float(self._heft) or 1)
+            grad_norm = run.unweighted(grad_norm)
         self._reporter.hint_at_padding(self.state)
-        ends_epoch = self._feed.position["batches"] >= self._steps_in_epoch or self.control.should_training_stop
-        # A checkpoint from before its epoch's evaluation would resume without that evaluation.
-        if postponed := self._epoch_evaluation_due and ends_epoch and self.control.should_save and self._stepped:
-            self.control.should_save = False
-        self._stepped = False
-        with shadow(self.args, logging_nan_inf_filter=self._hide_nonfinite):
+        postponed = run.postpone_save(self.control)
+        with patches.nonfinite_filter(self.args, run.hides_nonfinite):
             super()._maybe_log_save_evaluate(tr_loss, grad_norm, model, trial, *rest, **named)
             self.control.should_save = self.control.should_save or postponed
             if logs:
                 # Upstream subtracts the sum from itself, which keeps a NaN for the rest of the run.
                 tr_loss.zero_()
-            self._stop.agreed = self._meter.stop_requested
+            run.stop.agreed = run.meter.stop_requested
             # At an epoch's end the stop waits for that epoch's evaluation, which a resumed run would not repeat.
-            if self._feed.position["batches"] < self._steps_in_epoch:
+            if not run.epoch_is_over:
                 self._stop_if_agreed(model, trial)
 
-    def _finalize_training(self, trial: Any, num_train_samples: Any, start_time: float) -> TrainOutput:
-        self._stop.agreed = any(self._backend.gather(self._stop.received))
+    def _finalize_training(self, trial: Trial, num_train_samples: int, start_time: float) -> TrainOutput:
+        self._run.stop.agreed = any(self._backend.gather(self._run.stop.received))
         self._stop_if_agreed(self.model_wrapped, trial)
         self._reporter.close_window(self.state)
-        # Upstream would delete every checkpoint but the best, if it found them.
-        with shadow(self, _get_output_dir=lambda trial: str(self._folder.staging.root)):
+        with patches.checkpoints_under(self, self._run.folder.staging.root):
             output = super()._finalize_training(trial, num_train_samples, start_time)
-        self._folder.finish(self.state)
+        self._run.folder.saver.finish(self.state)
         return output._replace(training_loss=output.metrics["train_loss"])
+
+    def _stop_if_agreed(self, model: nn.Module, trial: Trial) -> None:
+        if not self._run.stop.agreed:
+            return
+        if self._run.folder.saver.saved_step != self.state.global_step:
+            self._save_checkpoint(model, trial)
+            self.control = self.callback_handler.on_save(self.args, self.state, self.control)
+        self._reporter.close_console(self.callback_handler.callbacks)
+        warn(f"Stopping on SIGTERM, with a checkpoint at step {self.state.global_step}.")
+        self._finish_current_push()
+        self._backend.gather(None)
+        self._run.stop.exit()
 
     # Loss
 
-    def _make_objective(self) -> Objective:
+    def _new_objective(self) -> Objective:
         obstacle = preflight.lean_loss_obstacle(
             self.args, self.model, self.is_fsdp_enabled or self.is_deepspeed_enabled
         )
-        self._unchanged_labels = False
-        return Objective(
-            introspection.is_decoder_only(self.model),
-            self.args.lean_loss and not self._backend.fixed_shapes,
-            obstacle,
-            self._notices,
-        )
+        lean = self.args.lean_loss and not self._backend.fixed_shapes
+        return Objective(adapter_for(self.model).decoder_only, lean, obstacle, self._log_once)
 
     def _has_stock_loss(self) -> bool:
         return self.compute_loss_func is None and not self._overrides("compute_loss")
 
     def compute_loss(
-        self, model: nn.Module, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
+        self,
+        model: nn.Module,
+        inputs: Inputs,
+        return_outputs: bool = False,
+        num_items_in_batch: Count = None,
     ) -> Any:
-        """The batch's mean loss over its real target tokens, or whatever ``compute_loss_func`` returns."""
-        step = self._step
-        if self.compute_loss_func is not None:
-            loss = self._objective.user_loss(self.compute_loss_func, model, inputs, num_items_in_batch)
+        """The batch's mean loss over its real target tokens, or whatever ``compute_loss_func`` returns.
+
+        An override returns such a mean too, and the trainer weighs it across micro-batches and ranks. With
+        ``return_outputs``, the result is the pair of the loss and the model's outputs, which have full logits.
+        """
+        step, function = self._run.step, self.compute_loss_func
+        if function is not None:
+            loss = self._objective.user_loss(function, model, inputs, num_items_in_batch)
         else:
-            known = step.current.tally.target_tokens if step and self._unchanged_labels else None
-            loss = self._objective.mean_loss(model, inputs, self.label_smoother, return_outputs, known or None)
-        mean = loss.mean
-        # A `training_step` written from scratch passes the whole step's count, and expects its share of the step.
-        if step is not None and num_items_in_batch is step.num_items and "compute_loss" not in vars(self):
-            mean = mean * (step.weight if self.compute_loss_func is None else float(step.ranks * step.counts))
+            targets = step.known_target_tokens if step else None
+            loss = self._objective.mean_loss(model, inputs, self.label_smoother, return_outputs, targets)
+        mean = self._run.as_share(loss.mean, num_items_in_batch, is_mean=function is None)
         return (mean, loss.outputs) if return_outputs else mean
 
-    def _get_num_items_in_batch(self, batch_samples: list[Any], device: Any) -> Any:
+    def _get_num_items_in_batch(self, batch_samples: list[Inputs], device: torch.device) -> Tensor | None:
         """Only evaluation asks, where the ranks do not run in step and so cannot add their counts."""
-        labels = [batch["labels"] for batch in batch_samples if isinstance(batch.get("labels"), Tensor)]
-        return self._objective.count_targets(labels) if labels else None
+        return self._objective.count_targets(batch_samples)
 
     # Evaluation
 
-    def _evaluate(self, trial: Any, ignore_keys_for_eval: Any, skip_scheduler: bool = False) -> dict[str, float]:
+    def _evaluate(self, trial: Trial, ignore_keys_for_eval: list[str] | None, skip_scheduler: bool = False) -> LogLine:
         if skip_scheduler and self._reporter.has_evaluated(self.state):
             return {}
-        with ExitStack() as stack:
-            stack.enter_context(shadow(self, _scheduled=True))
-            if self.args.sortish_sampler:
-                # So that a run is the same however often it evaluates, and wherever it is resumed.
-                stack.enter_context(self._backend.keeping_random_state())
+        # So that a sortish run is the same however often it evaluates, and wherever it is resumed.
+        random_state = self._backend.keeping_random_state() if self.args.sortish_sampler else nullcontext()
+        with self._evaluator.with_purpose(scheduled=True), random_state:
             return super()._evaluate(trial, ignore_keys_for_eval, skip_scheduler)
 
     def evaluate(
         self,
-        eval_dataset: Any = None,
+        eval_dataset: Rows | dict[str, Rows] | str | None = None,
         ignore_keys: list[str] | None = None,
         metric_key_prefix: str = "eval",
-        **gen_kwargs: Any,
-    ) -> dict[str, float]:
+        **gen_kwargs: object,
+    ) -> LogLine:
+        """Score a data set, or each of a dict of them, and log the result. Every rank gets the same metrics.
+
+        Args:
+            eval_dataset: By default the trainer's; a string names one of its sets.
+            gen_kwargs: Options for ``generate``, which win over all others.
+        """
         sets = self.eval_dataset if eval_dataset is None else eval_dataset
         if isinstance(sets, dict):
-            metrics: dict[str, float] = {}
+            metrics: LogLine = {}
             for name, data in sets.items():
                 given = name if eval_dataset is None else data
                 metrics |= self.evaluate(given, ignore_keys, f"{metric_key_prefix}_{name}", **gen_kwargs)
             return metrics
         self._memory_tracker.start()
         loss_only = True if self.compute_metrics is None and not self.args.predict_with_generate else None
-        loader = self.get_eval_dataloader(eval_dataset)
-        output = self._timed_loop(loader, "Evaluation", loss_only, ignore_keys, metric_key_prefix, gen_kwargs)
-        self.log(output.metrics)
-        self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, output.metrics)
-        self._memory_tracker.stop_and_update_metrics(output.metrics)
-        return output.metrics
+        loader = self.get_eval_dataloader(eval_dataset)  # type: ignore[arg-type]
+        with self._evaluator.with_purpose(needs_predictions=False):
+            _, metrics = self._timed_loop(loader, "Evaluation", loss_only, ignore_keys, metric_key_prefix, gen_kwargs)
+        self.log(metrics)
+        self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
+        self._memory_tracker.stop_and_update_metrics(metrics)
+        return metrics
 
     def predict(
         self,
-        test_dataset: Any,
+        test_dataset: Rows,
         ignore_keys: list[str] | None = None,
         metric_key_prefix: str = "test",
-        **gen_kwargs: Any,
+        **gen_kwargs: object,
     ) -> PredictionOutput:
+        """Predictions for every row, in the data set's order and the same on every rank, with labels and metrics.
+
+        With ``predict_with_generate`` they are token ids, ready for ``batch_decode``. ``gen_kwargs`` are options for
+        ``generate``, which win over all others.
+        """
         self._memory_tracker.start()
-        loader = self.get_test_dataloader(test_dataset)
-        output = self._timed_loop(loader, "Prediction", None, ignore_keys, metric_key_prefix, gen_kwargs)
-        self.control = self.callback_handler.on_predict(self.args, self.state, self.control, output.metrics)
-        self._memory_tracker.stop_and_update_metrics(output.metrics)
-        return PredictionOutput(output.predictions, output.label_ids, output.metrics)
+        loader = self.get_test_dataloader(test_dataset)  # type: ignore[arg-type]
+        output, metrics = self._timed_loop(loader, "Prediction", None, ignore_keys, metric_key_prefix, gen_kwargs)
+        self.control = self.callback_handler.on_predict(self.args, self.state, self.control, metrics)
+        self._memory_tracker.stop_and_update_metrics(metrics)
+        return PredictionOutput(output.predictions, output.label_ids, metrics)
 
     def _timed_loop(
         self,
-        loader: Any,
+        loader: Loader,
         description: str,
         loss_only: bool | None,
-        ignore_keys: Any,
+        ignore_keys: list[str] | None,
         prefix: str,
-        options: dict[str, Any],
-    ) -> EvalLoopOutput:
-        self._gen_kwargs, began = options, time.time()
+        options: Options,
+    ) -> tuple[EvalLoopOutput, LogLine]:
+        self._gen_kwargs, began = dict(options), time.time()
         output = self.evaluation_loop(
             loader,
             description=description,
@@ -512,240 +456,171 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
             ignore_keys=ignore_keys,
             metric_key_prefix=prefix,
         )
-        steps = -(-output.num_samples // (self.args.eval_batch_size * self.args.world_size))
-        # Rank 0's timing for all, so that every rank's callbacks see the same numbers.
-        output.metrics.update(self._backend.gather(speed_metrics(prefix, began, output.num_samples, steps))[0])
-        return output
+        return output, {
+            **(output.metrics or {}),
+            **timings(prefix, began, output.num_samples or 0, self.args, self._backend),
+        }
 
-    def _generation_layers(self) -> tuple[Mapping[str, Any], ...]:
+    def _generation_layers(self) -> tuple[Options, ...]:
         limits = {"max_length": self.args.generation_max_length, "num_beams": self.args.generation_num_beams}
         return {"generation_config": self._generation_config, **limits}, self.generation_kwargs
 
     def _new_evaluation(self, data: EvalSet | None = None, loss_only: bool = False, prefix: str = "eval") -> Evaluation:
-        args = self.args
-        return Evaluation(
-            self.model,
-            args,
-            self._backend,
-            self._batcher(),
-            self._notices,
-            data=data,
-            layers=self._generation_layers(),
-            generates=args.predict_with_generate and not loss_only,
-            loss_only=loss_only,
-            subset=args.eval_subset_size if self._scheduled else None,
-            own_step=self._overrides("prediction_step") or not self._has_stock_loss(),
-            prefix=prefix,
-        )
+        subset = self.args.eval_subset_size if self._evaluator.purpose.scheduled else None
+        own_step = self._overrides("prediction_step") or not self._has_stock_loss()
+        layers = self._generation_layers()
+        return Evaluation(self._batcher(), self._log_once, data, layers, loss_only, subset, own_step, prefix)
 
     def evaluation_loop(
         self,
-        dataloader: Any,
+        dataloader: Loader,
         description: str,
         prediction_loss_only: bool | None = None,
         ignore_keys: list[str] | None = None,
         metric_key_prefix: str = "eval",
     ) -> EvalLoopOutput:
-        args, handler = self.args, self.callback_handler
+        """Runs ``prediction_step`` on every row once. A loader that you built yourself is used batch for batch."""
+        args, handler, prefix = self.args, self.callback_handler, metric_key_prefix
         loss_only = args.prediction_loss_only if prediction_loss_only is None else prediction_loss_only
-        with self._reporter.evaluating():
-            prepared = super().evaluation_loop(
-                _compat.NoBatches(dataloader), description, loss_only, None, metric_key_prefix
-            )
+
+        def step(inputs: Inputs) -> StepOutput:
+            self._backend.shard(inputs := cast(Inputs, self._prepare_input(inputs)))
+            loss, logits, labels = self.prediction_step(model, inputs, loss_only, ignore_keys=ignore_keys)
+            if logits is not None and self.preprocess_logits_for_metrics is not None:
+                logits = self.preprocess_logits_for_metrics(logits, labels)
+            return loss, logits, labels
+
+        def after_batch() -> None:
+            self.control = handler.on_prediction_step(args, self.state, self.control)
+
+        with self._reporter.evaluating(), self._run.suspended():
+            nothing = cast(DataLoader[Inputs], NoBatches(dataloader))
+            preparation = super().evaluation_loop(nothing, description, loss_only, None, prefix).metrics
             model = self._wrap_model(self.model, training=False)
-            evaluation = self._new_evaluation(EvalSet.behind(dataloader), loss_only, metric_key_prefix)
+            evaluation = self._new_evaluation(self._evaluator.data_behind(dataloader), loss_only, prefix)
             evaluation.check(self.compute_metrics, self._gen_kwargs)
-            reduces_logits = self.preprocess_logits_for_metrics is not None or args.batch_eval_metrics
-            if self.compute_metrics is not None and not (evaluation.generates or loss_only or reduces_logits):
+            if self.compute_metrics is not None and self.preprocess_logits_for_metrics is None:
                 evaluation.warn_of_large_logits()
-
-            def step(inputs: Any) -> tuple[Any, Any, Any]:
-                inputs = self._prepare_input(inputs)
-                self._backend.shard(inputs)
-                loss, logits, labels = self.prediction_step(model, inputs, loss_only, ignore_keys=ignore_keys)
-                if logits is not None and self.preprocess_logits_for_metrics is not None:
-                    logits = self.preprocess_logits_for_metrics(logits, labels)
-                return loss, logits, labels
-
-            def after_batch() -> None:
-                self.control = handler.on_prediction_step(args, self.state, self.control)
-
-            keep_texts = evaluation.generates and self._reporter.wants_texts(
-                handler.callbacks, evaluation.batcher.tokenizer
-            )
-            schedule = evaluation.schedule(dataloader, self._gen_kwargs)
-            with shadow(self, _evaluation=evaluation, _step=None), shadow(handler, eval_dataloader=schedule):
-                output = evaluation.run(
-                    schedule, step, after_batch, self.compute_metrics, keep_texts, description == "Prediction"
-                )
+            texts = evaluation.generates and self._reporter.wants_texts(handler.callbacks, evaluation.batcher.tokenizer)
+            handler.eval_dataloader = schedule = evaluation.schedule(dataloader, self._gen_kwargs)
+            with self._evaluator.running(evaluation):
+                keep = self._evaluator.purpose.needs_predictions
+                output = evaluation.run(schedule, step, after_batch, self.compute_metrics, texts, keep)
             handler.eval_dataloader = dataloader
-            reshard(self.model)
-            self._added_keys |= evaluation.added_keys
-            self._derived_limit = evaluation.derived_limit or self._derived_limit
-            if keep_texts:
-                self._reporter.report_texts(
-                    evaluation.records, metric_key_prefix, self.state, self.model, handler.callbacks
-                )
-            output.metrics.update(self._backend.gather(prepared.metrics)[0])
-        return output
+            if texts:
+                self._reporter.report_texts(evaluation.records, prefix, self.state, self.model, handler.callbacks)
+        return output._replace(metrics={**(output.metrics or {}), **(self._backend.gather(preparation)[0] or {})})
 
     def prediction_step(
         self,
         model: nn.Module,
-        inputs: Any,
+        inputs: Inputs,
         prediction_loss_only: bool,
         ignore_keys: list[str] | None = None,
-        **gen_kwargs: Any,
-    ) -> tuple[Any, Any, Any]:
-        evaluation = self._evaluation or self._new_evaluation(loss_only=prediction_loss_only)
-        inputs = {name: value for name, value in self._prepare_inputs(inputs).items() if value is not None}
+        **gen_kwargs: object,
+    ) -> StepOutput:
+        """One batch's mean loss, its generated ids or logits, and its labels. Must not wait for other ranks."""
+        evaluation = self._evaluator.current or self._new_evaluation(loss_only=prediction_loss_only)
+        batch = {
+            name: value
+            for name, value in self._prepare_inputs(cast(dict[str, Any], inputs)).items()
+            if value is not None
+        }
 
-        def upstream(loss_only: bool, wrap: Callable[[Any], Any]) -> tuple[Any, Any, Any]:
-            with shadow(self, compute_loss=wrap(with_item_count(self.compute_loss))):
-                return transformers.Trainer.prediction_step(self, model, inputs, loss_only, ignore_keys=ignore_keys)
+        def upstream(loss_only: bool, wrap: Callable[[LossFunction], LossFunction]) -> StepOutput:
+            with patches.computing_loss_with(self, wrap(with_item_count(self.compute_loss))):
+                return transformers.Trainer.prediction_step(self, model, batch, loss_only, ignore_keys=ignore_keys)
 
-        scorer = Scorer(
-            model,
-            self._objective,
-            self.label_smoother,
-            self.compute_loss_context_manager,
-            self._has_stock_loss(),
-            upstream,
-        )
-        if prediction_loss_only or not self.args.predict_with_generate:
-            outcome = scorer.teacher_forced(inputs, prediction_loss_only)
-        else:
-            generator = evaluation.generator({**self._gen_kwargs, **gen_kwargs})
-            outcome = scorer.generating(inputs, generator, evaluation.languages(inputs), self._backend.fixed_shapes)
-        evaluation.unsmoothed_loss = outcome.unsmoothed
-        return outcome.loss, outcome.predictions, outcome.labels
+        context, stock_loss = self.compute_loss_context_manager, self._has_stock_loss()
+        scorer = Scorer(model, self._objective, self.label_smoother, context, stock_loss, upstream)
+        return evaluation.step(scorer, batch, prediction_loss_only, {**self._gen_kwargs, **gen_kwargs})
+
+    # Hyperparameter search
 
     def hyperparameter_search(
         self,
-        hp_space: Any = None,
-        compute_objective: Any = None,
+        hp_space: Callable[..., Options] | None = None,
+        compute_objective: Callable[[LogLine], float] | None = None,
         n_trials: int = 20,
-        direction: Any = None,
+        direction: str | list[str] | None = None,
         *rest: Any,
         **named: Any,
-    ) -> Any:
+    ) -> BestRun | list[BestRun]:
         """As upstream's. With ``TextMetrics`` and no objective, the first metric decides, in its own direction."""
-        ready = compute_objective is None and isinstance(self.compute_metrics, TextMetrics)
-        direction = direction or ("maximize" if ready and self.compute_metrics.greater_is_better else "minimize")
+        rises = compute_objective is None and getattr(self.compute_metrics, "greater_is_better", False)
         objective = compute_objective or self._default_objective
-        return super().hyperparameter_search(hp_space, objective, n_trials, direction, *rest, **named)
+        direction = direction or ("maximize" if rises and isinstance(self.compute_metrics, TextMetrics) else "minimize")
+        return super().hyperparameter_search(cast(Any, hp_space), objective, n_trials, direction, *rest, **named)
 
-    def _report_to_hp_search(self, trial: Any, step: int, metrics: dict[str, float]) -> None:
-        if trial is None:
-            return
-        pruned = True
-        try:
-            super()._report_to_hp_search(trial, step, metrics)
-            pruned = False
-        finally:
-            # Only rank 0 has the study. Left alone, the others would wait for it in the next step.
-            if self._backend.gather(pruned)[0] and not pruned:
-                raise _Pruned
+    def _default_objective(self, metrics: LogLine) -> float:
+        return search_objective(metrics, self._evaluator.added_keys, self.compute_metrics)
 
-    def _default_objective(self, metrics: dict[str, float]) -> float:
-        return search_objective(metrics, self._added_keys, self.compute_metrics)
+    def _hp_search_setup(self, trial: Trial) -> None:
+        super()._hp_search_setup(trial)
+        if trial is not None:
+            self.label_smoother: LabelSmoother | None = search.smoother_for_trial(self.label_smoother, self.args)
+        if self.args.max_tokens_per_batch is not None and self.args.auto_find_batch_size:
+            # Upstream's search for a batch size lowers this number, and its checkpoints remember it.
+            self._train_batch_size = self.args.max_tokens_per_batch
+
+    def _report_to_hp_search(self, trial: Trial, step: int, metrics: LogLine) -> None:
+        if trial is not None:
+            with search.pruning_all_ranks(self._backend):
+                super()._report_to_hp_search(trial, step, metrics)
 
     # Reporting
 
-    def log(self, logs: dict[str, Any], start_time: float | None = None) -> None:
-        super().log(self._reporter.complete(logs, self.state, self._scheduled), start_time)
+    def log(self, logs: LogLine, start_time: float | None = None) -> None:
+        """Add the counters to ``logs`` and pass it to the callbacks. The history and the files get it rounded."""
+        super().log(self._reporter.complete(logs, self.state, self._evaluator.purpose.scheduled), start_time)
         self._reporter.record(self.state)
 
-    def log_metrics(self, split: str, metrics: dict[str, Any]) -> None:
+    def log_metrics(self, split: str, metrics: LogLine) -> None:
         if self.is_world_process_zero():
             say(metrics_table(split, metrics, self.args.metric_digits))
 
-    def save_metrics(self, split: str, metrics: dict[str, Any], combined: bool = True) -> None:
+    def save_metrics(self, split: str, metrics: LogLine, combined: bool = True) -> None:
         super().save_metrics(split, rounded(metrics, self.args.metric_digits), combined)
 
     # Checkpoints
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        """Saves the run's generation options with the model, so that a plain ``generate`` does as evaluation did."""
-        base = introspection.base_model(self.model)
-        with ExitStack() as stack:
-            stack.enter_context(_compat.saving(base, self.args.save_on_each_node))
-            if generates := introspection.can_generate(base):
-                # Upstream turns it off for training.
-                stack.enter_context(shadow(base.config, use_cache=True))
-            evaluated = self.args.predict_with_generate or self._generation_config is not None
-            if evaluated and generates:
-                config = config_to_save(base, self._derived_limit, *self._generation_layers())
-                stack.enter_context(shadow(base, generation_config=config))
-                if self.args.should_save and hasattr(base, "peft_config"):
-                    config.save_pretrained(output_dir or self.args.output_dir)
+        """Save the model with the run's generation options, so that a plain ``generate`` does as evaluation did."""
+        evaluated = self.args.predict_with_generate or self._generation_config is not None
+        config = (
+            config_to_save(self.model, self._evaluator.derived_limit, *self._generation_layers()) if evaluated else None
+        )
+        with ready_to_save(self.model, config, output_dir or self.args.output_dir, self.args):
             super().save_model(output_dir, _internal_call)
 
     def push_to_hub(self, *args: Any, **kwargs: Any) -> Any:
-        with _compat.not_uploading(f"{EARLIER_RUNS}/*"):
+        with patches.not_uploading(f"{EARLIER_RUNS}/*"):
             return super().push_to_hub(*args, **kwargs)
 
-    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        with ExitStack() as stack:
-            stack.enter_context(_compat.restorable_device(self.args))
-            # DeepSpeed has loaded its optimizer by now.
-            if checkpoint is not None and not self.is_deepspeed_enabled:
-                resume.note_initial_rates(self.optimizer, self.lr_scheduler)
-                step = self.state.global_step
-                stack.enter_context(resume.keeping_settings(self.optimizer, self.lr_scheduler, Path(checkpoint), step))
-            super()._load_optimizer_and_scheduler(checkpoint)
-
-    def _issue_warnings_after_load(self, load_result: Any) -> None:
-        # A tied weight is stored under one of its names, and upstream reports the others as missing.
-        weights = dict(self.model.named_parameters(remove_duplicate=False))
-        loaded = {id(weight) for name, weight in weights.items() if name not in load_result.missing_keys}
-        missing = [name for name in load_result.missing_keys if id(weights.get(name)) not in loaded]
-        super()._issue_warnings_after_load(load_result._replace(missing_keys=missing))
-
-    def _determine_best_metric(self, metrics: dict[str, float], trial: Any) -> bool:
+    def _determine_best_metric(self, metrics: LogLine, trial: Trial) -> bool:
         is_best = super()._determine_best_metric(metrics, trial)
-        if is_best and self.args.load_best_model_at_end and self.args.save_strategy in ("steps", "epoch"):
-            # Upstream saves only on its schedule, and then loads other weights as the best.
-            if not self.control.should_save and self.state.global_step != self._saved_step:
-                self._saved_as_best.append(self.state.global_step)
+        if is_best and self._run.folder.saver.wants_best(self.state.global_step, self.control.should_save):
             self.control.should_save = True
         return is_best
 
-    def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
-        args, state, folder = self.args, self.state, self._folder
-        if (path := Path(self._get_output_dir(trial))) != folder.path:
-            folder = RunFolder(path, args, self._backend)
+    def _save_checkpoint(self, model: nn.Module, trial: Trial) -> None:
+        saver = self._run.folder.at(self._get_output_dir(trial)).saver
         self._reporter.pause()
-        final, earlier_best = path / f"checkpoint-{state.global_step}", state.best_model_checkpoint
-        best = final if state.best_global_step == state.global_step else folder.checkpoint_at(state.best_global_step)
         finite = weights_are_finite(self.model, self._backend)
-        with folder.staging.checkpoint(final) as staged:
-            with shadow(self, _get_output_dir=lambda trial: str(staged.parent), _push_from_checkpoint=lambda _: None):
-                super()._save_checkpoint(model, trial)
-            state.best_model_checkpoint = str(best) if best else earlier_best
-            if args.should_save:
-                state.save_to_json(str(staged / TRAINER_STATE))
-                if not finite:
-                    mark_diverged(staged)
-        if args.push_to_hub:
-            with _compat.not_uploading(f"{EARLIER_RUNS}/*"):
-                self._push_from_checkpoint(str(final))
-        if self._saved_step == state.global_step in self._saved_as_best:
-            self._saved_as_best.pop()
-        beaten = self._saved_as_best and self._saved_as_best[0] != state.best_global_step
-        folder.rotate(
-            final, state.best_model_checkpoint, folder.checkpoint_at(self._saved_as_best.pop(0)) if beaten else None
-        )
-        self._saved_step = state.global_step
+        with saver.saving(self.state, finite) as staging, patches.checkpoints_under(self, staging):
+            super()._save_checkpoint(model, trial)
+        if self.args.push_to_hub:
+            with patches.not_uploading(f"{EARLIER_RUNS}/*"):
+                self._push_from_checkpoint(str(saver.path_for(self.state.global_step)))
+        saver.rotate(self.state)
 
-    def _stop_if_agreed(self, model: nn.Module, trial: Any) -> None:
-        if not self._stop.agreed:
-            return
-        if self._saved_step != self.state.global_step:
-            self._save_checkpoint(model, trial)
-            self.control = self.callback_handler.on_save(self.args, self.state, self.control)
-        self._reporter.close_console(self.callback_handler.callbacks)
-        warn(f"Stopping on SIGTERM, with a checkpoint at step {self.state.global_step}.")
-        self._finish_current_push()
-        self._backend.gather(None)
-        self._stop.exit()
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        # DeepSpeed has loaded its optimizer by now.
+        folder = None if checkpoint is None or self.is_deepspeed_enabled else Path(checkpoint)
+        settings = resume.keeping_settings(self.optimizer, self.lr_scheduler, folder, self.state.global_step)
+        with patches.restorable_device(self.args), settings:
+            super()._load_optimizer_and_scheduler(checkpoint)
+
+    def _issue_warnings_after_load(self, load_result: _IncompatibleKeys) -> None:
+        missing = without_tied_keys(self.model, load_result.missing_keys)
+        super()._issue_warnings_after_load(load_result._replace(missing_keys=missing))

@@ -11,7 +11,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 import project
-from hypothesis import HealthCheck, Phase, seed, settings
+from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 from project import all_weights, files, read, saved
@@ -149,9 +149,6 @@ def test_no_sequence_of_actions_loses_or_swaps_a_model(tmp_path):
     options = settings(
         max_examples=int(os.environ.get("S2STRAIN_TEST_SEQUENCES", 12)),
         stateful_step_count=8,
-        deadline=None,
-        database=None,
         phases=[Phase.generate],
-        suppress_health_check=list(HealthCheck),
     )
-    run_state_machine_as_test(seed(0)(User), settings=options)
+    run_state_machine_as_test(User, settings=options)

@@ -1,19 +1,20 @@
 """What differs by device, behind one small protocol."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import TypeVar, cast
 
+from transformers import TrainingArguments
 from transformers.utils import is_torch_xla_available
 
-from .base import Backend, SingleDevice
+from .base import Autocast, Backend, SingleDevice
 from .distributed import Distributed
 
-__all__ = ["Backend", "choose_backend", "decided_by_rank_zero", "enable_spmd"]
+__all__ = ["Backend", "SingleDevice", "choose_backend", "decided_by_rank_zero", "enable_spmd"]
 
 T = TypeVar("T")
 
 
-def choose_backend(args: Any, autocast: Any) -> Backend:
+def choose_backend(args: TrainingArguments, autocast: Autocast) -> Backend:
     if args.device.type == "xla":
         from .xla import Xla
 

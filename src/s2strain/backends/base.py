@@ -1,10 +1,16 @@
 """What the trainer needs from a device, and its simplest provider."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from typing import Protocol, TypeVar
 
 import torch
+
+from ..types import Inputs
+from ..upstream.internals import scale_in_place
+
+T = TypeVar("T")
+Autocast = Callable[[], AbstractContextManager[object]]
 
 
 class Backend(Protocol):
@@ -21,13 +27,13 @@ class Backend(Protocol):
     def sum_counts(self, counts: Sequence[int]) -> torch.Tensor:
         """Add integers over all ranks, without waiting for the device."""
 
-    def gather(self, value: Any) -> list[Any]:
+    def gather(self, value: T) -> list[T]:
         """Every rank's picklable ``value``, in rank order. Also a barrier."""
 
     def scalar(self, value: int) -> torch.Tensor:
         """``value`` on the device, without waiting for it."""
 
-    def shard(self, batch: Mapping[str, Any]) -> None:
+    def shard(self, batch: Inputs) -> None:
         """Spread the rows of a placed batch over this process's devices."""
 
     def model_to_wrap(self, model: torch.nn.Module, wrapped: torch.nn.Module) -> torch.nn.Module:
@@ -36,10 +42,10 @@ class Backend(Protocol):
     def scale_gradients(self, model: torch.nn.Module, factor: torch.Tensor) -> None:
         """``factor`` is derived from ``sum_counts``."""
 
-    def autocast(self) -> AbstractContextManager[Any]:
+    def autocast(self) -> AbstractContextManager[object]:
         """The mixed precision that training runs under."""
 
-    def keeping_random_state(self) -> AbstractContextManager[Any]:
+    def keeping_random_state(self) -> AbstractContextManager[object]:
         """Random numbers drawn within the block are drawn again after it."""
 
     def flush(self) -> None:
@@ -59,20 +65,20 @@ class SingleDevice:
     fixed_shapes = False
     owns_precision = False
 
-    def __init__(self, device: torch.device, autocast: Any) -> None:
+    def __init__(self, device: torch.device, autocast: Autocast) -> None:
         self.device = device
         self._autocast = autocast
 
     def sum_counts(self, counts: Sequence[int]) -> torch.Tensor:
         return torch.tensor(counts, dtype=torch.int64)
 
-    def gather(self, value: Any) -> list[Any]:
+    def gather(self, value: T) -> list[T]:
         return [value]
 
     def scalar(self, value: int) -> torch.Tensor:
         return torch.full((), value, device=self.device)
 
-    def shard(self, batch: Mapping[str, Any]) -> None:
+    def shard(self, batch: Inputs) -> None:
         pass
 
     def model_to_wrap(self, model: torch.nn.Module, wrapped: torch.nn.Module) -> torch.nn.Module:
@@ -82,12 +88,12 @@ class SingleDevice:
         gradients = [parameter.grad for parameter in model.parameters() if parameter.grad is not None]
         # One call cannot take both sharded and plain tensors.
         for kind in set(map(type, gradients)):
-            torch._foreach_mul_([gradient for gradient in gradients if type(gradient) is kind], float(factor))
+            scale_in_place([gradient for gradient in gradients if type(gradient) is kind], float(factor))
 
-    def autocast(self) -> AbstractContextManager[Any]:
+    def autocast(self) -> AbstractContextManager[object]:
         return self._autocast()
 
-    def keeping_random_state(self) -> AbstractContextManager[Any]:
+    def keeping_random_state(self) -> AbstractContextManager[object]:
         return torch.random.fork_rng([self.device] if self.device.type == "cuda" else [])
 
     def flush(self) -> None:

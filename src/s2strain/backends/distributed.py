@@ -3,19 +3,18 @@
 from collections.abc import Sequence
 from datetime import timedelta
 from functools import lru_cache
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from .._compat import forget_preparation
-from ..introspection import is_sharded
-from .base import SingleDevice
+from ..models.wrappers import is_sharded
+from ..upstream.internals import forget_preparation
+from .base import Autocast, SingleDevice, T
 
 
 @lru_cache(maxsize=1)
-def _host_group(world: Any, timeout: int) -> Any:
+def _host_group(world: dist.ProcessGroup | None, timeout: int) -> dist.ProcessGroup | None:
     # Counts and results are on the host already; over NCCL, reading them back would drain the GPU's queue.
     if dist.get_backend(world) == "gloo":
         return None
@@ -23,7 +22,7 @@ def _host_group(world: Any, timeout: int) -> Any:
 
 
 class Distributed(SingleDevice):
-    def __init__(self, device: torch.device, autocast: Any, timeout: int) -> None:
+    def __init__(self, device: torch.device, autocast: Autocast, timeout: int) -> None:
         super().__init__(device, autocast)
         self.rank = dist.get_rank()
         self.world_size = dist.get_world_size()
@@ -43,7 +42,7 @@ class Distributed(SingleDevice):
         forget_preparation(model)
         return model if from_accelerate else wrapped
 
-    def gather(self, value: Any) -> list[Any]:
-        values: list[Any] = [None] * self.world_size
+    def gather(self, value: T) -> list[T]:
+        values = [value] * self.world_size
         dist.all_gather_object(values, value, group=self._group)
         return values

@@ -1,9 +1,8 @@
 """TPUs through torch-xla: one device, one process for each device, or SPMD."""
 
 import pickle
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,9 +11,11 @@ import torch_xla.core.xla_model as xm
 import torch_xla.debug.metrics as metrics
 import torch_xla.distributed.spmd as spmd
 import torch_xla.runtime as runtime
-from transformers.training_args import OptimizerNames
+from transformers.training_args import OptimizerNames, TrainingArguments
 
-from .._compat import masks_unread
+from ..types import Inputs
+from ..upstream.patches import masks_unread
+from .base import T
 
 _SMALLEST_PAYLOAD = 1024
 
@@ -24,7 +25,7 @@ class Xla:
     # accelerate would set XLA_USE_BF16, which is deprecated and turns the weights and the optimizer to bf16 too.
     owns_precision = True
 
-    def __init__(self, args: Any) -> None:
+    def __init__(self, args: TrainingArguments) -> None:
         if args.fp16:
             raise ValueError("XLA devices have no fp16 training: use bf16.")
         if args.optim == OptimizerNames.ADAMW_TORCH_FUSED:
@@ -49,7 +50,7 @@ class Xla:
         low, middle, high = xm.all_reduce(xm.REDUCE_SUM, digits).long()
         return low + 4096 * (middle + 4096 * high)
 
-    def gather(self, value: Any) -> list[Any]:
+    def gather(self, value: T) -> list[T]:
         if self.world_size == 1:
             return [value]
         payload = pickle.dumps(value)
@@ -61,7 +62,7 @@ class Xla:
         # Sent as data: `torch.full` would write the value into the graph.
         return torch.tensor([value]).to(self.device)[0]
 
-    def shard(self, batch: Mapping[str, Any]) -> None:
+    def shard(self, batch: Inputs) -> None:
         for value in batch.values() if self._mesh is not None else ():
             if isinstance(value, torch.Tensor) and value.device.type == "xla" and value.ndim:
                 spmd.mark_sharding(value, self._mesh, ("rows", *[None] * (value.ndim - 1)))

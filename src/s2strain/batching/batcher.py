@@ -1,25 +1,34 @@
 """Turns a run's options into samplers, collators and loaders."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 import numpy as np
-from torch.utils.data import IterableDataset
+from torch import nn
+from torch.utils.data import DataLoader, IterableDataset
+from transformers import PreTrainedTokenizerBase
 
-from .. import _compat
 from ..backends import Backend
-from ..introspection import base_model, is_decoder_only, pad_token_id, position_limit
 from ..logs import get_logger
+from ..models import adapter_for
+from ..types import Collator, IndexedRows, Inputs, Row, Rows
+from ..upstream.internals import is_split_by_node
 from .buckets import Buckets, choose_shapes
-from .collate import Collate, Counter
-from .lengths import Lengths, Ruler
+from .collate import Collate, TokenCounter
+from .lengths import GivenLengths, LengthReader, Lengths
 from .loaders import row_loader, training_loader, worker_options
 from .sampler import DistributedSortishSampler
 from .stream import SortishStream
 
-# These move a row's last label to the front of the decoder's input.
-_ROTATING_MODELS = ("mbart", "plbart")
+if TYPE_CHECKING:
+    from ..arguments import Seq2SeqTrainingArguments
+
+
+class BatchLimits(NamedTuple):
+    rows: int
+    """In this process's batch, over all its devices."""
+    max_tokens: int | None
+    """In one device's batch."""
 
 
 @dataclass
@@ -30,24 +39,31 @@ class Batcher:
         given_lengths: The training rows' lengths, if the user knows them.
     """
 
-    args: Any
+    args: "Seq2SeqTrainingArguments"
     backend: Backend
-    model: Any
-    tokenizer: Any
-    collator: Any
-    given_lengths: Any = None
+    model: nn.Module
+    tokenizer: PreTrainedTokenizerBase | None
+    collator: Collator
+    given_lengths: GivenLengths | None = None
 
     def __post_init__(self) -> None:
-        self.counter = Counter(is_decoder_only(self.model), pad_token_id(self.model, self.tokenizer))
-        config = getattr(base_model(self.model), "config", None)
-        self._rotates_labels = getattr(config, "model_type", None) in _ROTATING_MODELS
+        self.adapter = adapter_for(self.model)
+        self.counter = TokenCounter(self.adapter.decoder_only, self.adapter.pad_token_id(self.tokenizer))
         self.seed = self.args.seed if self.args.data_seed is None else self.args.data_seed
 
-    def ruler(self, collate: Callable[..., Any], exact: bool = True) -> Ruler:
-        return Ruler(self.args.length_column_name, exact, self.counter.decoder_only, collate)
+    def limits(self, batch_size: int, in_training: bool) -> BatchLimits:
+        """``batch_size`` is upstream's, whose search for one that fits lowers the token budget in its place."""
+        max_tokens = self.args.max_tokens_per_batch
+        if max_tokens is not None and self.args.auto_find_batch_size and in_training:
+            max_tokens = batch_size
+        rows = batch_size * self.backend.devices_per_process
+        return BatchLimits(rows, max_tokens and max_tokens * max(self.args.n_gpu, 1))
 
-    def collate(self, collate: Callable[..., Any], buckets: Buckets | None, max_tokens: int | None = None) -> Collate:
-        return Collate(collate, self.counter, self._rotates_labels, max_tokens, buckets)
+    def length_reader(self, collate: Collator, exact: bool = True) -> LengthReader:
+        return LengthReader(self.args.length_column_name, exact, self.counter.decoder_only, collate)
+
+    def collate(self, collate: Collator, buckets: Buckets | None, max_tokens: int | None = None) -> Collate:
+        return Collate(collate, self.counter, self.adapter.rotates_labels, max_tokens, buckets)
 
     def buckets(self, lengths: Lengths | None, rows: int, max_tokens: int | None = None) -> Buckets | None:
         """``None`` unless the device compiles each shape."""
@@ -60,13 +76,11 @@ class Batcher:
             row_multiple=self.backend.devices_per_process,
             pad_token_id=self.counter.pad_token_id or 0,
             decoder_only=self.counter.decoder_only,
-            position_limit=position_limit(self.model),
-            decoder_inputs=base_model(self.model).prepare_decoder_input_ids_from_labels
-            if self._rotates_labels
-            else None,
+            position_limit=self.adapter.position_limit,
+            decoder_inputs=self.adapter.decoder_input_ids if self.adapter.rotates_labels else None,
         )
 
-    def stock_collate(self, dataset: Any, collate: Callable[..., Any], batch_size: int) -> Collate:
+    def stock_collate(self, dataset: Rows, collate: Collator, batch_size: int) -> Collate:
         """For upstream's samplers, whose batches are as wide as the longest of some random rows."""
         if not self.backend.fixed_shapes or isinstance(dataset, IterableDataset):
             return self.collate(self.collator, self.buckets(None, batch_size))
@@ -77,14 +91,15 @@ class Batcher:
         return self.collate(self.collator, self._announced(self.buckets(widest, batch_size), lengths))
 
     def sortish_loader(
-        self, raw: Any, dataset: Any, collate: Callable[..., Any], batch_size: int, max_tokens: int | None
-    ) -> tuple[Any, DistributedSortishSampler | SortishStream]:
-        """``raw`` is ``dataset`` with all its columns. ``batch_size`` is for all of this process's devices."""
+        self, raw: Rows, dataset: Rows, collate: Collator, limits: BatchLimits
+    ) -> tuple[DataLoader[Inputs], DistributedSortishSampler | SortishStream]:
+        """``raw`` is ``dataset`` with all its columns."""
+        batch_size, max_tokens = limits
         exact = max_tokens is not None or self.backend.fixed_shapes
         budget = max_tokens and max_tokens * self.backend.devices_per_process
         if isinstance(dataset, IterableDataset):
             buckets = self.buckets(None, batch_size, max_tokens)
-            stream = self._stream(dataset, self.ruler(collate, exact), buckets, batch_size, budget)
+            stream = self._stream(dataset, self.length_reader(collate, exact), buckets, batch_size, budget)
             return training_loader(stream, self.collate(collate, buckets, budget), self.args, batch_size=None), stream
         lengths = self._measure(raw, collate, exact)
         buckets = self._announced(self.buckets(lengths, batch_size, max_tokens), lengths)
@@ -114,21 +129,22 @@ class Batcher:
         needed = max_tokens * buckets.row_multiple // (rows + 1) + 1
         return Lengths(padded.source + np.maximum(needed - width, 0), padded.target)
 
-    def _measure(self, dataset: Any, collate: Callable[..., Any], exact: bool) -> Lengths:
+    def _measure(self, dataset: Rows, collate: Collator, exact: bool) -> Lengths:
+        dataset = cast(IndexedRows, dataset)
         if self.given_lengths is None:
-            lengths = self.ruler(collate, exact).measure(dataset, self.backend)
+            lengths = self.length_reader(collate, exact).measure(dataset, self.backend)
         elif len(lengths := Lengths.of(self.given_lengths)) != len(dataset):
             raise ValueError(f"train_lengths has {len(lengths)} entries, but train_dataset has {len(dataset)} rows.")
         return lengths.as_padded_by(self.collator)
 
     def _stream(
-        self, dataset: Any, ruler: Ruler, buckets: Buckets | None, batch_size: int, budget: int | None
+        self, dataset: Rows, length_reader: LengthReader, buckets: Buckets | None, batch_size: int, budget: int | None
     ) -> SortishStream:
-        def measure(rows: list[Any]) -> Lengths:
-            lengths = ruler.measure_rows(rows).as_padded_by(self.collator)
+        def measure(rows: list[Row]) -> Lengths:
+            lengths = length_reader.measure_rows(rows).as_padded_by(self.collator)
             return self._planned(lengths, buckets, buckets.max_tokens if buckets else None)
 
-        shared = not _compat.is_split_by_node(dataset)
+        shared = not is_split_by_node(dataset)
         return SortishStream(
             row_loader(dataset, self.args),
             measure,

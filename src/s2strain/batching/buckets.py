@@ -1,14 +1,14 @@
 """A few batch shapes for a device that compiles each one."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
 from transformers.trainer_pt_utils import find_batch_size
 
-from .collate import IGNORED, take_rows
+from ..types import IGNORED, Inputs
+from .collate import take_rows
 from .lengths import Lengths
 
 _SOURCE_KEYS = ("input_ids", "attention_mask", "token_type_ids")
@@ -83,7 +83,7 @@ class Buckets:
         shapes = ", ".join(f"{self.rows_for(shape)} x ({shape[0]} + {shape[1]})" for shape in self.shapes)
         return f"XLA buckets, as rows x (source + target): {shapes}; at least {1 - real / max(total, 1):.0%} padding."
 
-    def __call__(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+    def __call__(self, inputs: Inputs) -> Inputs:
         batch = dict(inputs)
         if self.decoder_inputs is not None and "labels" in batch and "decoder_input_ids" not in batch:
             batch["decoder_input_ids"] = self.decoder_inputs(batch["labels"])

@@ -1,18 +1,19 @@
 """Faults in a data set that can be named before any work is done."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence, Sized
+from typing import cast
 
 import numpy as np
 from transformers import DataCollatorForSeq2Seq, DataCollatorWithPadding
 
-from .. import _compat
+from ..types import Collator, Row, Rows
+from ..upstream.internals import arrow_row_numbers
 from .lengths import is_stored, list_lengths
 
 
-def check_data(dataset: Any, name: str, collator: Any, required: Sequence[str] = ()) -> None:
+def check_data(dataset: Rows, name: str, collator: Collator, required: Sequence[str] = ()) -> None:
     """``required`` names columns besides the source. Only stored rows are looked at, as others are costly to build."""
-    if hasattr(dataset, "__len__") and len(dataset) == 0:
+    if isinstance(dataset, Sized) and len(dataset) == 0:
         raise ValueError(f"The {name} data set is empty. Check its file and any filter applied to it.")
     if is_stored(dataset):
         columns = dataset.column_names
@@ -22,7 +23,7 @@ def check_data(dataset: Any, name: str, collator: Any, required: Sequence[str] =
         return
     # Any other collator may make the columns itself.
     if type(collator) in (DataCollatorForSeq2Seq, DataCollatorWithPadding):
-        for column in (collator.tokenizer.model_input_names[0], *required):
+        for column in (cast(DataCollatorWithPadding, collator).tokenizer.model_input_names[0], *required):
             if column not in columns and not (column == "labels" and {"label", "label_ids"} & set(columns)):
                 raise missing_column(column, name, columns)
     if "labels" in required and "labels" in columns and len(empty := _rows_without_labels(dataset)):
@@ -39,11 +40,11 @@ def missing_column(column: str, name: str, columns: Sequence[str]) -> ValueError
     )
 
 
-def _rows_without_labels(dataset: Any) -> Any:
+def _rows_without_labels(dataset: Rows) -> Sequence[int]:
     if not is_stored(dataset):
-        labels = (row.get("labels") for row in dataset)
+        labels = (row.get("labels") for row in cast(Iterable[Row], dataset))
         return [row for row, ids in enumerate(labels) if ids is None or (isinstance(ids, list) and not ids)]
     if (lengths := list_lengths(dataset, "labels")) is None:
         return []
-    rows = _compat.arrow_row_numbers(dataset)
-    return np.flatnonzero((lengths if rows is None else lengths[rows]) == 0)
+    rows = arrow_row_numbers(dataset)
+    return np.flatnonzero((lengths if rows is None else lengths[rows]) == 0).tolist()

@@ -1,19 +1,19 @@
 """Collate rows and count their tokens on the host, so that counting never waits for the device."""
 
 from collections import UserDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
 from accelerate.utils import send_to_device
 from transformers.trainer_pt_utils import find_batch_size
 
-IGNORED = -100
+from ..types import IGNORED, Collator, Inputs, Row
 
 
-class Tally(NamedTuple):
+class BatchStats(NamedTuple):
     rows: int = 0
     source_tokens: int = 0
     target_tokens: int = 0
@@ -21,23 +21,27 @@ class Tally(NamedTuple):
     loss_terms: int = 0
     """What the batch's loss is a mean over: its target tokens, or its rows if it has no labels."""
 
+    @classmethod
+    def total(cls, parts: Iterable["BatchStats"]) -> "BatchStats":
+        return cls(*map(sum, zip(*parts, strict=True)))
 
-class Batch(UserDict):  # type: ignore[type-arg]
-    """A collator's output with its tally. Not a ``dict``, since loaders rebuild those and would lose the tally."""
 
-    tally: Tally | None = None
+class Batch(UserDict[str, Any]):
+    """A collator's output with its stats. Not a ``dict``, since loaders rebuild those and would lose the stats."""
+
+    stats: BatchStats | None = None
 
     @classmethod
-    def of(cls, inputs: Any, tally: Tally) -> "Batch":
+    def of(cls, inputs: Inputs, stats: BatchStats) -> "Batch":
         batch = cls()
-        batch.data, batch.tally = inputs, tally
+        batch.data, batch.stats = cast(dict[str, Any], inputs), stats
         return batch
 
-    def to(self, device: Any, non_blocking: bool = False) -> "Batch":
+    def to(self, device: torch.device, non_blocking: bool = False) -> "Batch":
         self.data = send_to_device(self.data, device, non_blocking=non_blocking)
         return self
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         # As on BatchEncoding, `batch.input_ids` reads a key.
         if name in vars(self).get("data", ()):
             return self.data[name]
@@ -45,11 +49,11 @@ class Batch(UserDict):  # type: ignore[type-arg]
 
 
 @dataclass(frozen=True)
-class Counter:
+class TokenCounter:
     decoder_only: bool = False
     pad_token_id: int | None = None
 
-    def count(self, inputs: Mapping[str, Any]) -> Tally:
+    def count(self, inputs: Inputs) -> BatchStats:
         ids, mask, labels = (inputs.get(name) for name in ("input_ids", "attention_mask", "labels"))
         rows = int(find_batch_size(inputs) or 0)
         source = target = padded = 0
@@ -58,20 +62,21 @@ class Counter:
                 mask = torch.ones_like(ids) if self.pad_token_id is None else ids != self.pad_token_id
             source, padded = int(mask.count_nonzero()), ids.numel()
         if not isinstance(labels, torch.Tensor):
-            return Tally(rows, source, 0, padded, rows)
+            return BatchStats(rows, source, 0, padded, rows)
         if self.decoder_only:
             # Nothing predicts the first token, and a token that is both read and predicted counts once.
             target = int((labels[..., 1:] != IGNORED).sum())
-            return Tally(rows, max(source - target, 0), target, padded, target)
+            return BatchStats(rows, max(source - target, 0), target, padded, target)
         target = int((labels != IGNORED).sum())
-        return Tally(rows, source, target, padded + labels.numel(), target)
+        return BatchStats(rows, source, target, padded + labels.numel(), target)
 
-    def open(self, batch: Any) -> tuple[Any, Tally]:
-        """The inputs of any loader's batch, and its tally."""
+    def open(self, batch: Inputs) -> tuple[dict[str, Any], BatchStats]:
+        """The inputs of any loader's batch, and its stats."""
         if not isinstance(batch, Batch):
-            return batch, self.count(batch) if isinstance(batch, Mapping) else Tally(loss_terms=1)
+            stats = self.count(batch) if isinstance(batch, Mapping) else BatchStats(loss_terms=1)
+            return cast(dict[str, Any], batch), stats
         # torch-xla's loader turns tuples into lists.
-        return batch.data, self.count(batch) if batch.tally is None else Tally(*batch.tally)
+        return batch.data, self.count(batch) if batch.stats is None else BatchStats(*batch.stats)
 
 
 @dataclass(frozen=True)
@@ -83,13 +88,13 @@ class Collate:
         reshape: Pads a batch further, for devices that compile each shape.
     """
 
-    collator: Callable[[list[Any]], Any]
-    counter: Counter
+    collator: Collator
+    counter: TokenCounter
     needs_targets: bool = False
     max_tokens: int | None = None
-    reshape: Callable[[Any], Any] | None = None
+    reshape: Callable[[Inputs], Inputs] | None = None
 
-    def __call__(self, rows: list[Any]) -> Any:
+    def __call__(self, rows: list[Row]) -> Inputs:
         if self.needs_targets and any(map(lacks_targets, rows)):
             raise ValueError(
                 "A row has no target tokens (its labels are empty or all -100), and this model takes the decoder's "
@@ -101,24 +106,24 @@ class Collate:
         # DataCollatorForSeq2Seq writes `labels: None` for rows without labels.
         if isinstance(inputs, dict | UserDict) and inputs.get("labels", True) is None:
             del inputs["labels"]
-        tally = self.counter.count(inputs)
-        if self.max_tokens is not None and tally.padded_tokens > self.max_tokens:
+        stats = self.counter.count(inputs)
+        if self.max_tokens is not None and stats.padded_tokens > self.max_tokens:
             raise ValueError(
-                f"The collator made a batch of {tally.padded_tokens} tokens, over max_tokens_per_batch="
+                f"The collator made a batch of {stats.padded_tokens} tokens, over max_tokens_per_batch="
                 f"{self.max_tokens}: its rows came out longer than they were measured. Pass their padded lengths as "
                 "train_lengths, or pad only to the longest row."
             )
         if self.reshape is not None:
             inputs = self.reshape(inputs)
-            tally = tally._replace(padded_tokens=self.counter.count(inputs).padded_tokens)
-        return Batch.of(inputs, tally)
+            stats = stats._replace(padded_tokens=self.counter.count(inputs).padded_tokens)
+        return Batch.of(inputs, stats)
 
 
-def lacks_targets(row: Any) -> bool:
+def lacks_targets(row: object) -> bool:
     return isinstance(row, Mapping) and row.get("labels") is not None and not np.any(np.ravel(row["labels"]) != IGNORED)
 
 
-def take_rows(inputs: Mapping[str, Any], rows: Any, size: int) -> dict[str, Any]:
+def take_rows(inputs: Inputs, rows: slice | list[int], size: int) -> dict[str, Any]:
     """Some rows of a batch of ``size`` rows, by slice or by a list of positions."""
     taken = dict(inputs)
     for name, value in inputs.items():

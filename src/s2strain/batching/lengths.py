@@ -2,17 +2,23 @@
 
 import sys
 import zlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, TypeGuard, cast
 
 import numpy as np
 from tqdm.auto import tqdm
 
-from .. import _compat
+from ..types import Collator, IndexedRows, Row
+from ..upstream.internals import arrow_row_numbers
 
 if TYPE_CHECKING:
+    from datasets import Dataset
+
     from ..backends import Backend
+
+GivenLengths = Sequence[float] | Sequence[Sequence[float]] | np.ndarray
+"""One length, or one (source, target) pair, for each row."""
 
 
 @dataclass(frozen=True)
@@ -21,7 +27,7 @@ class Lengths:
     target: np.ndarray
 
     @classmethod
-    def of(cls, values: Any) -> "Lengths":
+    def of(cls, values: GivenLengths) -> "Lengths":
         """From one length, or one (source, target) pair, for each row."""
         array = np.asarray(values)
         if array.ndim == 1:
@@ -34,13 +40,13 @@ class Lengths:
     def __len__(self) -> int:
         return len(self.source)
 
-    def __getitem__(self, rows: Any) -> "Lengths":
+    def __getitem__(self, rows: slice | np.ndarray) -> "Lengths":
         return Lengths(self.source[rows], self.target[rows])
 
     def checksum(self, earlier: int = 0) -> int:
         return zlib.crc32(self.target.astype("<i4").tobytes(), zlib.crc32(self.source.astype("<i4").tobytes(), earlier))
 
-    def as_padded_by(self, collator: Any) -> "Lengths":
+    def as_padded_by(self, collator: Collator) -> "Lengths":
         """The widths that one of transformers' collators would give each row on its own."""
         fixed = getattr(collator, "max_length", None) if getattr(collator, "padding", None) == "max_length" else None
         multiple = getattr(collator, "pad_to_multiple_of", None) or 1
@@ -61,18 +67,18 @@ class Lengths:
             )
 
 
-def is_arrow(dataset: Any) -> bool:
+def is_arrow(dataset: object) -> TypeGuard["Dataset"]:
     """Whether this is a ``datasets.Dataset``. If so, the user has imported that library already."""
     return isinstance(dataset, getattr(sys.modules.get("datasets"), "Dataset", ()))
 
 
-def is_stored(dataset: Any) -> bool:
+def is_stored(dataset: object) -> TypeGuard["Dataset"]:
     """Whether an Arrow table holds the rows just as the data set hands them out."""
     return is_arrow(dataset) and dataset.format["type"] != "custom"
 
 
 @dataclass(frozen=True)
-class Ruler:
+class LengthReader:
     """Measures rows.
 
     Args:
@@ -85,13 +91,13 @@ class Ruler:
     length_column: str | None = None
     exact: bool = False
     decoder_only: bool = False
-    collate: Callable[[list[Any]], Any] | None = None
+    collate: Collator | None = None
 
-    def _source_column(self, columns: Any) -> str | None:
+    def _source_column(self, columns: Container[str | None]) -> str | None:
         choices = ("input_ids", self.length_column) if self.exact else (self.length_column, "input_ids", "input_values")
         return next((name for name in choices if name in columns), None)
 
-    def measure(self, dataset: Any, backend: "Backend | None" = None) -> Lengths:
+    def measure(self, dataset: IndexedRows, backend: "Backend | None" = None) -> Lengths:
         """Every rank of ``backend`` must call this, as they share the rows that have to be built."""
         if is_arrow(dataset) and (lengths := self._from_table(dataset)) is not None:
             return lengths
@@ -105,10 +111,10 @@ class Ruler:
             pairs[rank :: backend.world_size] = np.stack([part.source, part.target], axis=1)
         return Lengths.of(pairs)
 
-    def measure_rows(self, rows: Iterable[Any]) -> Lengths:
+    def measure_rows(self, rows: Iterable[Row]) -> Lengths:
         return Lengths.of(np.fromiter(map(self._measure_row, rows), dtype=np.dtype((np.float32, 2))))
 
-    def _measure_row(self, row: Any) -> tuple[float, float]:
+    def _measure_row(self, row: Row) -> tuple[float, float]:
         if isinstance(row, Mapping):
             column = self._source_column(row)
             given = np.ravel(row[column]) if column is not None and column == self.length_column else None
@@ -116,7 +122,7 @@ class Ruler:
                 return given[0], given[1]
             labels = row.get("labels")
             if (column is not None or labels is not None) and not isinstance(labels, str):
-                source = given[0] if given is not None else _size(row.get(column))
+                source = given[0] if given is not None else _size(row.get(column or ""))
                 return source, 0 if self.decoder_only else _size(labels)
         if self.collate is None:
             raise ValueError(
@@ -127,10 +133,11 @@ class Ruler:
         source, target = (_size(batch[name][0]) if name in batch else 0 for name in ("input_ids", "labels"))
         return source, 0 if self.decoder_only else target
 
-    def _from_table(self, dataset: Any) -> Lengths | None:
+    def _from_table(self, dataset: "Dataset") -> Lengths | None:
         import pyarrow as pa
 
         column = self._source_column(dataset.column_names)
+        source: np.ndarray | None
         if column is not None and column == self.length_column:
             given = dataset.data.column(column)
             if pa.types.is_nested(given.type):
@@ -147,19 +154,19 @@ class Ruler:
         return _shown(dataset, Lengths(zeros if source is None else source, zeros if target is None else target))
 
 
-def _size(value: Any) -> int:
+def _size(value: object) -> int:
     try:
-        return len(value)
+        return len(cast(Sized, value))
     except TypeError:
         return int(value is not None)
 
 
-def _shown(dataset: Any, lengths: Lengths) -> Lengths:
-    rows = _compat.arrow_row_numbers(dataset)
+def _shown(dataset: "Dataset", lengths: Lengths) -> Lengths:
+    rows = arrow_row_numbers(dataset)
     return lengths if rows is None else lengths[rows]
 
 
-def list_lengths(dataset: Any, column: str | None) -> Any:
+def list_lengths(dataset: "Dataset", column: str | None) -> np.ndarray | None:
     """The sizes of a column of lists, from Arrow's offsets alone; ``None`` for any other column."""
     import pyarrow as pa
     import pyarrow.compute as pc
@@ -172,12 +179,12 @@ def list_lengths(dataset: Any, column: str | None) -> Any:
     return pc.list_value_length(values).fill_null(0).to_numpy().astype(np.int32)
 
 
-def as_lengths(data: Any) -> Lengths:
+def as_lengths(data: Lengths | GivenLengths | IndexedRows) -> Lengths:
     """From lengths as a user gives them, or from a tokenised data set."""
     if isinstance(data, Lengths):
         return data
     if not hasattr(data, "__len__"):
         raise TypeError("A sampler needs a data set with a length. The trainer sorts streams within a buffer instead.")
     if len(data) and (is_arrow(data) or isinstance(data[0], Mapping)):
-        return Ruler().measure(data)
-    return Lengths.of(data)
+        return LengthReader().measure(cast(IndexedRows, data))
+    return Lengths.of(cast(GivenLengths, data))

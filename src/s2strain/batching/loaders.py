@@ -1,14 +1,17 @@
 """Build the loaders of our own samplers."""
 
 import os
-from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from accelerate.data_loader import prepare_data_loader
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+from transformers import TrainingArguments
+from transformers.trainer_pt_utils import AcceleratorConfig
 from transformers.trainer_utils import seed_worker
+
+from ..types import Collator, Inputs, Options, Row, Rows
 
 
 def _start_worker(worker: int, num_workers: int, rank: int) -> None:
@@ -18,7 +21,7 @@ def _start_worker(worker: int, num_workers: int, rank: int) -> None:
     seed_worker(worker, num_workers, rank)
 
 
-def worker_options(args: Any) -> dict[str, Any]:
+def worker_options(args: TrainingArguments) -> Options:
     workers = args.dataloader_num_workers
     if not workers:
         return {}
@@ -31,26 +34,36 @@ def worker_options(args: Any) -> dict[str, Any]:
     }
 
 
-def pins_memory(args: Any) -> bool:
+def pins_memory(args: TrainingArguments) -> bool:
     return args.dataloader_pin_memory and args.device.type not in ("cpu", "mps", "xla")
 
 
-def _unchanged(row: Any) -> Any:
+def _unchanged(row: object) -> object:
     return row
 
 
-def row_loader(stream: Any, args: Any) -> DataLoader[Any]:
+def row_loader(stream: Rows, args: TrainingArguments) -> DataLoader[Row]:
     """A stream's rows one by one, read by the loader's workers."""
     return DataLoader(
-        stream, batch_size=None, collate_fn=_unchanged, generator=torch.Generator(), **worker_options(args)
+        cast(Dataset[Row], stream),
+        batch_size=None,
+        collate_fn=_unchanged,
+        generator=torch.Generator(),
+        **worker_options(args),
     )
 
 
-def training_loader(dataset: Any, collate: Callable[..., Any], args: Any, **options: Any) -> Any:
+def training_loader(
+    dataset: Rows | IterableDataset[list[Row]], collate: Collator, args: TrainingArguments, **options: Any
+) -> DataLoader[Inputs]:
     """A loader for batches that are one rank's already, so accelerate only places them on the device."""
     # With a generator of its own, starting an epoch leaves the dropout's random numbers alone.
     loader = DataLoader(
-        dataset, collate_fn=collate, pin_memory=pins_memory(args), generator=torch.Generator(), **options
+        cast(Dataset[Row], dataset),
+        collate_fn=collate,
+        pin_memory=pins_memory(args),
+        generator=torch.Generator(),
+        **options,
     )
     return prepare_data_loader(
         loader,
@@ -59,5 +72,5 @@ def training_loader(dataset: Any, collate: Callable[..., Any], args: Any, **opti
         process_index=0,
         put_on_device=True,
         dispatch_batches=False,
-        non_blocking=args.accelerator_config.non_blocking,
+        non_blocking=cast(AcceleratorConfig, args.accelerator_config).non_blocking,
     )

@@ -19,7 +19,7 @@ class Plan:
     bounds: np.ndarray
     steps: np.ndarray
     """Batch numbers by (micro-step, rank), or ``FILLER``."""
-    heft: np.ndarray
+    step_weight: np.ndarray
     """Target tokens by (micro-step, rank), over their mean. All 1 where the targets' lengths are unknown."""
 
     def rows(self, step: int, rank: int) -> list[int]:

@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import torch.distributed as dist
 from torch.utils.data import Sampler
 
-from .lengths import Lengths, as_lengths
+from ..types import IndexedRows
+from .lengths import GivenLengths, Lengths, as_lengths
 from .plan import FILLER, Plan, count_token_steps, plan_by_rows, plan_by_tokens
 
 
@@ -31,7 +31,7 @@ class DistributedSortishSampler(Sampler[list[int]]):
 
     def __init__(
         self,
-        data: Any,
+        data: IndexedRows | GivenLengths | Lengths,
         batch_size: int | None = None,
         *,
         max_tokens: int | None = None,
@@ -82,6 +82,7 @@ class DistributedSortishSampler(Sampler[list[int]]):
         return self._plan
 
     def set_epoch(self, epoch: int) -> None:
+        """Call before each epoch, on every rank, to get that epoch's order."""
         if epoch != self.epoch:
             self.epoch, self._plan = epoch, None
 
@@ -102,7 +103,7 @@ class SortishSampler(DistributedSortishSampler):
 
     def __init__(
         self,
-        data: Any,
+        data: IndexedRows | GivenLengths | Lengths,
         batch_size: int | None = None,
         *,
         max_tokens: int | None = None,

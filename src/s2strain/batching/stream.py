@@ -2,31 +2,33 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from torch.utils.data import IterableDataset
 
+from ..types import Row
 from .lengths import Lengths
 from .plan import FILLER, plan_by_rows, plan_by_tokens
 
-_KEPT_RECEIPTS = 1024
+T = TypeVar("T")
+_KEPT_INFOS = 1024
 
 
-class Receipt(NamedTuple):
+class BatchInfo(NamedTuple):
     filler: bool
-    heft: float
+    step_weight: float
     checksum: int
     """Of the lengths of all rows read so far in this pass."""
 
 
-def windows(rows: Iterable[Any], size: int) -> Iterator[list[Any]]:
+def windows(rows: Iterable[T], size: int) -> Iterator[list[T]]:
     iterator = iter(rows)
     while window := list(islice(iterator, size)):
         yield window
 
 
-class SortishStream(IterableDataset[list[Any]]):
+class SortishStream(IterableDataset[list[Row]]):
     """Yields one rank's batches as lists of rows.
 
     Every rank reads the whole stream and plans each buffer alike, so no row travels between ranks.
@@ -34,8 +36,8 @@ class SortishStream(IterableDataset[list[Any]]):
 
     def __init__(
         self,
-        rows: Iterable[Any],
-        measure: Callable[[list[Any]], Lengths],
+        rows: Iterable[Row],
+        measure: Callable[[list[Row]], Lengths],
         *,
         batch_size: int,
         max_tokens: int | None,
@@ -53,7 +55,7 @@ class SortishStream(IterableDataset[list[Any]]):
         self._buffer_size = max(buffer_size // per_step, 1) * per_step
         self._epoch = 0
         # The loader reads ahead of training, so what is known of its last few batches waits here.
-        self._receipts: dict[int, Receipt] = {}
+        self._infos: dict[int, BatchInfo] = {}
         self._expected: tuple[int, int] | None = None
 
     def set_epoch(self, epoch: int) -> None:
@@ -63,18 +65,18 @@ class SortishStream(IterableDataset[list[Any]]):
         """Have the next pass fail unless it begins with the data that a checkpoint was trained on."""
         self._expected = (batches, checksum)
 
-    def receipt(self, step: int) -> Receipt:
-        return self._receipts[step]
+    def info(self, step: int) -> BatchInfo:
+        return self._infos[step]
 
-    def __iter__(self) -> Iterator[list[Any]]:
+    def __iter__(self) -> Iterator[list[Row]]:
         expected, self._expected = self._expected, None
-        for step, (rows, receipt) in enumerate(self._batches()):
+        for step, (rows, info) in enumerate(self._batches()):
             if expected and step + 1 == expected[0]:
-                if receipt.checksum != expected[1]:
+                if info.checksum != expected[1]:
                     break
                 expected = None
-            self._receipts[step] = receipt
-            self._receipts.pop(step - _KEPT_RECEIPTS, None)
+            self._infos[step] = info
+            self._infos.pop(step - _KEPT_INFOS, None)
             yield rows
         if expected:
             raise ValueError(
@@ -82,7 +84,7 @@ class SortishStream(IterableDataset[list[Any]]):
                 "data is unknown. Restore the data, or set ignore_data_skip=True to start the pass again."
             )
 
-    def _batches(self) -> Iterator[tuple[list[Any], Receipt]]:
+    def _batches(self) -> Iterator[tuple[list[Row], BatchInfo]]:
         source = getattr(self._rows, "dataset", self._rows)
         if hasattr(source, "set_epoch"):
             source.set_epoch(self._epoch)
@@ -99,5 +101,5 @@ class SortishStream(IterableDataset[list[Any]]):
             else:
                 plan = plan_by_rows(*start, self._batch_size, self.ranks, self._drop_last)
             for step, batch in enumerate(plan.steps[:, self.rank]):
-                receipt = Receipt(bool(batch == FILLER), plan.heft[step, self.rank], checksum)
-                yield [buffer[row] for row in plan.rows(step, self.rank)], receipt
+                info = BatchInfo(bool(batch == FILLER), plan.step_weight[step, self.rank], checksum)
+                yield [buffer[row] for row in plan.rows(step, self.rank)], info

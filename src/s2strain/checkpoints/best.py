@@ -8,7 +8,8 @@ from transformers import TrainingArguments
 
 from ..logs import get_logger, warn
 from ..state import TrainerState
-from .history import LogLine, equal_but_for_rounding, is_finite
+from ..types import LogLine
+from .history import equal_but_for_rounding, is_finite
 from .layout import step_of
 
 

@@ -3,12 +3,10 @@
 import json
 import math
 from pathlib import Path
-from typing import Any, TypeGuard
+from typing import TypeGuard
 
+from ..types import LogLine
 from .layout import HISTORY, TRAINER_STATE
-
-LogLine = dict[str, Any]
-"""Users log values of any kind."""
 
 
 def read_history(folder: str | Path) -> list[LogLine]:

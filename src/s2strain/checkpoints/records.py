@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..files import Stored
-from .history import LogLine, evaluations_by_step
+from ..types import LogLine
+from .history import evaluations_by_step
 from .layout import MODEL_RECORD, RUN_RECORD, WEIGHTS, find
 
 

@@ -11,15 +11,17 @@ from ..backends import Backend
 from ..logs import get_logger, warn
 from ..state import FILE_NAME as COUNTERS_FILE
 from ..state import TrainerState
+from ..types import LogLine
 from . import layout
 from .best import restore_best
-from .history import LogLine, checkpoint_history, closing_line, evaluations_by_step, read_history, same_run
+from .history import checkpoint_history, closing_line, evaluations_by_step, read_history, same_run
 from .integrity import find_flaw, has_diverged, is_good
 from .layout import find, list_checkpoints, step_of
 from .lock import locked
 from .records import ModelRecord, RunRecord, weights_checksum
+from .saving import CheckpointSaver
 from .shelf import Shelf
-from .staging import Staging, discard
+from .staging import Staging
 
 
 class RunFolder:
@@ -29,8 +31,13 @@ class RunFolder:
         self.path, self._args, self._backend = Path(path), args, backend
         # accelerate gives a local index of -1 on XLA devices other than TPUs.
         self.staging = Staging(self.path, backend, writes=args.should_save or args.local_process_index == 0)
+        self.saver = CheckpointSaver(self.path, args, backend, self.staging)
         self.record: RunRecord | None = None
         """Set by the command line, which writes every model file here. A script may have put its own beside ours."""
+
+    def at(self, path: str) -> "RunFolder":
+        """A search's trial has a folder of its own, and scripts change ``output_dir`` between two runs."""
+        return self if Path(path) == self.path else RunFolder(path, self._args, self._backend)
 
     def lock(self) -> AbstractContextManager[None]:
         return locked(self.path, self._backend)
@@ -132,15 +139,24 @@ class RunFolder:
             trains: Whether any step is left to take.
             model_source: Where the model was loaded from. Weights that came from this folder stay there too.
         """
-        shelf = Shelf(self.path)
+        shelf, self.saver = Shelf(self.path), CheckpointSaver(self.path, self._args, self._backend, self.staging)
         in_use = bool(model_source) and Path(model_source).resolve() == self.path.resolve()
         if resumed is None or not self._backend.gather(self.holds(resumed))[0]:
             self.staging.in_turn(lambda: self._set_run_aside(shelf, in_use))
         elif trains:
             self.staging.in_turn(lambda: self._set_later_work_aside(shelf, state.global_step, in_use))
+        else:
+            self._restore_closing_lines(state)
         if self._args.load_best_model_at_end and state.best_model_checkpoint and state.best_global_step:
             state.best_model_checkpoint = str(self._adopt(Path(state.best_model_checkpoint), state.best_global_step))
         return shelf
+
+    def _restore_closing_lines(self, state: TrainerState) -> None:
+        """A finished run logged these after its last checkpoint."""
+        logged = self._backend.gather(self.history())[0]
+        closing = closing_line(logged)
+        if closing and closing["step"] == state.global_step and same_run(logged, state.log_history) is not False:
+            state.log_history = logged
 
     def _set_run_aside(self, shelf: Shelf, in_use: bool) -> None:
         owned = self.record is not None and self._backend.rank == 0
@@ -188,55 +204,6 @@ class RunFolder:
                 shutil.copytree(best, staged, dirs_exist_ok=True)
         self.staging.clear()
         return own
-
-    # Checkpoints
-
-    def checkpoint_at(self, step: int | None) -> Path | None:
-        return next((path for path in reversed(list_checkpoints(self.path)) if step_of(path) == step), None)
-
-    def rotate(self, newest: Path, best: str | None, spare: Path | None) -> None:
-        """Keep ``save_total_limit`` checkpoints, and always the newest, the best and the newest good one.
-
-        Broken and diverged ones go first, then the oldest. ``spare`` goes in any case, unless it is one of those three.
-        """
-        # Another node on the same file system may be doing the same.
-        with suppress(FileNotFoundError):
-            present = list_checkpoints(self.path) if self._args.should_save else []
-            good = next((path for path in reversed(present) if is_good(path)), newest)
-            others = [path for path in present if path.name not in (newest.name, good.name, Path(best or "").name)]
-            limit = max(self._args.save_total_limit or 0, 0) or len(present)
-            if excess := max(len(present) - limit, spare in others):
-                others.sort(key=lambda path: (path != spare, is_good(path), step_of(path)))
-                for path in others[:excess]:
-                    discard(path)
-        self._backend.gather(None)
-        self.staging.clear()
-
-    def finish(self, state: TrainerState) -> None:
-        """With ``save_total_limit=1`` scripts take the one ``checkpoint-N`` for the best, so rename the last."""
-        last, best = self.path / f"checkpoint-{state.global_step}", state.best_model_checkpoint
-        if self._args.save_total_limit != 1 or best is None or Path(best).parent.resolve() != self.path.resolve():
-            return
-        renamed, numbered = self.path / layout.LAST_CHECKPOINT, self.path / f"checkpoint-{step_of(Path(best))}"
-
-        def rename() -> None:
-            with suppress(FileNotFoundError):
-                if Path(best).name == renamed.name and not numbered.exists():
-                    renamed.rename(numbered)
-                if last != numbered and not renamed.exists():
-                    last.rename(renamed)
-
-        self._backend.gather(None)
-        self.staging.in_turn(rename)
-        state.best_model_checkpoint = str(numbered)
-
-    def remove_checkpoints(self) -> None:
-        def remove() -> None:
-            for path in list_checkpoints(self.path):
-                discard(path)
-
-        self.staging.in_turn(remove)
-        self.staging.clear()
 
     # The saved model
 

@@ -6,7 +6,8 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, NoReturn
+from types import FrameType
+from typing import NoReturn
 
 
 class StopSignal:
@@ -15,7 +16,7 @@ class StopSignal:
         self.agreed = False
         """All ranks know of the signal, and stop at the end of this step."""
         self.listening = False
-        self._previous: Any = None
+        self._previous: Callable[[int, FrameType | None], object] | int | None = None
 
     @contextmanager
     def listen(self, wanted: bool, clean_up: Callable[[], None]) -> Iterator[None]:
@@ -26,7 +27,7 @@ class StopSignal:
             return
         owner = os.getpid()
 
-        def note(*_: Any) -> None:
+        def note(*_: object) -> None:
             self.received = True
             # A forked worker inherits this handler, and must still die when told to.
             if os.getpid() != owner:

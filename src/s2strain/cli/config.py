@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 import yaml
 
 from ..arguments import Seq2SeqTrainingArguments
+from ..data.text import open_text
 from ..files import replace_file
-from .data.text import open_text
 from .job import Job
 
 FORMAT = 1
@@ -32,14 +32,14 @@ class _Plain(str):
 
 
 class Entry(NamedTuple):
-    value: Any
+    value: object
     where: str
 
 
 @cache
-def _types() -> dict[str, Any]:
+def _types() -> dict[str, object]:
     # From the classes, since HfArgumentParser narrows the types of the fields themselves.
-    hints: dict[str, Any] = {}
+    hints: dict[str, object] = {}
     for cls in (*reversed(Seq2SeqTrainingArguments.__mro__), Job):
         hints |= inspect.get_annotations(cls)
     known = {
@@ -50,15 +50,17 @@ def _types() -> dict[str, Any]:
     return {**known, **wider, "generation_config": dict | str | None, "format": int}
 
 
-def _from_node(node: Any) -> Any:
+def _from_node(node: yaml.Node | None) -> object:
     if isinstance(node, yaml.MappingNode):
         return {str(key.value): _from_node(value) for key, value in node.value}
     if isinstance(node, yaml.SequenceNode):
         return [_from_node(item) for item in node.value]
+    if node is None:
+        return _Plain()
     return node.value if getattr(node, "style", None) else _Plain(node.value)
 
 
-def _guess(value: Any) -> Any:
+def _guess(value: object) -> object:
     """For values inside a mapping, whose types are not known."""
     if isinstance(value, dict):
         return {key: _guess(item) for key, item in value.items()}
@@ -100,7 +102,7 @@ def _read_file(path: str) -> list[tuple[str, Entry]]:
     ]
 
 
-def _read_flags(flags: list[str], types: dict[str, Any]) -> list[tuple[str, Entry]]:
+def _read_flags(flags: list[str], types: dict[str, object]) -> list[tuple[str, Entry]]:
     groups: list[list[str]] = []
     for word in flags:
         if word.startswith("--"):
@@ -127,12 +129,12 @@ def _read_flags(flags: list[str], types: dict[str, Any]) -> list[tuple[str, Entr
     return entries
 
 
-def _choices(annotation: Any) -> list[Any]:
+def _choices(annotation: object) -> list[object]:
     union = typing.get_origin(annotation) in (typing.Union, UnionType)
     return [typing.get_origin(choice) or choice for choice in (typing.get_args(annotation) if union else [annotation])]
 
 
-def _convert(value: Any, annotation: Any) -> Any:
+def _convert(value: object, annotation: object) -> object:
     choices = _choices(annotation)
     if isinstance(value, _Plain) and value in _NULLS:
         if NoneType in choices:
@@ -190,7 +192,7 @@ def check_key(key: str, where: str) -> str:
     return name
 
 
-def load_config(path: str, flags: list[str]) -> dict[str, Any]:
+def load_config(path: str, flags: list[str]) -> Values:
     types, values = _types(), {}
     for entries, repeats_allowed in ((_read_file(path), False), (_read_flags(flags, types), True)):
         seen: dict[str, str] = {}
@@ -209,13 +211,13 @@ def load_config(path: str, flags: list[str]) -> dict[str, Any]:
     return values
 
 
-def save_config(values: dict[str, Any], path: Path) -> None:
+def save_config(values: Values, path: Path) -> None:
     # Quoted throughout, as the reader takes a plain null or 1e3 by its key's type.
     lines = (f"{key}: {_inline(value)}\n" for key, value in {"format": FORMAT, **values}.items() if key != "hub_token")
     replace_file(path, lines)
 
 
-def _inline(value: Any) -> str:
+def _inline(value: object) -> str:
     if isinstance(value, str):
         return yaml.safe_dump(value, default_style='"', allow_unicode=True, width=2**31).strip()
     return json.dumps(value, ensure_ascii=False)

@@ -4,11 +4,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..checkpoints import layout
-from ..checkpoints.history import LogLine, closing_line
+from ..checkpoints.history import closing_line
 from ..checkpoints.layout import find, step_of
 from ..checkpoints.records import ModelRecord, RunRecord, weights_checksum
 from ..checkpoints.run_folder import RunFolder
 from ..state import TrainerState
+from ..types import LogLine
 from .config import Values, load_config
 
 

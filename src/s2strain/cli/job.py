@@ -1,11 +1,14 @@
 """The keys of a config that are not training arguments."""
 
+import inspect
 import textwrap
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import TypeVar
+
+T = TypeVar("T")
 
 
-def _key(default: Any, description: str) -> Any:
+def _key(default: T, description: str) -> T:
     return field(default=default, metadata={"help": description})
 
 
@@ -54,7 +57,11 @@ class Job:
     xla_launch: bool = _key(False, "Start one process for each XLA device, with torch_xla.launch.")
 
     sweep_trials: int = _key(20, "Trials in a sweep, over all its runs.")
-    sweep_space: dict[str, Any] | None = _key(None, "key: [choices] or key: {low, high, log}.")
+    sweep_space: dict[str, object] | None = _key(None, "key: [choices] or key: {low, high, log}.")
+
+    def part(self, spec: type[T]) -> T:
+        """The keys that ``spec``, a dataclass of the library's, takes."""
+        return spec(**{name: getattr(self, name) for name in inspect.signature(spec).parameters})
 
     def __post_init__(self) -> None:
         if not self.model_name_or_path:

@@ -5,12 +5,15 @@ import os
 import time
 from collections import defaultdict
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ..checkpoints.history import read_history
 from ..checkpoints.layout import HISTORY
 from ..files import replacing
 from ..reporting.records import FLOS_SERIES, evaluation_prefix
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _AXES = {"tokens": ("tokens_seen", "tokens seen"), "steps": ("step", "optimizer steps"), "flos": (FLOS_SERIES, "FLOPs")}
 _TRAINING = {"loss": "training loss", "tokens_per_second": "tokens per second"}
@@ -48,7 +51,7 @@ def _literal(text: str) -> str:
     return text.replace("$", r"\$")
 
 
-def draw(runs: dict[str, Curves], axis: str) -> Any:
+def draw(runs: dict[str, Curves], axis: str) -> "Figure":
     from matplotlib.figure import Figure
     from matplotlib.lines import Line2D
     from matplotlib.ticker import EngFormatter

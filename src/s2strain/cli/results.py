@@ -5,13 +5,15 @@ import textwrap
 from pathlib import Path
 
 from ..checkpoints import layout
-from ..checkpoints.history import LogLine, evaluations_by_step
+from ..checkpoints.history import evaluations_by_step
 from ..files import replace_file
 from ..metrics.text import decode
 from ..reporting.console import say, show
 from ..reporting.records import printable, rounded
+from ..reporting.trackers import Samples
+from ..types import LogLine
 from .setup import Setup
-from .trainer import JobTrainer, Samples
+from .trainer import JobTrainer
 
 _SHOWN_SAMPLES = 3
 
@@ -46,12 +48,12 @@ def score(trainer: JobTrainer, setup: Setup, step: int | None) -> None:
     if "test" in setup.splits:
         trainer.state.global_step = step or 0
         output = trainer.predict(setup.splits["test"].dataset)
-        trainer.log_metrics("test", output.metrics)
+        trainer.log_metrics("test", metrics := output.metrics or {})
         if setup.args.should_save:
             # One line for each prediction, so that the file pairs with its sources.
             lines = (" ".join(text.splitlines()) + "\n" for text in decode(setup.tokenizer, output.predictions))
             replace_file(setup.folder.path / layout.TEST_PREDICTIONS, lines)
-        save_results(setup, "test", {**output.metrics, **named})
+        save_results(setup, "test", {**metrics, **named})
     if setup.backend.rank == 0:
         _combine_results(setup.folder.path)
 
@@ -69,7 +71,7 @@ def _show_samples(samples: Samples) -> None:
     for sample in samples[:_SHOWN_SAMPLES]:
         say("")
         for name, texts in sample.items():
-            text = printable(texts if isinstance(texts, str) else texts[0])
+            text = printable(texts if isinstance(texts, str) else (texts or [""])[0])
             say(f"{name:<11}{textwrap.shorten(text, 300, placeholder=' ...') or text[:300]}")
 
 

@@ -1,23 +1,24 @@
 """From a config's values to everything that a trainer needs, with all checks done before the weights load."""
 
 import sys
+from collections.abc import Container
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import transformers
 
 from ..arguments import Seq2SeqTrainingArguments
 from ..backends import choose_backend
 from ..checkpoints.run_folder import RunFolder
+from ..data.sources import DataSpec, Source, find_source
+from ..data.tokenised import Tokenised, Tokenising, load_tokenised
 from ..logs import current_rank, set_up_logging
 from ..metrics import TextMetrics
+from ..models.loading import ModelSpec, load_config_and_tokenizer
+from ..types import Options
 from .config import Values
-from .data.sources import Source, find_source
-from .data.tokenised import Tokenised, Tokenising, load_tokenised
 from .job import JOB_KEYS, Job
-from .model import load_config_and_tokenizer
 
 _SPLITS = {
     "train": ("do_train", "max_train_samples"),
@@ -27,18 +28,18 @@ _SPLITS = {
 _OWN_METRICS = ("loss", "perplexity", "gen_len", "gen_limit_ratio")
 
 
-def make_job(values: dict[str, Any]) -> Job:
+def make_job(values: Values) -> Job:
     return Job(**{key: value for key, value in values.items() if key in JOB_KEYS})
 
 
 @dataclass
 class Setup:
-    values: dict[str, Any]
+    values: Values
     """The config with the command line's defaults filled in."""
     job: Job
-    args: Any
-    config: Any
-    tokenizer: Any
+    args: Seq2SeqTrainingArguments
+    config: transformers.PreTrainedConfig
+    tokenizer: transformers.PreTrainedTokenizerBase
     sources: dict[str, tuple[Source, Tokenising]]
     metrics: TextMetrics | None
     generation_limit: int
@@ -64,7 +65,7 @@ class Setup:
     def checksum(self, split: str) -> int | None:
         return self.splits[split].checksum if split in self.splits else None
 
-    def trainer_options(self) -> dict[str, Any]:
+    def trainer_options(self) -> Options:
         data = {split: rows.dataset for split, rows in self.splits.items()}
         return {
             "args": self.args,
@@ -75,9 +76,9 @@ class Setup:
         }
 
 
-def _with_defaults(values: dict[str, Any], splits: Any, max_target: int) -> dict[str, Any]:
+def _with_defaults(values: Values, splits: Container[str], max_target: int) -> Values:
     own_order = values.get("group_by_length") or values.get("train_sampling_strategy", "random") != "random"
-    defaults: dict[str, Any] = {"sortish_sampler": not own_order, "predict_with_generate": True, "logging_steps": 50}
+    defaults: Values = {"sortish_sampler": not own_order, "predict_with_generate": True, "logging_steps": 50}
     if "generation_config" not in values:
         # One more for the decoder's start token.
         defaults["generation_max_length"] = max_target + 1
@@ -99,13 +100,13 @@ def prepare(values: Values) -> Setup:
     if not sys.stderr.isatty() or current_rank() != 0:
         transformers.logging.disable_progress_bar()
     wanted = [split for split, (switch, _) in _SPLITS.items() if values.get(switch) is not False]
-    sources = {split: source for split in wanted if (source := find_source(job, split)) is not None}
+    sources = {split: source for split in wanted if (source := find_source(job.part(DataSpec), split)) is not None}
     for split, (switch, _) in _SPLITS.items():
         if values.get(switch) and split not in sources:
             raise ValueError(f"{switch} is set, but there is no {split}_file.")
     if not sources:
         raise ValueError("The config names no data: set train_file, validation_file, test_file or dataset_name.")
-    config, tokenizer = load_config_and_tokenizer(job)
+    config, tokenizer = load_config_and_tokenizer(job.part(ModelSpec))
     room = getattr(config, "max_position_embeddings", None) or sys.maxsize
     max_reference = min(job.val_max_target_length or job.max_target_length, room - 1)
     values = _with_defaults(values, sources, max_reference)
@@ -127,7 +128,7 @@ def prepare(values: Values) -> Setup:
     )
 
 
-def _arguments(values: dict[str, Any], metrics: TextMetrics, validates: bool, trains: bool) -> Any:
+def _arguments(values: Values, metrics: TextMetrics, validates: bool, trains: bool) -> Seq2SeqTrainingArguments:
     options = {key: value for key, value in values.items() if key not in JOB_KEYS}
     if isinstance(options.get("generation_config"), dict):
         options["generation_config"] = transformers.GenerationConfig(**options["generation_config"])

@@ -3,16 +3,24 @@
 import argparse
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
+from torch import nn
+
+from ..arguments import Seq2SeqTrainingArguments
 from ..logs import get_logger
+from ..models.loading import ModelSpec, load_model
 from ..reporting.console import say, show
 from ..reporting.records import evaluation_prefix
 from ..trainer import Seq2SeqTrainer
-from .config import check_key, load_config, save_config
+from .config import Values, check_key, load_config, save_config
 from .job import JOB_KEYS
-from .model import load_model
 from .setup import Setup, make_job, prepare
+
+if TYPE_CHECKING:
+    import optuna
+
+    from ..training.search import Trial
 
 FORMAT = 1
 _DEFAULT_SPACE = {
@@ -25,14 +33,14 @@ _MODEL_KEYS = ("dropout", "attention_dropout", "activation_dropout", "lora_r", "
 
 
 class _Trainer(Seq2SeqTrainer):
-    def _report_to_hp_search(self, trial: Any, step: int, metrics: dict[str, float]) -> None:
+    def _report_to_hp_search(self, trial: "Trial", step: int, metrics: dict[str, float]) -> None:
         # Trials are compared at the same evaluation, as a step means more data under more accumulation.
         number = sum(evaluation_prefix(line) is not None for line in self.state.log_history)
         super()._report_to_hp_search(trial, number, metrics)
 
 
-def _checked_space(given: dict[str, Any] | None) -> dict[str, Any]:
-    space: dict[str, Any] = {check_key(key, "sweep_space"): values for key, values in (given or _DEFAULT_SPACE).items()}
+def _checked_space(given: Values | None) -> Values:
+    space: Values = {check_key(key, "sweep_space"): values for key, values in (given or _DEFAULT_SPACE).items()}
     for key, values in space.items():
         if key in JOB_KEYS and key not in _MODEL_KEYS:
             raise ValueError(f"sweep_space: {key} cannot vary. Training arguments can, and {', '.join(_MODEL_KEYS)}.")
@@ -42,15 +50,15 @@ def _checked_space(given: dict[str, Any] | None) -> dict[str, Any]:
     return space
 
 
-def _is_range(bounds: dict[str, Any]) -> bool:
+def _is_range(bounds: Values) -> bool:
     low, high = bounds["low"], bounds["high"]
     return (
         all(isinstance(end, int | float) for end in (low, high)) and low <= high and (low > 0 or not bounds.get("log"))
     )
 
 
-def _suggest(trial: Any, space: dict[str, Any]) -> dict[str, Any]:
-    def one(key: str, values: Any) -> Any:
+def _suggest(trial: "optuna.Trial", space: Values) -> Values:
+    def one(key: str, values: list[str | float] | Values) -> object:
         if isinstance(values, list):
             return trial.suggest_categorical(key, values)
         whole = isinstance(values["low"], int) and isinstance(values["high"], int)
@@ -59,8 +67,10 @@ def _suggest(trial: Any, space: dict[str, Any]) -> dict[str, Any]:
     return {key: one(key, values) for key, values in space.items()}
 
 
-def _open_study(optuna: Any, setup: Setup, space: dict[str, Any], settings: dict[str, Any]) -> int:
+def _open_study(setup: Setup, space: Values, settings: Values) -> int:
     """Returns the number of trials still to run."""
+    import optuna
+
     study = optuna.create_study(**settings)
     varying = {*space, "output_dir", "sweep_trials", "sweep_space", "hub_token", "cache_dir", "disable_tqdm"}
     identity = {"space": space, **{key: value for key, value in setup.values.items() if key not in varying}}
@@ -95,27 +105,31 @@ def main(options: argparse.Namespace) -> None:
         {**values, **schedule, "eval_on_start": False, "do_train": True, "do_eval": True, "do_predict": False}
     )
     with setup.folder.lock():
-        _search(optuna, setup, space, values)
+        _search(setup, space, values)
 
 
-def _search(optuna: Any, setup: Setup, space: dict[str, Any], values: dict[str, Any]) -> None:
+def _search(setup: Setup, space: Values, values: Values) -> None:
+    import optuna
+
     args, folder, options = setup.args, setup.folder.path, setup.trainer_options()
     key = f"eval_{(args.metric_for_best_model or 'loss').removeprefix('eval_')}"
 
-    def model_init(trial: Any) -> Any:
+    def model_init(trial: "optuna.Trial | None") -> nn.Module:
         chosen = {} if trial is None else _suggest(trial, space)
-        job = replace(setup.job, **{name: value for name, value in chosen.items() if name in _MODEL_KEYS})
-        if chosen:
+        job = replace(
+            setup.job.part(ModelSpec), **{name: value for name, value in chosen.items() if name in _MODEL_KEYS}
+        )
+        if trial is not None and chosen:
             get_logger().info(f"Trial {trial.number}: {', '.join(f'{k} {show(v, 3)}' for k, v in chosen.items())}")
         return load_model(job, setup.config, setup.tokenizer)
 
-    settings = {
+    settings: Values = {
         "study_name": "s2strain",
         "storage": f"sqlite:///{(folder / 'study.db').resolve()}",
         "load_if_exists": True,
         "direction": "maximize" if args.greater_is_better else "minimize",
     }
-    remaining = _open_study(optuna, setup, space, settings) if args.process_index == 0 else 0
+    remaining = _open_study(setup, space, settings) if args.process_index == 0 else 0
     trainer = _Trainer(model_init=model_init, **options)
     remaining = setup.backend.gather(remaining)[0]
     if remaining:
@@ -137,10 +151,10 @@ def _search(optuna: Any, setup: Setup, space: dict[str, Any], values: dict[str, 
     trainer.accelerator.end_training()
 
 
-def _conclude(study: Any, values: dict[str, Any], folder: Path, key: str, args: Any) -> None:
+def _conclude(study: "optuna.Study", values: Values, folder: Path, key: str, args: Seq2SeqTrainingArguments) -> None:
     sign = -1 if args.greater_is_better else 1
     scored = [trial for trial in study.trials if trial.value is not None]
-    scored.sort(key=lambda trial: (trial.state.name != "COMPLETE", sign * trial.value))
+    scored.sort(key=lambda trial: (trial.state.name != "COMPLETE", sign * (trial.value or 0)))
     names = list(study.best_params)
     table = [["trial", key.removeprefix("eval_"), "state", *names]]
     for trial in scored:

@@ -5,8 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from transformers import set_seed
+from transformers.trainer_utils import SaveStrategy
 
-from .._compat import set_generation_options
 from ..backends import decided_by_rank_zero
 from ..checkpoints import layout
 from ..checkpoints.best import Criterion
@@ -19,6 +19,7 @@ from ..logs import get_logger, warn
 from ..reporting.console import say
 from ..reporting.files import RunFiles
 from ..reporting.records import rounded
+from ..upstream.internals import set_generation_options
 from . import keys
 from .config import Values, save_config
 from .earlier import EarlierRun
@@ -90,7 +91,7 @@ def _train(setup: Setup, plan: Plan) -> tuple[JobTrainer, int, ModelRecord]:
     lent = args.load_best_model_at_end and args.save_strategy == "no"
     temporary = lent and (earlier is None or (earlier.config or {}).get("save_strategy") == "no")
     if lent:
-        args.save_strategy, args.save_total_limit = type(args.save_strategy).BEST, 1 if temporary else None
+        args.save_strategy, args.save_total_limit = SaveStrategy.BEST, 1 if temporary else None
     set_seed(args.seed)
     trainer = JobTrainer(setup, None, record.generation_defaults)
 
@@ -101,7 +102,7 @@ def _train(setup: Setup, plan: Plan) -> tuple[JobTrainer, int, ModelRecord]:
     trainer.listener.on_begin = begin
     if checkpoint is not None:
         get_logger().info(f"Resuming from {checkpoint}.")
-    save_results(setup, "train", trainer.train(checkpoint and str(checkpoint)).metrics)
+    save_results(setup, "train", trainer.train(checkpoint).metrics)
     state, criterion = trainer.state, Criterion.of(args)
     saved = ModelRecord(state.global_step, state.global_step, state.epoch)
     if args.load_best_model_at_end and state.best_model_checkpoint is not None and criterion is not None:
@@ -114,7 +115,7 @@ def _train(setup: Setup, plan: Plan) -> tuple[JobTrainer, int, ModelRecord]:
             )
     _save_model(trainer, setup, saved)
     if temporary:
-        folder.remove_checkpoints()
+        folder.saver.remove_all()
     return trainer, saved.step, saved
 
 
@@ -192,7 +193,7 @@ def _update_model_files(trainer: JobTrainer, setup: Setup, earlier: EarlierRun, 
         get_logger().info(
             f"The generation options have changed. The earlier ones and their scores are in {shelf.path}."
         )
-    if setup.args.predict_with_generate:
-        replace_file(folder / "generation_config.json", [trainer.generation_config_to_save().to_json_string()])
+    if setup.args.predict_with_generate and (config := trainer.generation_config_to_save()):
+        replace_file(folder / "generation_config.json", [config.to_json_string()])
     vars(saved).update({key: getattr(setup.job, key) for key in keys.MODEL_INPUT})
     saved.write(folder)

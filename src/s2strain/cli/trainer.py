@@ -1,23 +1,21 @@
 """The trainer as the command line sets it up."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor, nn
 from transformers import GenerationConfig, PreTrainedModel, TrainerCallback
 
-from .._compat import shadow
-from ..checkpoints.history import LogLine
-from ..evaluation.settings import Settings, config_to_save
-from ..introspection import base_model
+from ..generation.settings import GenerationSettings, config_to_save
+from ..models.loading import ModelSpec, load_model
+from ..models.wrappers import base_model
+from ..reporting.trackers import Samples
 from ..state import TrainerState
 from ..trainer import Seq2SeqTrainer
 from ..training.divergence import DivergenceWatch
-from .model import load_model
+from ..types import LogLine, Rows
 from .setup import Setup
-
-Samples = Sequence[Mapping[str, str | list[str]]]
 
 
 class _Listener(TrainerCallback):
@@ -48,31 +46,36 @@ class JobTrainer(Seq2SeqTrainer):
     def __init__(
         self, setup: Setup, trained: Path | None = None, generation_defaults: Mapping[str, object] | None = None
     ) -> None:
-        model = load_model(setup.job, setup.config, setup.tokenizer, trained)
+        model = load_model(setup.job.part(ModelSpec), setup.config, setup.tokenizer, trained)
         if generation_defaults is not None:
             base_model(model).generation_config = GenerationConfig(**generation_defaults)
         self.listener = _Listener()
         super().__init__(model, callbacks=[self.listener], **setup.trainer_options())
-        self._folder = setup.folder
+        self._run.folder = setup.folder
         self._watch: DivergenceWatch | None = None
         # A limit derived from each data set could not be saved with the model.
-        if self.args.predict_with_generate and Settings.resolve(model, *self._generation_layers()).limit is None:
+        if (
+            self.args.predict_with_generate
+            and GenerationSettings.resolve(model, *self._generation_layers()).limit is None
+        ):
             self.args.generation_max_length = setup.generation_limit
 
     @property
     def base(self) -> PreTrainedModel:
         return base_model(self.model)
 
-    def generation_config_to_save(self) -> GenerationConfig:
+    def generation_config_to_save(self) -> GenerationConfig | None:
         return config_to_save(self.base, None, *self._generation_layers())
 
     def validate(self, step: int, as_in_training: bool = False) -> LogLine:
         """Score the weights of ``step`` without adding to the run's log, whose curves are training's."""
         self.state.global_step = step
-        with shadow(self, _scheduled=as_in_training):
-            return self.predict(self.eval_dataset, metric_key_prefix="eval").metrics
+        with self._evaluator.with_purpose(scheduled=as_in_training):
+            return self.predict(cast(Rows, self.eval_dataset), metric_key_prefix="eval").metrics or {}
 
-    def _maybe_log_save_evaluate(self, tr_loss: Tensor, grad_norm: Any, *rest: Any, **named: Any) -> None:
+    def _maybe_log_save_evaluate(
+        self, tr_loss: Tensor, grad_norm: Tensor | float | None, *rest: Any, **named: Any
+    ) -> None:
         step, control = self.state.global_step, self.control
         self._watch = self._watch or DivergenceWatch(step - 1, self._backend)
         # In fp16 a norm that is not finite only makes the scaler skip the step.
@@ -84,7 +87,7 @@ class JobTrainer(Seq2SeqTrainer):
         super()._maybe_log_save_evaluate(tr_loss, grad_norm, *rest, **named)
 
     def _describe_divergence(self, when: str) -> str:
-        good = self._folder.good_checkpoints(self.state.log_history, self.state.global_step)
+        good = self._run.folder.good_checkpoints(self.state.log_history, self.state.global_step)
         cure = (
             f"The last good checkpoint is {good[max(good)]}: go on from it with a lower learning_rate and "
             "--resume_from_checkpoint true."

@@ -1,32 +1,43 @@
 """One evaluation of one data set, from its loader to its metrics."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
+from torch import Tensor
 from transformers.trainer_utils import EvalLoopOutput
 
-from ..backends import Backend
 from ..batching.batcher import Batcher
-from ..batching.collate import IGNORED
 from ..batching.lengths import Lengths
 from ..batching.loaders import pins_memory, worker_options
-from ..introspection import base_model, is_sharded
-from ..logs import Notices
+from ..generation.generator import Generator
+from ..generation.languages import Languages
+from ..generation.sequences import without_spare_columns
+from ..generation.settings import GenerationSettings
+from ..generation.sharded import reshard
+from ..logs import LogOnce
 from ..metrics.text import TextMetrics
+from ..models import Language
+from ..models.wrappers import is_sharded
+from ..types import IGNORED, Inputs, Loader, LogLine, Nested, Options, TextRecord
 from . import scoring
-from .generator import Generator
-from .languages import Language, Languages
-from .loop import Loop
+from .loop import BatchRunner
 from .results import Result, join
-from .schedule import EvalSet, Piece, Schedule, Sharing, foreign_schedule, indexed_schedule, streamed_schedule
-from .sequences import without_spare_columns
-from .settings import Settings
-from .texts import Texts
+from .schedule import EvalBatch, EvalSet, EvalSharder, Schedule, foreign_schedule, indexed_schedule, streamed_schedule
+from .scoring import ComputeMetrics
+from .step import Outcome, Scorer, StepOutput
+from .texts import EvalTexts
 
 _LARGE_LOGITS = 2**30
+
+
+@dataclass
+class _BatchInProgress:
+    """What the signature of ``prediction_step``, which a subclass may override, cannot carry in or out."""
+
+    languages: list[Language] | None = None
+    unsmoothed_loss: Tensor | None = None
 
 
 @dataclass
@@ -39,30 +50,26 @@ class Evaluation:
         own_step: The user overrides what happens to a batch, so it must not be larger than they asked for.
     """
 
-    model: Any
-    args: Any
-    backend: Backend
     batcher: Batcher
-    notices: Notices
+    log_once: LogOnce
     data: EvalSet | None
-    layers: tuple[Mapping[str, Any], ...]
-    generates: bool
+    layers: tuple[Options, ...]
     loss_only: bool = False
     subset: int | None = None
     own_step: bool = True
     prefix: str = "eval"
 
     def __post_init__(self) -> None:
+        self.model, self.args, self.backend = self.batcher.model, self.batcher.args, self.batcher.backend
+        self.generates = self.args.predict_with_generate and not self.loss_only
         self.batch_size: int = self.args.eval_batch_size * self.backend.devices_per_process
         self.pad_token_id = self.batcher.counter.pad_token_id or 0
         source = self.args.target_language_from if self.generates else None
-        self._languages = source and Languages(source, base_model(self.model), self.batcher.tokenizer)
-        self._piece: Piece | None = None
-        self._generator: tuple[Mapping[str, Any], Generator] | None = None
-        self.unsmoothed_loss: Any = None
-        """Left here by ``prediction_step``, whose return value has no place for it."""
+        self._languages = Languages(source, self.batcher.adapter, self.batcher.tokenizer) if source else None
+        self._batch = _BatchInProgress()
+        self._generator: tuple[Options, Generator] | None = None
         self.result: Result | None = None
-        self.texts: Texts | None = None
+        self.texts: EvalTexts | None = None
         self.derived_limit: int | None = None
         self.added_keys: set[str] = set()
 
@@ -72,27 +79,27 @@ class Evaluation:
             return None
         if self.data.streamed:
             return np.arange(self.subset)
-        return np.sort(np.random.default_rng(self.batcher.seed).permutation(len(self.data.raw))[: self.subset])
+        return np.sort(np.random.default_rng(self.batcher.seed).permutation(len(self.data.indexed))[: self.subset])
 
     @cached_property
     def _lengths(self) -> Lengths | None:
         """Of the whole set, so that a subset is generated with the same limit."""
         if self.data is None or self.data.streamed:
             return None
-        lengths = self.batcher.ruler(self.data.collate).measure(self.data.raw, self.backend)
+        lengths = self.batcher.length_reader(self.data.collate).measure(self.data.indexed, self.backend)
         return lengths.as_padded_by(self.batcher.collator)
 
-    def generator(self, options: Mapping[str, Any]) -> Generator:
+    def generator(self, options: Options) -> Generator:
         """``options`` are the strongest layer, which a subclass may change from one batch to the next."""
         if self._generator is not None:
             known, generator = self._generator
             if known.keys() == options.keys() and all(known[name] is options[name] for name in known):
                 return generator
-        settings = Settings.resolve(self.model, *self.layers, options)
+        settings = GenerationSettings.resolve(self.model, *self.layers, options)
         if settings.limit is None:
             limit = self.derived_limit = settings.limit_for(self.model, self._lengths)
             settings = settings.with_options({"max_new_tokens": limit})
-            self.notices.info(
+            self.log_once.info(
                 f"No generation length limit is set, so outputs may have up to {limit} tokens. "
                 "generation_max_length sets one."
             )
@@ -100,7 +107,7 @@ class Evaluation:
             self.model,
             settings,
             self.backend,
-            self.notices,
+            self.log_once,
             fast=self.args.fast_decoding,
             batch_size=self.batch_size,
             pad_token_id=self.pad_token_id,
@@ -109,21 +116,29 @@ class Evaluation:
         self._generator = dict(options), generator
         return generator
 
-    def languages(self, inputs: dict[str, Any]) -> list[Language] | None:
+    def step(self, scorer: Scorer, inputs: dict[str, Nested], loss_only: bool, options: Options) -> StepOutput:
+        if loss_only or not self.args.predict_with_generate:
+            outcome = scorer.teacher_forced(inputs, loss_only)
+        else:
+            languages = self._languages_of(inputs)
+            outcome = scorer.generating(inputs, self.generator(options), languages, self.backend.fixed_shapes)
+        self._batch.unsmoothed_loss = outcome.unsmoothed
+        return outcome.loss, outcome.predictions, outcome.labels
+
+    def _languages_of(self, inputs: dict[str, Nested]) -> list[Language] | None:
         """Of the rows of the batch in hand. Takes a language column out of ``inputs``, as no model accepts it."""
         if not self._languages:
             return None
         source = self._languages.source
         values = inputs.get(source) if source == "labels" else inputs.pop(source, None)
-        if self._piece is not None and self._piece.languages is not None:
-            known = self._piece.languages
+        if (known := self._batch.languages) is not None:
             # Rows that pad a batch to its bucket are copies of the first.
             return known + known[:1] * (len(next(iter(inputs.values()))) - len(known))
         if values is None:
             raise ValueError(f"target_language_from={source!r}, but the batch has only {', '.join(inputs)}.")
         return [self._languages.of_value(value) for value in values]
 
-    def schedule(self, loader: Any, options: Mapping[str, Any]) -> Schedule:
+    def schedule(self, loader: Loader, options: Options) -> Schedule:
         args, batcher, in_step = self.args, self.batcher, is_sharded(self.model)
         generator = self.generator(options) if self.generates else None
         if (data := self.data) is None:
@@ -131,24 +146,24 @@ class Evaluation:
         # Logits, and whatever a user's preprocessing makes of them, need not have a row for each row to sort back.
         in_order = not (self.generates or self.loss_only) or args.batch_eval_metrics or not args.eval_do_concat_batches
         sizing = generator.rows_in_batch if generator and not self.own_step else lambda _: self.batch_size
-        sharing = Sharing(self.backend.rank, self.backend.world_size, self.batch_size, sizing, in_order, in_step)
+        sharder = EvalSharder(self.backend.rank, self.backend.world_size, self.batch_size, sizing, in_order, in_step)
         if data.streamed:
             collate = batcher.collate(data.collate, batcher.buckets(None, self.batch_size))
-            measure = batcher.ruler(data.collate).measure_rows
-            return streamed_schedule(data, self.subset, measure, sharing, collate, self._languages or None)
-        chosen = np.arange(len(data.raw)) if self._chosen is None else self._chosen
+            measure = batcher.length_reader(data.collate).measure_rows
+            return streamed_schedule(data, self.subset, measure, sharder, collate, self._languages)
+        chosen = np.arange(len(data.indexed)) if self._chosen is None else self._chosen
         assert self._lengths is not None
         lengths = self._lengths[chosen]
         collate = batcher.collate(data.collate, batcher.buckets(lengths, self.batch_size))
         workers = {**worker_options(args), "persistent_workers": False, "pin_memory": pins_memory(args)}
-        return indexed_schedule(data, chosen, lengths, sharing, collate, self._languages or None, workers)
+        return indexed_schedule(data, chosen, lengths, sharder, collate, self._languages, workers)
 
     def run(
         self,
         schedule: Schedule,
-        step: Callable[[Any], tuple[Any, Any, Any]],
+        step: Callable[[Inputs], StepOutput],
         after_batch: Callable[[], None],
-        compute_metrics: Any,
+        compute_metrics: ComputeMetrics | None,
         keep_texts: bool,
         keep_predictions: bool,
     ) -> EvalLoopOutput:
@@ -158,29 +173,30 @@ class Evaluation:
         input_name = getattr(self.model, "main_input_name", "input_ids") if "inputs" in include else None
         input_name = input_name or ("input_ids" if keep_texts else None)
         can_split = not is_sharded(self.model) and not self.backend.fixed_shapes
-        loop = Loop(
-            lambda piece: self._step(step, piece),
+        loop = BatchRunner(
+            lambda batch: self._run_batch(step, batch),
             self.batcher.counter,
             self.backend,
-            self.notices,
+            self.log_once,
             input_name,
             can_split,
         )
-        in_rounds = args.batch_eval_metrics and compute_metrics is not None and not self.loss_only
+        in_rounds = args.batch_eval_metrics and not self.loss_only
         lengths: list[np.ndarray] = []
 
         def batches() -> Iterator[list[Result]]:
-            for piece in schedule:
-                results = list(loop.run(piece))
+            for batch in schedule:
+                results = list(loop.run(batch))
                 lengths.extend(found for result in results if (found := self._generated(result)) is not None)
                 after_batch()
                 yield results
 
-        if in_rounds:
+        if in_rounds and compute_metrics is not None:
             keep = keep_predictions or keep_texts
             own, metrics = scoring.score_in_rounds(batches(), compute_metrics, self._join, include, self.backend, keep)
         else:
             own, metrics = [result for results in batches() for result in results], None
+        reshard(self.model)
         shares = self.backend.gather((own, lengths))
         results = [result for share, _ in shares for result in share]
         if not results:
@@ -195,14 +211,13 @@ class Evaluation:
         metrics = self._with_own_metrics(metrics, self.result, np.concatenate(all_lengths) if all_lengths else None)
         return EvalLoopOutput(shown.predictions, shown.labels, self.backend.gather(metrics)[0], len(self.result.rows))
 
-    def records(self, only_samples: bool) -> Iterator[dict[str, Any]]:
+    def records(self, only_samples: bool) -> Iterator[TextRecord]:
         assert self.texts is not None and self.result is not None
         return self.texts.records(self.result, only_samples)
 
-    def _step(self, step: Callable[[Any], tuple[Any, Any, Any]], piece: Piece) -> tuple[Any, Any, Any, Any]:
-        self._piece, self.unsmoothed_loss = piece, None
-        loss, predictions, labels = step(piece.inputs)
-        return loss, self.unsmoothed_loss, predictions, labels
+    def _run_batch(self, step: Callable[[Inputs], StepOutput], batch: EvalBatch) -> Outcome:
+        self._batch = _BatchInProgress(batch.languages)
+        return Outcome(*step(batch.inputs), self._batch.unsmoothed_loss)
 
     def _generated(self, result: Result) -> np.ndarray | None:
         if self._generator is None:
@@ -222,7 +237,7 @@ class Evaluation:
 
         return joined.map(decodable)
 
-    def _with_own_metrics(self, metrics: Any, result: Result, lengths: np.ndarray | None) -> dict[str, Any]:
+    def _with_own_metrics(self, metrics: LogLine | None, result: Result, lengths: np.ndarray | None) -> LogLine:
         users = scoring.prefixed(metrics, self.prefix)
         loss = {} if result.loss_sum is None else {f"{self.prefix}_loss": result.loss_sum / result.loss_terms}
         settings = self._generator[1].settings if self._generator else None
@@ -231,27 +246,27 @@ class Evaluation:
         self.added_keys = set(ours)
         return {**loss, **users, **ours, **loss}
 
-    def check(self, compute_metrics: Any, options: Mapping[str, Any]) -> None:
+    def check(self, compute_metrics: ComputeMetrics | None, options: Options) -> None:
         """Raise what would otherwise go wrong only in or after the loop."""
         if self.generates:
-            Settings.resolve(self.model, *self.layers, options).config.validate()
+            GenerationSettings.resolve(self.model, *self.layers, options).config.validate()
         if isinstance(compute_metrics, TextMetrics) and not self.loss_only:
             if not self.generates:
                 raise ValueError("TextMetrics scores generated text: set predict_with_generate=True.")
             if compute_metrics.references is not None:
                 self._texts(compute_metrics).raw_references()
 
-    def _texts(self, compute_metrics: Any) -> Texts:
+    def _texts(self, compute_metrics: ComputeMetrics | None) -> EvalTexts:
         references = compute_metrics.references if isinstance(compute_metrics, TextMetrics) else None
-        return Texts(self.batcher.tokenizer, self.data, self._chosen, references, self.prefix)
+        return EvalTexts(self.batcher.tokenizer, self.data, self._chosen, references, self.prefix)
 
     def warn_of_large_logits(self) -> None:
-        vocabulary = getattr(getattr(base_model(self.model), "config", None), "vocab_size", None)
-        if self._lengths is None or vocabulary is None:
+        vocabulary = getattr(getattr(self.batcher.adapter.model, "config", None), "vocab_size", None)
+        if self.generates or self.loss_only or self.args.batch_eval_metrics or not vocabulary or self._lengths is None:
             return
         width = int(self._lengths.target.max()) or int(self._lengths.source.max())
         if (size := 4 * min(len(self._lengths), self.subset or np.inf) * width * vocabulary) >= _LARGE_LOGITS:
-            self.notices.warn(
+            self.log_once.warn(
                 f"compute_metrics will get logits of about {size / 2**30:,.1f} GiB, held in memory on every rank. Set "
                 "predict_with_generate=True to give it generated ids, or pass preprocess_logits_for_metrics."
             )

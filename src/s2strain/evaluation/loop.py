@@ -2,42 +2,43 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from accelerate.utils.memory import clear_device_cache, should_reduce_batch_size
 from transformers.trainer_pt_utils import find_batch_size
 
 from ..backends import Backend
-from ..batching.collate import Counter, take_rows
-from ..logs import Notices, get_logger
+from ..batching.collate import TokenCounter, take_rows
+from ..logs import LogOnce, get_logger
+from ..types import Nested
 from .results import Result, to_numpy
-from .schedule import Piece
+from .schedule import EvalBatch
+from .step import Outcome
 
 
 @dataclass
-class Loop:
+class BatchRunner:
     """
     Args:
-        step: From a piece to its loss, unsmoothed loss, predictions and labels.
+        step: Evaluates one batch.
         input_name: The input to keep for each row, if any.
         can_split: False where ranks must make the same calls, so that one cannot retry alone.
     """
 
-    step: Callable[[Piece], tuple[Any, Any, Any, Any]]
-    counter: Counter
+    step: Callable[[EvalBatch], Outcome]
+    counter: TokenCounter
     backend: Backend
-    notices: Notices
+    log_once: LogOnce
     input_name: str | None
     can_split: bool
     _most_rows: int | None = None
 
-    def run(self, piece: Piece) -> Iterator[Result]:
+    def run(self, batch: EvalBatch) -> Iterator[Result]:
         """One result, or several if the batch had to be split, or none for a filler."""
-        size = len(piece.rows)
+        size = len(batch.rows)
         if self._most_rows is None or size <= self._most_rows:
             try:
-                result = self._evaluate(piece)
+                result = self._evaluate(batch)
             except RuntimeError as error:
                 if not (self.can_split and size > 1 and _is_out_of_memory(error)):
                     raise
@@ -47,32 +48,33 @@ class Loop:
             # Outside the handler, whose traceback holds the tensors that filled the memory.
             clear_device_cache(garbage_collection=True)
             self._most_rows = (size + 1) // 2
-            if self.notices.is_new("out of memory"):
+            if self.log_once.is_new("out of memory"):
                 get_logger().warning(
                     f"Evaluation ran out of memory at {size} rows, and goes on with batches halved until they fit. "
                     "A lower per_device_eval_batch_size avoids the retries."
                 )
         for rows in (slice((size + 1) // 2), slice((size + 1) // 2, size)):
-            inputs = take_rows(piece.inputs, rows, size)
-            languages = piece.languages and piece.languages[rows]
-            yield from self.run(Piece(inputs, self.counter.count(inputs), piece.rows[rows], languages))
+            inputs = take_rows(batch.inputs, rows, size)
+            languages = batch.languages and batch.languages[rows]
+            yield from self.run(EvalBatch(inputs, self.counter.count(inputs), batch.rows[rows], languages))
 
-    def _evaluate(self, piece: Piece) -> Result:
-        kept = piece.inputs.get(self.input_name) if self.input_name else None
-        loss, unsmoothed, predictions, labels = self.step(piece)
+    def _evaluate(self, batch: EvalBatch) -> Result:
+        kept = batch.inputs.get(self.input_name) if self.input_name else None
+        outcome = self.step(batch)
         self.backend.flush()
-        size, padded = len(piece.rows), find_batch_size(piece.inputs) or 0
+        size, padded = len(batch.rows), find_batch_size(batch.inputs) or 0
 
-        def real_rows(array: Any) -> np.ndarray:
+        def real_rows(array: Nested) -> np.ndarray:
             array = to_numpy(array)
             return array[: len(array) // padded * size] if padded > size and len(array) % padded == 0 else array
 
-        terms = piece.tally.loss_terms
-        loss, unsmoothed = (None if mean is None else float(to_numpy(mean).mean()) for mean in (loss, unsmoothed))
+        terms = batch.stats.loss_terms
+        means = outcome.loss, outcome.unsmoothed
+        loss, unsmoothed = (None if mean is None else float(to_numpy(mean).mean()) for mean in means)
         return Result(
-            piece.rows,
-            predictions,
-            labels,
+            batch.rows,
+            outcome.predictions,
+            outcome.labels,
             kept,
             None if loss is None else np.full(padded, loss if terms else 0, dtype=np.float32),
             terms,

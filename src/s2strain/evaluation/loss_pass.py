@@ -1,22 +1,21 @@
 """The loss of a batch that the fast decoder has encoded, and which may be larger than the user's batch size."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from transformers.modeling_outputs import BaseModelOutput
 
-from ..batching.collate import IGNORED
-from ..decoding.rows import real_widths
+from ..generation.rows import real_widths
 from ..loss.objective import Loss
+from ..types import IGNORED, Inputs
 
 _SOURCE_KEYS = ("input_ids", "attention_mask")
 
 
 def loss_from_encoded(
-    mean_loss: Callable[[Mapping[str, Any], int | None], Loss],
+    mean_loss: Callable[[Inputs, int | None], Loss],
     inputs: Mapping[str, Tensor],
     encoded: Tensor,
     batch_size: int | None,
@@ -39,7 +38,7 @@ def loss_from_encoded(
         rows = order[start : start + batch_size]
         places, count = torch.from_numpy(rows).to(encoded.device), int(counts[rows].sum())
         source, target = int(sources[rows].max()), int(targets[rows].max())
-        part: dict[str, Any] = {
+        part: dict[str, object] = {
             name: value[places, : source if name in _SOURCE_KEYS else target] for name, value in inputs.items()
         }
         part["encoder_outputs"] = BaseModelOutput(last_hidden_state=encoded[places, :source])

@@ -2,15 +2,16 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import torch
 
+from ..types import Nested
+
 ARRAY_FIELDS = ("predictions", "labels", "inputs", "losses")
 
 
-def map_arrays(function: Callable[..., Any], *nested: Any) -> Any:
+def map_arrays(function: Callable[..., object], *nested: Nested) -> Nested:
     """Apply ``function`` to the corresponding arrays of some structures of the same layout."""
     first = nested[0]
     if isinstance(first, Mapping):
@@ -21,7 +22,7 @@ def map_arrays(function: Callable[..., Any], *nested: Any) -> Any:
     return function(*nested) if isinstance(first, torch.Tensor | np.ndarray) else None
 
 
-def to_numpy(tensor: Any) -> np.ndarray:
+def to_numpy(tensor: torch.Tensor | np.ndarray) -> np.ndarray:
     if isinstance(tensor, np.ndarray):
         return np.atleast_1d(tensor)
     tensor = tensor.detach().cpu()
@@ -41,16 +42,16 @@ def _concatenate(fill: int, *parts: np.ndarray) -> np.ndarray:
 @dataclass(frozen=True)
 class Result:
     rows: np.ndarray
-    predictions: Any = None
-    labels: Any = None
-    inputs: Any = None
-    losses: Any = None
+    predictions: Nested = None
+    labels: Nested = None
+    inputs: Nested = None
+    losses: Nested = None
     """The batch's loss once for each row, as upstream hands it to ``compute_metrics``."""
     loss_terms: int = 0
     loss_sum: float | None = None
     unsmoothed_sum: float | None = None
 
-    def map(self, function: Callable[[np.ndarray], Any]) -> "Result":
+    def map(self, function: Callable[[np.ndarray], object]) -> "Result":
         return replace(self, **{name: map_arrays(function, getattr(self, name)) for name in ARRAY_FIELDS})
 
 
@@ -66,7 +67,7 @@ def join(results: list[Result], fill: int) -> Result:
     order = np.argsort(rows, kind="stable")
     moved = bool((np.diff(order) != 1).any())
 
-    def joined(name: str) -> Any:
+    def joined(name: str) -> Nested:
         def join_arrays(*parts: np.ndarray) -> np.ndarray:
             array = _concatenate(fill, *parts)
             if not moved or len(array) % len(rows):

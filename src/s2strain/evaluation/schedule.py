@@ -1,20 +1,22 @@
 """Which rows this rank evaluates, in which batches."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sized
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
 from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
 
 from ..backends import Backend
-from ..batching.collate import Counter, Tally, take_rows
+from ..batching.collate import BatchStats, Collate, TokenCounter, take_rows
 from ..batching.lengths import Lengths
 from ..batching.stream import windows
-from .languages import Language, Languages, rows_by_language
+from ..generation.languages import Languages, rows_by_language
+from ..models import Language
+from ..types import Collator, IndexedRows, Inputs, Loader, Options, Row, Rows
 
 _NO_ROWS = np.zeros(0, dtype=np.int64)
 _STREAM_WINDOW = 1024
@@ -24,30 +26,34 @@ _STREAM_WINDOW = 1024
 class EvalSet:
     """What is behind a loader that the trainer built. ``raw`` has all columns, and ``dataset`` the model's."""
 
-    raw: Any
-    dataset: Any
-    collate: Callable[[list[Any]], Any]
-
-    @staticmethod
-    def behind(loader: Any) -> "EvalSet | None":
-        # Not getattr, which a user's wrapper around our loader might pass on.
-        return getattr(loader, "__dict__", {}).get("s2strain_set")
+    raw: Rows
+    dataset: Rows
+    collate: Collator
 
     @property
     def streamed(self) -> bool:
         return isinstance(self.dataset, IterableDataset)
 
+    @property
+    def indexed(self) -> IndexedRows:
+        """``raw``, unless it is streamed."""
+        return cast(IndexedRows, self.raw)
 
-class Piece(NamedTuple):
-    inputs: Any
-    tally: Tally
+    @property
+    def stream(self) -> Iterable[Row]:
+        return cast(Iterable[Row], self.raw)
+
+
+class EvalBatch(NamedTuple):
+    inputs: Inputs
+    stats: BatchStats
     rows: np.ndarray
     """Places in the output of the batch's leading rows. Empty for a filler."""
     languages: list[Language] | None = None
 
 
 @dataclass(frozen=True)
-class Sharing:
+class EvalSharder:
     """
     Args:
         rows_in_batch: Given the lengths of the rows that are left, from long to short, how many to take.
@@ -93,12 +99,12 @@ class Sharing:
 class Schedule:
     """Has a length if it is known; progress callbacks take it for the loader."""
 
-    pieces: Iterator[Piece]
+    collated: Iterator[EvalBatch]
     batches: int | None = None
-    dataset: Any = field(default=None, repr=False)
+    dataset: Rows | None = field(default=None, repr=False)
 
-    def __iter__(self) -> Iterator[Piece]:
-        return self.pieces
+    def __iter__(self) -> Iterator[EvalBatch]:
+        return self.collated
 
     def __len__(self) -> int:
         if self.batches is None:
@@ -106,51 +112,53 @@ class Schedule:
         return self.batches
 
 
-def _piece(batch: Any, rows: np.ndarray, counter: Counter, languages: list[Language] | None, offset: int = 0) -> Piece:
+def _eval_batch(
+    batch: Inputs, rows: np.ndarray, counter: TokenCounter, languages: list[Language] | None, offset: int = 0
+) -> EvalBatch:
     own = None if languages is None else [languages[row] for row in (rows.tolist() or [0])]
-    return Piece(*counter.open(batch), rows + offset, own)
+    return EvalBatch(*counter.open(batch), rows + offset, own)
 
 
 def indexed_schedule(
     data: EvalSet,
     chosen: np.ndarray,
     lengths: Lengths | None,
-    sharing: Sharing,
-    collate: Any,
+    sharder: EvalSharder,
+    collate: Collate,
     languages: Languages | None,
-    loader_options: dict[str, Any],
+    loader_options: Options,
 ) -> Schedule:
     """``chosen`` are the rows to evaluate, and ``lengths`` theirs."""
-    spoken = None if languages is None else [languages.of_row(data.raw[row]) for row in chosen.tolist()]
-    batches = sharing.batches(len(chosen), lengths, spoken)
+    spoken = None if languages is None else [languages.of_row(data.indexed[row]) for row in chosen.tolist()]
+    batches = sharder.batches(len(chosen), lengths, spoken)
     rows = [chosen[batch].tolist() or [int(chosen[0])] for batch in batches]
-    loader = DataLoader(data.dataset, batch_sampler=rows, collate_fn=collate, **loader_options)
-    pieces = (_piece(batch, rows, collate.counter, spoken) for batch, rows in zip(loader, batches, strict=True))
-    return Schedule(pieces, len(batches), data.dataset)
+    loader = DataLoader(cast(Dataset[Row], data.dataset), batch_sampler=rows, collate_fn=collate, **loader_options)
+    collated = (_eval_batch(batch, rows, collate.counter, spoken) for batch, rows in zip(loader, batches, strict=True))
+    return Schedule(collated, len(batches), data.dataset)
 
 
 def streamed_schedule(
     data: EvalSet,
     limit: int | None,
-    measure: Callable[[list[Any]], Lengths],
-    sharing: Sharing,
-    collate: Any,
+    measure: Callable[[list[Row]], Lengths],
+    sharder: EvalSharder,
+    collate: Collate,
     languages: Languages | None,
 ) -> Schedule:
     """Every rank reads the stream, and takes its share of one window of rows at a time."""
 
-    def pieces() -> Iterator[Piece]:
-        size = max(_STREAM_WINDOW // (sharing.batch_size * sharing.ranks), 1) * sharing.batch_size * sharing.ranks
-        for number, window in enumerate(windows(islice(data.dataset, limit), size)):
+    def collated() -> Iterator[EvalBatch]:
+        size = max(_STREAM_WINDOW // (sharder.batch_size * sharder.ranks), 1) * sharder.batch_size * sharder.ranks
+        for number, window in enumerate(windows(islice(data.stream, limit), size)):
             spoken = None if languages is None else [languages.of_row(row) for row in window]
-            for rows in sharing.batches(len(window), None if sharing.in_order else measure(window), spoken):
+            for rows in sharder.batches(len(window), None if sharder.in_order else measure(window), spoken):
                 batch = collate([window[row] for row in rows] or window[:1])
-                yield _piece(batch, rows, collate.counter, spoken, number * size)
+                yield _eval_batch(batch, rows, collate.counter, spoken, number * size)
 
-    return Schedule(pieces(), None, data.dataset)
+    return Schedule(collated(), None, data.dataset)
 
 
-def foreign_schedule(loader: Any, counter: Counter, backend: Backend, in_step: bool) -> Schedule:
+def foreign_schedule(loader: Loader, counter: TokenCounter, backend: Backend, in_step: bool) -> Schedule:
     """A loader that the user built, batch for batch, without the rows that were repeated to even out the ranks."""
     rank, ranks = backend.rank, backend.world_size
     dataset, sampler = getattr(loader, "dataset", None), getattr(loader, "sampler", None)
@@ -159,41 +167,41 @@ def foreign_schedule(loader: Any, counter: Counter, backend: Backend, in_step: b
     # A loader that gives all ranks the same batches has to be shared out here.
     whole = ranks > 1 and not prepared and not interleaved and _same_on_all_ranks(loader, backend)
 
-    def pieces() -> Iterator[Piece]:
+    def collated() -> Iterator[EvalBatch]:
         seen = 0
         for number, batch in enumerate(loader):
-            inputs, tally = counter.open(batch)
-            size, own = tally.rows, np.arange(tally.rows)
+            inputs, stats = counter.open(batch)
+            size, own = stats.rows, np.arange(stats.rows)
             if interleaved:
                 rows = (seen + own) * ranks + rank
-                rows = rows[rows < len(loader.dataset)]
+                rows = rows[rows < len(cast(Sized, dataset))]
             elif whole:
                 rows = seen + own if number % ranks == rank else _NO_ROWS
             else:
                 rows = ((number * ranks + rank) << 24) + own
-                inner = getattr(loader, "dataloader", loader)
+                inner: DataLoaderShard = getattr(loader, "dataloader", loader)
                 if prepared and ranks > 1 and inner.end_of_dataloader and inner.remainder > 0 and _is_even(inner):
                     rows = rows[rank * size + own < inner.remainder]
             seen += size
             if 0 < len(rows) < size:
                 inputs = take_rows(inputs, slice(len(rows)), size)
-                tally = counter.count(inputs)
+                stats = counter.count(inputs)
             if len(rows) or in_step:
-                yield Piece(inputs, tally, rows)
+                yield EvalBatch(inputs, stats, rows)
 
     try:
-        return Schedule(pieces(), len(loader), dataset)
+        return Schedule(collated(), len(cast(Sized, loader)), dataset)
     except TypeError:
-        return Schedule(pieces(), None, dataset)
+        return Schedule(collated(), None, dataset)
 
 
-def _is_even(loader: Any) -> bool:
+def _is_even(loader: DataLoaderShard) -> bool:
     return getattr(loader.batch_sampler, "even_batches", True)
 
 
-def _same_on_all_ranks(loader: Any, backend: Backend) -> bool:
+def _same_on_all_ranks(loader: Loader, backend: Backend) -> bool:
     with torch.random.fork_rng(devices=[]):
-        first: Any = next(iter(loader), {})
+        first: Inputs = next(iter(loader), {})
     tensors = [value for value in first.values() if isinstance(value, torch.Tensor)]
     views = backend.gather([(tuple(value.shape), float(value.double().nan_to_num().sum())) for value in tensors])
     return all(view == views[0] for view in views)

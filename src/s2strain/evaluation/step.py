@@ -1,28 +1,34 @@
 """What ``prediction_step`` does with one batch."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from transformers.trainer_pt_utils import LabelSmoother
 
-from ..decoding.products import quick_products
-from ..introspection import base_model, can_generate, unwrap
+from ..generation.cpu_matmul import fast_cpu_matmul
+from ..generation.encoder import remembering_encoder
+from ..generation.generator import Generator
 from ..loss.objective import Loss, Objective
-from .encoder import remembering_encoder
-from .generator import Generator
-from .languages import Language
+from ..models import Language, adapter_for
+from ..models.wrappers import unwrap
+from ..types import Inputs, Nested
 from .loss_pass import loss_from_encoded
+
+StepOutput = tuple[Tensor | None, Nested, Nested]
+"""What ``prediction_step`` returns: the loss, the predictions and the labels."""
+LossFunction = Callable[..., Nested]
 
 
 class Outcome(NamedTuple):
-    loss: Any
-    predictions: Any = None
-    labels: Any = None
-    unsmoothed: Any = None
+    loss: Tensor | None
+    predictions: Nested = None
+    labels: Nested = None
+    unsmoothed: Tensor | None = None
 
 
 @dataclass
@@ -33,34 +39,36 @@ class Scorer:
         upstream: Upstream's step on the batch, given ``loss_only`` and a wrapper for ``compute_loss``.
     """
 
-    model: Any
+    model: nn.Module
     objective: Objective
-    smoother: Any
-    loss_context: Callable[[], AbstractContextManager[Any]]
+    smoother: LabelSmoother | None
+    loss_context: Callable[[], AbstractContextManager[object]]
     stock_loss: bool
-    upstream: Callable[[bool, Callable[[Any], Any]], tuple[Any, Any, Any]]
+    upstream: Callable[[bool, Callable[[LossFunction], LossFunction]], StepOutput]
 
-    def teacher_forced(self, inputs: Mapping[str, Any], loss_only: bool) -> Outcome:
+    def teacher_forced(self, inputs: Inputs, loss_only: bool) -> Outcome:
         labels = inputs.get("labels")
         if loss_only and labels is not None and self.stock_loss:
             loss = self._mean_loss(self.model, inputs)
-            return Outcome(loss.mean.mean(), unsmoothed=loss.unsmoothed if can_generate(self.model) else None)
-        unsmoothed: list[Any] = [None]
+            return Outcome(
+                loss.mean.mean(), unsmoothed=loss.unsmoothed if adapter_for(self.model).can_generate else None
+            )
+        unsmoothed: list[Tensor | None] = [None]
 
-        def observed(compute_loss: Any, *args: Any, **kwargs: Any) -> Any:
+        def observed(compute_loss: LossFunction, *args: object, **kwargs: object) -> tuple[Tensor, Nested]:
             loss, outputs = compute_loss(*args, **kwargs)
             unsmoothed[0] = self.objective.unsmoothed(outputs, labels)
             return loss, outputs
 
-        loss, logits, labels = self.upstream(loss_only, lambda compute_loss: partial(observed, compute_loss))
-        return Outcome(loss, logits, labels, unsmoothed[0])
+        output = self.upstream(loss_only, lambda compute_loss: partial(observed, compute_loss))
+        return Outcome(*output, unsmoothed[0])
 
     def generating(
-        self, inputs: Mapping[str, Any], generator: Generator, languages: list[Language] | None, fixed_shapes: bool
+        self, inputs: Inputs, generator: Generator, languages: list[Language] | None, fixed_shapes: bool
     ) -> Outcome:
         labels = inputs.get("labels")
         shareable = not (generator.sharded or fixed_shapes or isinstance(self.model, nn.DataParallel))
-        with remembering_encoder(base_model(self.model)) if shareable else nullcontext():
+        with remembering_encoder(generator.adapter) if shareable else nullcontext():
             sequences, encoded = generator.generate(inputs, languages)
             # A decoder-only model's labels may be just the answer, which gives text to score and no loss.
             if labels is None or (self.objective.decoder_only and labels.shape != inputs["input_ids"].shape):
@@ -68,10 +76,10 @@ class Scorer:
             if encoded is None or not self.stock_loss:
                 return self.teacher_forced(inputs, loss_only=True)._replace(predictions=sequences, labels=labels)
         rows = None if fixed_shapes else generator.batch_size
-        with quick_products(base_model(self.model).get_decoder()):
+        with fast_cpu_matmul(generator.adapter.model.get_decoder()):
             loss = loss_from_encoded(partial(self._mean_loss, unwrap(self.model)), inputs, encoded, rows)
         return Outcome(loss.mean, sequences, labels, loss.unsmoothed)
 
-    def _mean_loss(self, model: Any, inputs: Mapping[str, Any], targets: int | None = None) -> Loss:
+    def _mean_loss(self, model: nn.Module, inputs: Inputs, targets: int | None = None) -> Loss:
         with torch.no_grad(), self.loss_context():
             return self.objective.mean_loss(model, inputs, self.smoother, False, targets)

@@ -6,9 +6,11 @@ from itertools import islice
 from typing import Any
 
 import numpy as np
+from transformers import PreTrainedTokenizerBase
 
 from ..batching.lengths import is_arrow
-from ..metrics.text import REFERENCE_COLUMNS, decode
+from ..metrics.text import REFERENCE_COLUMNS, GivenReferences, decode
+from ..types import Row, TextRecord
 from .results import Result
 from .schedule import EvalSet
 
@@ -16,7 +18,7 @@ _SAMPLES = 5
 
 
 @dataclass
-class Texts:
+class EvalTexts:
     """
     Args:
         data: ``None`` behind a loader that the user built.
@@ -25,10 +27,10 @@ class Texts:
         prefix: The evaluation's prefix, which ends in the name of its set.
     """
 
-    tokenizer: Any
+    tokenizer: PreTrainedTokenizerBase | None
     data: EvalSet | None
     chosen: np.ndarray | None
-    references: Any
+    references: GivenReferences | None
     prefix: str
 
     def _columns(self) -> Sequence[str]:
@@ -37,7 +39,7 @@ class Texts:
         raw = self.data.raw
         if is_arrow(raw):
             return raw.column_names
-        first: Any = next(iter(raw), {}) if self.data.streamed else raw[0]
+        first: Row = next(iter(self.data.stream), {}) if self.data.streamed else self.data.indexed[0]
         return list(first) if isinstance(first, Mapping) else ()
 
     def _column(self, name: str) -> list[Any]:
@@ -46,7 +48,8 @@ class Texts:
         if is_arrow(raw):
             return self._select(raw.with_format("arrow")[:].column(name).to_pylist())
         if self.data.streamed:
-            return [row[name] for row in islice(raw, None if self.chosen is None else len(self.chosen))]
+            return [row[name] for row in islice(self.data.stream, None if self.chosen is None else len(self.chosen))]
+        raw = self.data.indexed
         return [raw[row][name] for row in (range(len(raw)) if self.chosen is None else self.chosen.tolist())]
 
     def _select(self, values: Sequence[Any]) -> list[Any]:
@@ -76,26 +79,27 @@ class Texts:
                     "Keep that column when tokenising; the trainer hides it from the model."
                 )
             return self._column(given)
-        if self.data is not None and not self.data.streamed and len(given) != len(self.data.raw):
+        if self.data is not None and not self.data.streamed and len(given) != len(self.data.indexed):
             raise ValueError(
-                f"TextMetrics has {len(given)} references, but the {self.prefix} set has {len(self.data.raw)} rows. "
+                f"TextMetrics has {len(given)} references, but {self.prefix} has {len(self.data.indexed)} rows. "
                 "To score several sets, keep the references in a column of each."
             )
         return self._select(given)
 
-    def records(self, result: Result, only_samples: bool = False) -> Iterator[dict[str, Any]]:
+    def records(self, result: Result, only_samples: bool = False) -> Iterator[TextRecord]:
         """Source, prediction and reference of each row, or of the same few at every evaluation."""
-        count = len(result.rows)
+        count, tokenizer = len(result.rows), self.tokenizer
+        assert tokenizer is not None
         each = len(result.predictions) // count
         sources, references = self._text_column("source"), self.raw_references()
 
         def text(raw: list[Any] | None, ids: Any, row: int) -> Any:
             if raw is not None:
                 return raw[row]
-            return None if ids is None else decode(self.tokenizer, ids[row : row + 1])[0]
+            return None if ids is None else decode(tokenizer, ids[row : row + 1])[0]
 
         for row in np.unique(np.linspace(0, count - 1, _SAMPLES, dtype=int)).tolist() if only_samples else range(count):
-            predictions = decode(self.tokenizer, result.predictions[row * each : (row + 1) * each])
+            predictions = decode(tokenizer, result.predictions[row * each : (row + 1) * each])
             yield {
                 "source": text(sources, result.inputs, row),
                 "prediction": predictions[0] if each == 1 else predictions,

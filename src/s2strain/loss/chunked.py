@@ -1,6 +1,6 @@
 """Cross-entropy from hidden states, a few hundred positions at a time, with label smoothing in the same pass."""
 
-from typing import Any
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -10,12 +10,25 @@ _CHUNK_ELEMENTS = 2**24
 _MIN_CHUNK_ROWS = 256
 
 
+class _Context(Protocol):
+    needs_input_grad: tuple[bool, ...]
+    gradients: tuple[Tensor | None, Tensor | None] | None
+
+    def mark_non_differentiable(self, *outputs: Tensor) -> None: ...
+
+
 class _ChunkedCrossEntropy(torch.autograd.Function):
     """Gradients are made while each chunk's logits exist, so they are neither kept nor computed twice."""
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, smoothing: float, train: bool
+        ctx: _Context,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        labels: Tensor,
+        smoothing: float,
+        train: bool,
     ) -> tuple[Tensor, Tensor]:
         device, vocabulary = hidden.device.type, len(weight)
         product_type = weight.dtype
@@ -60,7 +73,7 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, scale: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: _Context, scale: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         if ctx.gradients is None:
             raise RuntimeError("The lean loss supports one backward pass for each forward: set lean_loss=False.")
         # Scaled in place and handed over, since the weight's gradient is as large as the embedding.

@@ -2,23 +2,22 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.trainer_pt_utils import LabelSmoother
 
-from ..batching.collate import IGNORED
-from ..decoding.recipe import NotApplicable
-from ..introspection import base_model, can_generate, in_precision_of
-from ..logs import Notices
-from .lean import check_lean, lean_loss, with_decoder_inputs
+from ..logs import LogOnce
+from ..models import LayeredAdapter, NotApplicable, adapter_for
+from ..types import IGNORED, Inputs, Nested
+from .lean import lean_adapter, lean_loss
 
 
 class Loss(NamedTuple):
     mean: Tensor
     unsmoothed: Tensor | None = None
-    outputs: Any = None
+    outputs: Nested = None
 
 
 @dataclass
@@ -32,15 +31,20 @@ class Objective:
     decoder_only: bool
     lean: bool
     obstacle: str | None = None
-    notices: Notices = field(default_factory=Notices)
+    log_once: LogOnce = field(default_factory=LogOnce)
 
     def mean_loss(
-        self, model: Any, inputs: Mapping[str, Any], smoother: Any, need_outputs: bool, targets: int | None = None
+        self,
+        model: nn.Module,
+        inputs: Inputs,
+        smoother: LabelSmoother | None,
+        need_outputs: bool,
+        targets: int | None = None,
     ) -> Loss:
-        inputs = in_precision_of(model, inputs)
+        inputs = adapter_for(model).in_own_precision(inputs)
         labelled = inputs.get("labels") is not None
-        if labelled and not need_outputs and self._can_be_lean(model, smoother):
-            return Loss(*lean_loss(model, inputs, smoother.epsilon if smoother else 0.0, targets))
+        if labelled and not need_outputs and (adapter := self._lean_adapter(model, smoother)):
+            return Loss(*lean_loss(model, adapter, inputs, smoother.epsilon if smoother else 0.0, targets))
         # The labels stay in even for smoothing: some models can make their decoder's input in no other way.
         outputs = model(**inputs)
         named = isinstance(outputs, Mapping)
@@ -56,23 +60,21 @@ class Objective:
         loss = outputs["loss"] if named else outputs[0]
         return Loss(loss, loss, outputs)
 
-    def user_loss(self, function: Callable[..., Tensor], model: Any, inputs: Mapping[str, Any], count: Any) -> Loss:
+    def user_loss(
+        self, function: Callable[..., Tensor], model: nn.Module, inputs: Inputs, count: Tensor | int | None
+    ) -> Loss:
         """``compute_loss_func``, which gets the outputs of a forward without labels."""
-        inputs = in_precision_of(model, inputs)
-        labels = inputs.get("labels")
-        if labels is not None and can_generate(model) and base_model(model).config.is_encoder_decoder:
-            rest = with_decoder_inputs(model, inputs)
-        else:
-            rest = {name: value for name, value in inputs.items() if name != "labels"}
-        outputs = model(**rest)
-        return Loss(function(outputs, labels, num_items_in_batch=count), None, outputs)
+        adapter = adapter_for(model)
+        outputs = model(**adapter.without_labels(adapter.in_own_precision(inputs)))
+        return Loss(function(outputs, inputs.get("labels"), num_items_in_batch=count), None, outputs)
 
-    def count_targets(self, labels: list[Tensor]) -> Tensor:
-        """At least 1, on the labels' device."""
-        first = 1 if self.decoder_only else 0
-        return torch.stack([(each[..., first:] != IGNORED).sum() for each in labels]).sum().clamp(min=1)
+    def count_targets(self, batches: list[Inputs]) -> Tensor | None:
+        """At least 1, on the labels' device; ``None`` without labels."""
+        labels = [batch["labels"] for batch in batches if isinstance(batch.get("labels"), Tensor)]
+        counts = [(each[..., int(self.decoder_only) :] != IGNORED).sum() for each in labels]
+        return torch.stack(counts).sum().clamp(min=1) if counts else None
 
-    def unsmoothed(self, outputs: Any, labels: Tensor | None) -> Tensor | None:
+    def unsmoothed(self, outputs: Nested, labels: Tensor | None) -> Tensor | None:
         """The plain cross-entropy behind a loss of the user's own, if its outputs allow it."""
         logits = outputs.get("logits") if isinstance(outputs, Mapping) else None
         if logits is None or labels is None or logits.ndim != 3 or logits.shape[:2] != labels.shape:
@@ -81,16 +83,15 @@ class Objective:
             logits, labels = logits[:, :-1], labels[:, 1:]
         return torch.nn.functional.cross_entropy(logits.flatten(0, 1).float(), labels.flatten(), ignore_index=IGNORED)
 
-    def _can_be_lean(self, model: Any, smoother: Any) -> bool:
+    def _lean_adapter(self, model: nn.Module, smoother: LabelSmoother | None) -> LayeredAdapter | None:
         if not self.lean:
-            return False
+            return None
         try:
             if self.obstacle is not None:
                 raise NotApplicable(self.obstacle)
             if smoother is not None and (type(smoother) is not LabelSmoother or smoother.ignore_index != IGNORED):
                 raise NotApplicable("the label smoother is the user's own")
-            check_lean(model)
+            return lean_adapter(model)
         except NotApplicable as reason:
-            self.notices.info(f"The lean loss steps aside for full logits: {reason}.")
-            return False
-        return True
+            self.log_once.info(f"The lean loss falls back to full logits: {reason}.")
+            return None

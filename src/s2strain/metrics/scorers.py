@@ -2,14 +2,26 @@
 
 import re
 import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from importlib.util import find_spec
 from itertools import zip_longest
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+if TYPE_CHECKING:
+    from sacrebleu.metrics.base import Metric
 
 References = Sequence[Sequence[str]]
 """For each row, one or more references."""
+
+
+class EvaluateModule(Protocol):
+    """What ``evaluate.load`` returns."""
+
+    name: str
+    features: Mapping[str, object] | list[Mapping[str, object]]
+
+    def compute(self, *, predictions: list[str], references: Sequence[object]) -> object: ...
 
 
 class Scores(NamedTuple):
@@ -43,7 +55,7 @@ def target_language(code: str | None, references: References) -> str | None:
     return "zh" if len(re.findall(f"[{_HAN}]", unspaced)) > 0.5 * len(unspaced) else "unspaced"
 
 
-def _sacrebleu(key: str, metric: Any, predictions: Sequence[str], references: References) -> Scores:
+def _sacrebleu(key: str, metric: "Metric", predictions: Sequence[str], references: References) -> Scores:
     # sacrebleu takes one stream for each reference, with None where a row has fewer.
     score = metric.corpus_score(list(predictions), [list(stream) for stream in zip_longest(*references)])
     return Scores({key: score.score}, f"{score.name} signature: {metric.get_signature()}")
@@ -119,7 +131,7 @@ def error_rate(key: str) -> Scorer:
     return score
 
 
-def from_evaluate(module: Any) -> Scorer:
+def from_evaluate(module: EvaluateModule) -> Scorer:
     """A metric from ``evaluate.load``, on its own scale."""
     features = module.features if isinstance(module.features, list) else [module.features]
     takes_lists = any(hasattr(option["references"], "feature") for option in features)

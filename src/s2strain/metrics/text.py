@@ -1,20 +1,26 @@
 """A ``compute_metrics`` that decodes the predictions and scores them against references."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
-from ..logs import Notices
+from ..logs import LogOnce
 from . import scorers
 from .direction import lower_is_better
 
+if TYPE_CHECKING:
+    from transformers import EvalPrediction, PreTrainedTokenizerBase
+
+Reference = str | Sequence[str]
+GivenReferences = str | Sequence[Reference] | Mapping[str, Sequence[Reference]]
+Metric = str | scorers.EvaluateModule
 NAMES = ("bleu", "chrf", "rouge", "wer", "cer")
 REFERENCE_COLUMNS = ("references", "reference", "target")
 
 
-def decode(tokenizer: Any, ids: Any) -> list[str]:
+def decode(tokenizer: "PreTrainedTokenizerBase", ids: Iterable[np.ndarray]) -> list[str]:
     """Text from rows of ids, with any -100 left out."""
     rows = [row[row >= 0].tolist() for row in map(np.asarray, ids)]
     return [text.strip() for text in tokenizer.batch_decode(rows, skip_special_tokens=True)]
@@ -36,28 +42,28 @@ class TextMetrics:
 
     def __init__(
         self,
-        *metrics: Any,
-        tokenizer: Any = None,
-        references: str | Sequence[Any] | Mapping[str, Sequence[Any]] | None = None,
+        *metrics: Metric | Sequence[Metric],
+        tokenizer: "PreTrainedTokenizerBase | None" = None,
+        references: GivenReferences | None = None,
         target_lang: str | None = None,
         use_stemmer: bool = False,
         normalize: Callable[[str], str] | None = None,
     ) -> None:
-        if len(metrics) == 1 and isinstance(metrics[0], list | tuple):
-            metrics = tuple(metrics[0])
-        if not metrics:
+        groups = (given if isinstance(given, list | tuple) else [given] for given in metrics)
+        chosen = cast(list[Metric], [metric for group in groups for metric in group])
+        if not chosen:
             raise ValueError(f"Name at least one metric: {', '.join(NAMES)}.")
-        self._scorers = [_scorer(metric, use_stemmer) for metric in metrics]
+        self._scorers = [_scorer(metric, use_stemmer) for metric in chosen]
         self.tokenizer, self.references = tokenizer, references
         self.target_lang, self.normalize = target_lang, normalize
-        names = [metric.lower() if isinstance(metric, str) else metric.name for metric in metrics]
+        names = [metric.lower() if isinstance(metric, str) else metric.name for metric in chosen]
         self.keys = [key for name in names for key in (scorers.ROUGE_KEYS if name == "rouge" else [name])]
         self.main_key: str = "rougeL" if names[0] == "rouge" else names[0]
         self.greater_is_better = not lower_is_better(self.main_key)
-        self._notices = Notices()
+        self._log_once = LogOnce()
 
     def score(self, predictions: Sequence[str], references: Sequence[str | Sequence[str]]) -> dict[str, float]:
-        """Score texts directly."""
+        """Score texts directly. A row has one reference or several. The result has ``keys``."""
         if len(predictions) != len(references) or not len(predictions):
             raise ValueError(f"There are {len(predictions)} predictions and {len(references)} references.")
         rows = [[row] if isinstance(row, str) else [] if row is None else list(row) for row in references]
@@ -72,10 +78,11 @@ class TextMetrics:
             scores = scorer(predictions, rows, language)
             values.update(scores.values)
             if scores.signature:
-                self._notices.info(scores.signature)
+                self._log_once.info(scores.signature)
         return values
 
-    def __call__(self, prediction: Any) -> dict[str, float]:
+    def __call__(self, prediction: "EvalPrediction") -> dict[str, float]:
+        """Score what a trainer passes to ``compute_metrics``."""
         # Under s2strain's trainer the prediction knows its data set and tokenizer; stock's does not.
         texts = getattr(prediction, "texts", None)
         tokenizer = self.tokenizer or (texts and texts.tokenizer)
@@ -92,20 +99,20 @@ class TextMetrics:
         if references is None:
             if labels is None:
                 return {}
-            self._notices.info("Scoring against decoded labels. For publishable scores, give TextMetrics references.")
+            self._log_once.info("Scoring against decoded labels. For publishable scores, give TextMetrics references.")
             references = decode(tokenizer, labels)
         # With num_return_sequences, the first sequence of each row is scored.
         rows = len(references if labels is None else labels)
         return self.score(decode(tokenizer, ids[:: max(len(ids) // rows, 1)]), references)
 
 
-def _scorer(metric: Any, use_stemmer: bool) -> scorers.Scorer:
-    if hasattr(metric, "compute"):
+def _scorer(metric: Metric, use_stemmer: bool) -> scorers.Scorer:
+    if not isinstance(metric, str) and hasattr(metric, "compute"):
         return scorers.from_evaluate(metric)
     name = metric.lower() if isinstance(metric, str) else None
     if name in ("wer", "cer"):
         return scorers.error_rate(name)
-    known: dict[Any, scorers.Scorer] = {
+    known: dict[str | None, scorers.Scorer] = {
         "bleu": scorers.bleu,
         "chrf": scorers.chrf,
         "rouge": partial(scorers.rouge, use_stemmer=use_stemmer),

@@ -2,23 +2,25 @@
 
 import sys
 import time
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Sized
 
 from tqdm import tqdm
-from transformers import PrinterCallback, ProgressCallback
+from transformers import PrinterCallback, ProgressCallback, TrainerControl
 from transformers.trainer_utils import has_length
 
+from ..arguments import Seq2SeqTrainingArguments as Arguments
 from ..logs import fitted
+from ..state import TrainerState
+from ..training.throughput import THROUGHPUT_KEYS
+from ..types import LogLine
 from .records import FLOS_SERIES, deciding_key, evaluation_prefix, printable, rounded
-from .throughput import THROUGHPUT_KEYS
 
 _NEVER_SHOWN = {"total_flos", FLOS_SERIES, "epoch", "step"}
 _ROUTINE = {"loss", "learning_rate", "grad_norm", "xla_compilations", *THROUGHPUT_KEYS, *_NEVER_SHOWN}
 _LEFT_TO_THE_FILES = ("_runtime", "_per_second", "_preparation_time", "_perplexity", "tokens_seen")
 
 
-def show(value: Any, digits: int) -> str:
+def show(value: object, digits: int) -> str:
     value = rounded(value, digits)
     if isinstance(value, float):
         return f"{value:,.0f}" if 10 ** (digits - 1) <= abs(value) < 1e15 else f"{value:.{digits}g}"
@@ -30,7 +32,7 @@ def say(line: str) -> None:
     sys.stdout.flush()
 
 
-def metrics_table(split: str, metrics: Mapping[str, Any], digits: int) -> str:
+def metrics_table(split: str, metrics: LogLine, digits: int) -> str:
     cells = {
         key: show(value, digits) for key, value in sorted(metrics.items()) if key not in ("total_flos", FLOS_SERIES)
     }
@@ -43,8 +45,8 @@ def metrics_table(split: str, metrics: Mapping[str, Any], digits: int) -> str:
 class Console(ProgressCallback, PrinterCallback):
     """Replaces both of upstream's callbacks, and is removed by ``remove_callback`` of either."""
 
-    training_bar: Any
-    prediction_bar: Any
+    training_bar: tqdm | None
+    prediction_bar: tqdm | None
 
     def __init__(self) -> None:
         super().__init__()
@@ -53,21 +55,21 @@ class Console(ProgressCallback, PrinterCallback):
         self._name_width = 0
 
     @staticmethod
-    def _draws(args: Any, state: Any) -> bool:
+    def _draws(args: Arguments, state: TrainerState) -> bool:
         return state.is_world_process_zero and not args.disable_tqdm and sys.stderr.isatty()
 
-    def _label(self, state: Any) -> str:
+    def _label(self, state: TrainerState) -> str:
         # Upstream gives a stream an endless number of epochs.
         epochs = "" if state.num_train_epochs == sys.maxsize else f"/{state.num_train_epochs}"
         return f"Epoch {self._epoch}{epochs}"
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_train_begin(self, args: Arguments, state: TrainerState, control: TrainerControl, **kwargs: object) -> None:
         self.close()
         self._began = None
         self._epoch = 1
 
-    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._epoch = state.data_position["epoch"] + 1
+    def on_step_begin(self, args: Arguments, state: TrainerState, control: TrainerControl, **kwargs: object) -> None:
+        self._epoch = state.data_position["epoch"] + 1 if state.data_position else self._epoch
         # Started here, so that neither an opening evaluation nor the skipping of a resume enters the ETA.
         if self._began is None:
             self._began = time.monotonic(), state.global_step
@@ -81,19 +83,28 @@ class Console(ProgressCallback, PrinterCallback):
                     bar_format="{desc} |{bar}| {n}/{total} ETA {remaining}{postfix}",
                 )
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_step_end(self, args: Arguments, state: TrainerState, control: TrainerControl, **kwargs: object) -> None:
         if self.training_bar is not None:
             self.training_bar.set_description_str(self._label(state), refresh=False)
             self.training_bar.update(state.global_step - self.training_bar.n)
 
-    def on_prediction_step(self, args: Any, state: Any, control: Any, eval_dataloader: Any = None, **_: Any) -> None:
+    def on_prediction_step(
+        self, args: Arguments, state: TrainerState, control: TrainerControl, eval_dataloader: Sized = (), **_: object
+    ) -> None:
         if self.prediction_bar is None and self._draws(args, state):
             total = len(eval_dataloader) if has_length(eval_dataloader) else None
             self.prediction_bar = tqdm(desc="Evaluating", total=total, unit="batch", leave=False, dynamic_ncols=True)
         if self.prediction_bar is not None:
             self.prediction_bar.update()
 
-    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
+    def on_log(
+        self,
+        args: Arguments,
+        state: TrainerState,
+        control: TrainerControl,
+        logs: LogLine | None = None,
+        **kwargs: object,
+    ) -> None:
         if not state.is_world_process_zero or not logs:
             return
         digits = args.metric_digits
@@ -106,7 +117,7 @@ class Console(ProgressCallback, PrinterCallback):
         else:
             self._report_training(logs, state, digits)
 
-    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_train_end(self, args: Arguments, state: TrainerState, control: TrainerControl, **kwargs: object) -> None:
         self.close()
 
     def close(self) -> None:
@@ -115,7 +126,7 @@ class Console(ProgressCallback, PrinterCallback):
                 bar.close()
         self.prediction_bar = self.training_bar = None
 
-    def _report_training(self, logs: Mapping[str, Any], state: Any, digits: int) -> None:
+    def _report_training(self, logs: LogLine, state: TrainerState, digits: int) -> None:
         shown = {"loss": "loss", "learning_rate": "lr"}
         parts = [f"{name} {show(logs[key], digits)}" for key, name in shown.items() if key in logs]
         if "tokens_per_second" in logs:
@@ -132,7 +143,7 @@ class Console(ProgressCallback, PrinterCallback):
         step = f"step {state.global_step:>{len(str(state.max_steps))}}/{state.max_steps}"
         say("  ".join([self._label(state), step, *parts, *extras]))
 
-    def _evaluation_line(self, prefix: str, logs: Mapping[str, Any], args: Any, state: Any) -> str:
+    def _evaluation_line(self, prefix: str, logs: LogLine, args: Arguments, state: TrainerState) -> str:
         digits, deciding = args.metric_digits, deciding_key(args.metric_for_best_model, logs)
         self._name_width = max(self._name_width, len(prefix))
         cells = [f"{printable(prefix):<{self._name_width}}", f"step {state.global_step:>{len(str(state.max_steps))}}"]
@@ -149,7 +160,7 @@ class Console(ProgressCallback, PrinterCallback):
         return line.rstrip()
 
 
-def _closing_line(logs: Mapping[str, Any], state: Any, digits: int) -> str:
+def _closing_line(logs: LogLine, state: TrainerState, digits: int) -> str:
     line = f"Trained to step {state.global_step:,} in {tqdm.format_interval(logs['train_runtime'])}"
     line += f": mean loss {show(logs.get('train_loss'), digits)}"
     if "tokens_per_second" in logs:

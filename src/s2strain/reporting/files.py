@@ -2,16 +2,16 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from itertools import count
 from pathlib import Path
-from typing import Any
 
 from ..checkpoints.history import read_history
 from ..checkpoints.layout import HISTORY, METRICS, PREDICTIONS
 from ..checkpoints.shelf import Shelf
 from ..files import replace_file
 from ..logs import get_logger, warn
+from ..types import LogLine, TextRecord
 from .records import evaluation_prefix, to_json
 
 FORMAT = 1
@@ -20,16 +20,14 @@ FORMAT = 1
 class RunFiles:
     def __init__(self, folder: str | Path) -> None:
         self.folder = Path(folder)
-        self._latest: dict[str, Any] = {}
-        self._best: Mapping[str, Any] | None = None
+        self._latest: LogLine = {}
+        self._best: LogLine | None = None
         # Kept as text, so that a log does not serialise every earlier evaluation again.
         self._evaluations = ""
         self._opened = False
         self._only_own_evaluations = False
 
-    def start(
-        self, history: list[dict[str, Any]], best: Mapping[str, Any] | None, step: int, resumed: bool, shelf: Shelf
-    ) -> None:
+    def start(self, history: list[LogLine], best: LogLine | None, step: int, resumed: bool, shelf: Shelf) -> None:
         """Begin a call of ``train`` with the history of its state. What that displaces is moved aside, not deleted."""
         if self._only_own_evaluations and not resumed:
             history = read_history(self.folder)
@@ -40,7 +38,7 @@ class RunFiles:
         replace_file(self.folder / HISTORY, (to_json(record) + "\n" for record in history))
         self._write_metrics()
 
-    def add(self, record: dict[str, Any], best: Mapping[str, Any] | None) -> None:
+    def add(self, record: LogLine, best: LogLine | None) -> None:
         if not self._opened:
             self._join()
         self._best = best or self._best
@@ -49,12 +47,12 @@ class RunFiles:
             file.write(to_json(record) + "\n")
         self._write_metrics()
 
-    def set_best(self, best: Mapping[str, Any]) -> None:
+    def set_best(self, best: LogLine) -> None:
         self._join()
         self._best = best
         self._write_metrics()
 
-    def write_predictions(self, prefix: str, step: int, rows: Iterable[Mapping[str, Any]]) -> Path:
+    def write_predictions(self, prefix: str, step: int, rows: Iterable[TextRecord]) -> Path:
         stem = f"{re.sub(r'[^A-Za-z0-9_.-]', '_', prefix)}-step-{step}"
         names = (f"{stem}.jsonl" if number == 1 else f"{stem}.{number}.jsonl" for number in count(1))
         path = next(path for name in names if not (path := self.folder / PREDICTIONS / name).exists())
@@ -78,12 +76,12 @@ class RunFiles:
         replace_file(self.folder / HISTORY, (to_json(record) + "\n" for record in history))
         self._opened, self._only_own_evaluations = True, not history
 
-    def _load(self, history: list[dict[str, Any]], best: Mapping[str, Any] | None) -> None:
+    def _load(self, history: list[LogLine], best: LogLine | None) -> None:
         self._latest, self._best, self._evaluations = {}, best, ""
         for record in history:
             self._note(record)
 
-    def _note(self, record: dict[str, Any]) -> None:
+    def _note(self, record: LogLine) -> None:
         self._latest.update(record)
         if evaluation_prefix(record) is not None:
             self._evaluations += f"{',' if self._evaluations else ''}\n    {to_json(record)}"
@@ -92,7 +90,7 @@ class RunFiles:
         head = f'{{\n  "format": {FORMAT},\n  "latest": {to_json(self._latest)},\n  "best": {to_json(self._best)},\n'
         replace_file(self.folder / METRICS, (head, '  "evaluations": [', self._evaluations, "\n  ]\n}\n"))
 
-    def _set_aside(self, history: list[dict[str, Any]], step: int, resumed: bool, shelf: Shelf) -> None:
+    def _set_aside(self, history: list[LogLine], step: int, resumed: bool, shelf: Shelf) -> None:
         displaced = [
             path
             for path in sorted((self.folder / PREDICTIONS).glob("*-step-*.jsonl"))

@@ -4,7 +4,12 @@ import json
 import math
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+from ..types import LogLine
+
+if TYPE_CHECKING:
+    from transformers import TrainingArguments
 
 FLOS_SERIES = "cumulative_flos"
 # Control characters, line separators, and the marks that reverse the direction of text.
@@ -22,7 +27,7 @@ def rounded(value: Any, digits: int) -> Any:
     return float(f"{value:.{digits}g}") if isinstance(value, float) else value
 
 
-def _finite(value: Any) -> Any:
+def _finite(value: object) -> object:
     if isinstance(value, Mapping):
         return {key: _finite(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -30,7 +35,7 @@ def _finite(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def to_json(value: Any) -> str:
+def to_json(value: object) -> str:
     """One line of strict JSON, where NaN and infinity are null. Text stays readable, and safe to ``cat``."""
     text = json.dumps(_finite(value), ensure_ascii=False, allow_nan=False, default=str)
     return _UNPRINTABLE.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
@@ -41,7 +46,7 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
-def evaluation_prefix(logs: Mapping[str, Any]) -> str | None:
+def evaluation_prefix(logs: LogLine) -> str | None:
     """The prefix of an evaluation's keys, such as ``eval`` or ``eval_dev``; ``None`` for any other line."""
     for key in logs:
         if key.endswith("_runtime") and key != "train_runtime":
@@ -49,14 +54,14 @@ def evaluation_prefix(logs: Mapping[str, Any]) -> str | None:
     return "eval" if any(key.startswith("eval_") for key in logs) else None
 
 
-def deciding_key(metric_for_best_model: str | None, logs: Mapping[str, Any]) -> str:
+def deciding_key(metric_for_best_model: str | None, logs: LogLine) -> str:
     """The key that makes an evaluation the best: the user's choice, or else its loss."""
     if metric_for_best_model is None:
         return f"{evaluation_prefix(logs)}_loss"
     return metric_for_best_model if metric_for_best_model.startswith("eval_") else f"eval_{metric_for_best_model}"
 
 
-def is_new_best(logs: Mapping[str, Any], best: Mapping[str, Any] | None, args: Any) -> bool:
+def is_new_best(logs: LogLine, best: LogLine | None, args: "TrainingArguments") -> bool:
     key = deciding_key(args.metric_for_best_model, best or logs)
     if key not in logs or not math.isfinite(logs[key]):
         return False

@@ -3,21 +3,29 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
-from typing import Any
 
-from transformers import PrinterCallback, ProgressCallback
+from torch import nn
+from transformers import (
+    IntervalStrategy,
+    PreTrainedTokenizerBase,
+    PrinterCallback,
+    ProgressCallback,
+    TrainerCallback,
+)
 from transformers.integrations import TensorBoardCallback, WandbCallback
 
+from ..arguments import Seq2SeqTrainingArguments as Arguments
 from ..backends import Backend
-from ..checkpoints.history import LogLine, closing_line
+from ..checkpoints.history import closing_line
 from ..checkpoints.shelf import Shelf
-from ..logs import Notices, warn
+from ..logs import LogOnce, get_logger, warn
 from ..state import TrainerState
+from ..training.run import TrainingRun
+from ..training.throughput import ThroughputMeter, padding_ratio
+from ..types import LogLine, TextRecord
 from .console import Console
 from .files import RunFiles
 from .records import FLOS_SERIES, evaluation_prefix, is_new_best, rounded
-from .throughput import Meter, padding_ratio
 from .trackers import TensorBoard, Wandb
 
 _REPLACED = {
@@ -30,14 +38,15 @@ _PADDING_WORTH_A_HINT = 0.3
 _STEPS_BEFORE_HINT = 10
 
 
-def replace_callbacks(callbacks: list[Any], users: list[Any]) -> None:
+def replace_callbacks(callbacks: list[TrainerCallback], users: list[TrainerCallback]) -> None:
     """Put ours in the place of those that upstream added by itself."""
     for place, callback in enumerate(callbacks):
         if type(callback) in _REPLACED and not any(callback is own or type(callback) is own for own in users):
             callbacks[place] = _REPLACED[type(callback)]()
 
 
-def opening_line(args: Any, state: TrainerState, rows: int, max_tokens: int | None, steps_per_epoch: int | None) -> str:
+def _opening_line(args: Arguments, run: TrainingRun) -> str:
+    state, (rows, max_tokens), steps_per_epoch = run.state, run.limits, run.steps_per_epoch
     batches = args.world_size * args.gradient_accumulation_steps
     size = f"up to {max_tokens * batches:,} tokens" if max_tokens else f"{rows * batches:,} rows"
     parts = (
@@ -46,29 +55,30 @@ def opening_line(args: Any, state: TrainerState, rows: int, max_tokens: int | No
     line = f"One optimizer step is {size} ({parts})"
     line += f"; {steps_per_epoch:,} steps per epoch" if steps_per_epoch else ""
     line += f"; {state.max_steps:,} steps in all"
-    every = {"steps": state.eval_steps, "epoch": steps_per_epoch}.get(args.eval_strategy.value)
+    every = {"steps": state.eval_steps, "epoch": steps_per_epoch}.get(IntervalStrategy(args.eval_strategy).value)
     if every:
-        delay = args.eval_delay * (every if args.eval_strategy.value == "epoch" else 1)
+        delay = args.eval_delay * (every if IntervalStrategy(args.eval_strategy).value == "epoch" else 1)
         first = math.ceil(max(state.global_step + 1, delay) / every) * every
         line += f"; first evaluation at step {min(first, state.max_steps):,}"
     return f"{line}. logging_steps and eval_steps count optimizer steps."
 
 
 class Reporter:
-    def __init__(self, args: Any, backend: Backend) -> None:
+    def __init__(self, args: Arguments, backend: Backend) -> None:
         self._args, self._backend = args, backend
         self.files = RunFiles(args.output_dir)
-        self.meter: Meter | None = None
-        self._window: tuple[dict[str, Any], float] | None = None
-        self._notices = Notices()
+        self.meter: ThroughputMeter | None = None
+        self._window: tuple[LogLine, float] | None = None
+        self._log_once = LogOnce()
         self._first_step = 0
         self._not_from_training = 0
         self._earlier_closing: LogLine | None = None
 
-    def start(self, state: TrainerState, folder: Path, resumed: bool, shelf: Shelf) -> Meter:
-        if self.files.folder != folder:
-            self.files = RunFiles(folder)
-        self.meter, self._first_step = Meter(state, self._backend), state.global_step
+    def start(self, run: TrainingRun, shelf: Shelf) -> None:
+        state, resumed = run.state, run.resumed_from is not None
+        if self.files.folder != run.folder.path:
+            self.files = RunFiles(run.folder.path)
+        self.meter, self._first_step = run.meter, state.global_step
         self._not_from_training = self._backend.compilations() or 0
         digits = self._args.metric_digits
         state.log_history = rounded(state.log_history, digits)
@@ -76,7 +86,8 @@ class Reporter:
             best = rounded(state.best_evaluation, digits)
             self.files.start(state.log_history, best, state.global_step, resumed, shelf)
         self._earlier_closing = closing_line(state.log_history)
-        return self.meter
+        if run.trains:
+            get_logger().info(_opening_line(self._args, run))
 
     def pause(self) -> None:
         if self.meter is not None:
@@ -98,13 +109,13 @@ class Reporter:
         if due and self.meter is not None and not self._args.sortish_sampler:
             share = padding_ratio(self.meter.total)
             if share > _PADDING_WORTH_A_HINT:
-                self._notices.warn(
+                self._log_once.warn(
                     f"{share:.0%} of the tokens are padding. sortish_sampler=True groups rows of like length, "
                     "which trains faster.",
                     topic="padding",
                 )
 
-    def complete(self, logs: dict[str, Any], state: TrainerState, training: bool) -> dict[str, Any]:
+    def complete(self, logs: LogLine, state: TrainerState, scheduled: bool) -> LogLine:
         """The line to log. A training line is completed in place, where an overridden ``log`` can see it."""
         if evaluation_prefix(logs) is not None:
             # The caller's dict is what `evaluate` returns and a search sums, so it gets no counter.
@@ -114,7 +125,7 @@ class Reporter:
                 logs["num_input_tokens_seen"] = state.num_input_tokens_seen
             logs = {**logs, "tokens_seen": state.tokens_seen}
             # As upstream does, leave out the evaluation before the first step: it has no checkpoint.
-            contends = training and state.global_step > self._first_step
+            contends = scheduled and state.global_step > self._first_step
             if contends and is_new_best(logs, state.best_evaluation, self._args):
                 state.best_evaluation = {**rounded(logs, 17), "step": state.global_step}
         elif self._repeats_closing(logs, state) and self._earlier_closing is not None:
@@ -161,7 +172,7 @@ class Reporter:
         yield
         self._not_from_training += (self._backend.compilations() or 0) - before
 
-    def wants_texts(self, callbacks: list[Any], tokenizer: Any) -> bool:
+    def wants_texts(self, callbacks: list[TrainerCallback], tokenizer: PreTrainedTokenizerBase | None) -> bool:
         if self._args.save_predictions and tokenizer is None:
             raise ValueError("save_predictions needs a tokenizer to write text: pass processing_class to the trainer.")
         tracked = any(hasattr(callback, "on_samples") for callback in callbacks)
@@ -169,11 +180,11 @@ class Reporter:
 
     def report_texts(
         self,
-        records: Callable[[bool], Iterator[Any]],
+        records: Callable[[bool], Iterator[TextRecord]],
         prefix: str,
         state: TrainerState,
-        model: Any,
-        callbacks: list[Any],
+        model: nn.Module,
+        callbacks: list[TrainerCallback],
     ) -> None:
         """``records`` gives every row's texts, or if told so, the few samples."""
         if self._args.save_predictions and self._args.should_save:
@@ -185,7 +196,7 @@ class Reporter:
                 callback.on_samples(self._args, state, model, prefix, samples)
 
     @staticmethod
-    def close_console(callbacks: list[Any]) -> None:
+    def close_console(callbacks: list[TrainerCallback]) -> None:
         for callback in callbacks:
             if isinstance(callback, Console):
                 callback.close()
@@ -195,7 +206,7 @@ class Reporter:
         # start-up, logging and saving.
         warm_up = 4 * self._args.xla_buckets + 16
         if compilations - self._not_from_training > warm_up:
-            self._notices.warn(
+            self._log_once.warn(
                 f"XLA has compiled {compilations} graphs and is past warm-up, so some step keeps changing its graph. "
                 "Look for tensor shapes that vary, host reads and layer drop in the model or the loss.",
                 topic="compilations",

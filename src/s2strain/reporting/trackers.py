@@ -1,32 +1,43 @@
 """Weights & Biases and TensorBoard: upstream's callbacks, with resumed runs and sample predictions."""
 
 import os
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
+from torch import nn
+from transformers import TrainerControl
 from transformers.integrations import TensorBoardCallback, WandbCallback
 from transformers.integrations.integration_utils import default_logdir
 
-from .._compat import shadow
+from ..arguments import Seq2SeqTrainingArguments as Arguments
 from ..logs import current_rank
+from ..state import TrainerState
+from ..types import LogLine, TextRecord
+from ..upstream.patches import without_default_run_name
 from .records import printable
 
-Samples = Sequence[Mapping[str, Any]]
+if TYPE_CHECKING:
+    import wandb
+
+Samples = Sequence[TextRecord]
 
 
-def init_wandb(**options: Any) -> Any:
-    """``wandb.init`` for a job of many processes: world rank 0 gets the run, and the others one that does nothing."""
+def init_wandb(**options: Any) -> "wandb.Run":
+    """``wandb.init`` for a job of many processes: world rank 0 gets the run, and the others one that does nothing.
+
+    Call it on every rank, before or after the arguments are made, with the arguments of ``wandb.init``.
+    """
     import wandb
 
     return wandb.init(**(options if current_rank() == 0 else {**options, "mode": "disabled"}))
 
 
-def _cells(sample: Mapping[str, Any]) -> dict[str, str]:
+def _cells(sample: TextRecord) -> dict[str, str]:
     return {name: "\n".join(text) if isinstance(text, list) else text or "" for name, text in sample.items()}
 
 
 class Wandb(WandbCallback):
-    def setup(self, args: Any, state: Any, model: Any, **kwargs: Any) -> None:
+    def setup(self, args: Arguments, state: TrainerState, model: nn.Module, **kwargs: object) -> None:
         if not state.is_world_process_zero or state.is_hyper_param_search:
             super().setup(args, state, model, **kwargs)
             return
@@ -34,17 +45,16 @@ class Wandb(WandbCallback):
         if wandb.run is None:
             earlier = {"id": state.wandb_run_id, "resume": "allow"} if state.wandb_run_id else {}
             wandb.init(project=os.getenv("WANDB_PROJECT", "huggingface"), name=args.run_name, **earlier)
-        # Upstream warns about a run named after its folder, which is our default.
-        with shadow(args, run_name=None if args.run_name == args.output_dir else args.run_name):
+        with without_default_run_name(args):
             super().setup(args, state, model, **kwargs)
         wandb.config.update({"run_name": args.run_name}, allow_val_change=True)
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_train_begin(self, args: Arguments, state: TrainerState, control: TrainerControl, **kwargs: object) -> None:
         super().on_train_begin(args, state, control, **kwargs)
         if state.is_world_process_zero and self._wandb.run is not None:
             state.wandb_run_id = self._wandb.run.id
 
-    def on_samples(self, args: Any, state: Any, model: Any, prefix: str, samples: Samples) -> None:
+    def on_samples(self, args: Arguments, state: TrainerState, model: nn.Module, prefix: str, samples: Samples) -> None:
         if not self._initialized:
             self.setup(args, state, model)
         rows = [_cells(sample) for sample in samples]
@@ -61,16 +71,23 @@ def _verbatim(text: str) -> str:
 class TensorBoard(TensorBoardCallback):
     logging_dir: str | None
 
-    def _init_summary_writer(self, args: Any) -> None:
+    def _init_summary_writer(self, args: Arguments) -> None:
         # Without training, upstream would write to ./runs.
         self.logging_dir = self.logging_dir or os.path.join(args.output_dir, default_logdir())
         super()._init_summary_writer(args)
 
-    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
-        safe = {key: _verbatim(value) if isinstance(value, str) else value for key, value in logs.items()}
+    def on_log(
+        self,
+        args: Arguments,
+        state: TrainerState,
+        control: TrainerControl,
+        logs: LogLine | None = None,
+        **kwargs: object,
+    ) -> None:
+        safe = {key: _verbatim(value) if isinstance(value, str) else value for key, value in (logs or {}).items()}
         super().on_log(args, state, control, logs=safe, **kwargs)
 
-    def on_samples(self, args: Any, state: Any, model: Any, prefix: str, samples: Samples) -> None:
+    def on_samples(self, args: Arguments, state: TrainerState, model: nn.Module, prefix: str, samples: Samples) -> None:
         if self.tb_writer is None:
             self._init_summary_writer(args)
         blocks = ("\n".join(f"{name + ':':<12}{text}" for name, text in _cells(row).items()) for row in samples)

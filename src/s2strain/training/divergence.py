@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor, nn
 
-from .._compat import local_part
 from ..backends import Backend
+from ..upstream.internals import local_part
 
 # The square of a larger number overflows float32, and so does any layer that has it as a weight.
 _LARGEST_NORM = 1e18

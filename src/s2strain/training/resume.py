@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import cast
 
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
@@ -13,6 +14,7 @@ from transformers.trainer_callback import ExportableState
 
 from ..logs import get_logger, warn
 from ..state import TrainerState
+from ..types import Options
 
 # A parameter group's keys, and their names for users.
 _OPTIMIZER_SETTINGS = {
@@ -24,23 +26,23 @@ _OPTIMIZER_SETTINGS = {
 _FOLLOW_A_METRIC = (ReduceLROnPlateau, GreedyLR)
 
 
-def apply_intervals(state: TrainerState, args: TrainingArguments, max_steps: int) -> None:
+def apply_intervals(state: TrainerState, args: TrainingArguments) -> None:
     """Upstream keeps the checkpoint's ``logging_steps``, ``eval_steps`` and ``save_steps``."""
     before = {name: getattr(state, name) for name in ("logging_steps", "eval_steps", "save_steps")}
-    state.compute_steps(args, max_steps)
+    state.compute_steps(args, state.max_steps)
     _announce({name: (value, getattr(state, name)) for name, value in before.items() if getattr(state, name) != value})
 
 
 def restore_patience(state: TrainerState, callbacks: list[TrainerCallback], keep: bool) -> bool:
     """Returns whether early stopping had already ended the run. Without ``keep``, the patience starts again."""
-    stopped = False
+    stopped, states = False, cast(dict[str, Options], state.stateful_callbacks)
     for callback in callbacks:
         name = type(callback).__name__
         if isinstance(callback, ExportableState):
             # Upstream's next save fails on a callback that the checkpoint did not have.
-            state.stateful_callbacks.setdefault(name, callback.state())
+            states.setdefault(name, callback.state())
         if isinstance(callback, EarlyStoppingCallback):
-            stored = state.stateful_callbacks[name]
+            stored = states[name]
             if isinstance(stored, list):
                 # With several of a class, each save appends the states of all.
                 alike = [other for other in callbacks if type(other) is type(callback)]
@@ -54,8 +56,14 @@ def restore_patience(state: TrainerState, callbacks: list[TrainerCallback], keep
 
 
 @contextmanager
-def keeping_settings(optimizer: Optimizer, scheduler: LRScheduler, checkpoint: Path, step: int) -> Iterator[None]:
+def keeping_settings(
+    optimizer: Optimizer | None, scheduler: LRScheduler | None, checkpoint: Path | None, step: int
+) -> Iterator[None]:
     """Around the loading of a checkpoint's optimizer and schedule, which would bring its settings back too."""
+    if optimizer is None or scheduler is None or checkpoint is None:
+        yield
+        return
+    note_initial_rates(optimizer, scheduler)
     wanted = [{key: group[key] for key in _OPTIMIZER_SETTINGS if key in group} for group in optimizer.param_groups]
     yield
     if not (checkpoint / "scheduler.pt").exists():
@@ -88,9 +96,9 @@ def keeping_settings(optimizer: Optimizer, scheduler: LRScheduler, checkpoint: P
         _advance(scheduler, scheduler.last_epoch)
 
 
-def note_initial_rates(optimizer: Optimizer, scheduler: LRScheduler) -> None:
+def note_initial_rates(optimizer: Optimizer | None, scheduler: LRScheduler | None) -> None:
     """Other schedulers store this in the optimizer's state, where a resume can tell it from a changed one."""
-    for group in optimizer.param_groups if isinstance(scheduler, _FOLLOW_A_METRIC) else ():
+    for group in optimizer.param_groups if optimizer and isinstance(scheduler, _FOLLOW_A_METRIC) else ():
         group.setdefault("initial_lr", group["lr"])
 
 

@@ -1,0 +1,189 @@
+"""Tokenise a split once, into an Arrow file that every rank and every later run maps into memory."""
+
+import hashlib
+import json
+import zlib
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import reduce
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+import datasets
+import pyarrow as pa
+from filelock import FileLock
+from tqdm import tqdm
+from transformers import PreTrainedTokenizerBase
+
+from ..files import replace_file, replacing
+from ..logs import get_logger
+from .columns import Pair
+from .sources import Source
+
+# Part of the cache's key: raise it when the same input would give other rows.
+_CACHE_VERSION = 2
+_ROWS_AT_ONCE = 1000
+_CHARACTERS_AT_ONCE = 2_000_000
+# Opening the file reads each block's header and the pages around it. Small blocks would bring in the whole file.
+_BYTES_IN_A_BLOCK = 32 * 2**20
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Tokenising:
+    """``keep_all`` keeps rows without a source or a target, so that predictions line up with their file."""
+
+    prefix: str
+    max_source: int
+    max_target: int
+    max_rows: int | None
+    keep_texts: bool
+    keep_all: bool
+
+
+class Tokenised(NamedTuple):
+    dataset: datasets.Dataset
+    checksum: int
+    """Of the rows, whatever file they came from."""
+
+
+class _Notes(NamedTuple):
+    counts: dict[str, int]
+    checksum: int
+    size: int
+
+
+def load_tokenised(
+    source: Source, tokenizer: PreTrainedTokenizerBase, how: Tokenising, cache_dir: str | None
+) -> Tokenised:
+    key = hashlib.sha256(repr((_CACHE_VERSION, source.identity, how, _describe(tokenizer))).encode()).hexdigest()[:32]
+    path = Path(cache_dir or datasets.config.HF_DATASETS_CACHE, "s2strain", f"{key}.arrow")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    # Whichever rank comes first does the work. The others wait on the lock, which no collective can time out.
+    with FileLock(path.with_suffix(".lock")):
+        try:
+            dataset, notes = _open(path)
+        except (OSError, ValueError, TypeError):
+            with replacing(path) as draft:
+                written = _write(source, tokenizer, how, draft)
+            replace_file(path.with_suffix(".json"), [json.dumps(written._asdict())])
+            dataset, notes = _open(path)
+    remarks = [f"{count:,} {what}" for what, count in notes.counts.items() if count]
+    get_logger().info(f"{source.name}: {len(dataset):,} rows; {'; '.join(remarks) or 'none truncated or skipped'}.")
+    return Tokenised(dataset, notes.checksum)
+
+
+def _open(path: Path) -> tuple[datasets.Dataset, _Notes]:
+    notes = _Notes(**json.loads(path.with_suffix(".json").read_bytes()))
+    # A file that ends after one of its blocks would open, with rows missing.
+    if path.stat().st_size != notes.size:
+        raise ValueError(f"{path} is cut short.")
+    return datasets.Dataset.from_file(str(path)), notes
+
+
+def _describe(tokenizer: PreTrainedTokenizerBase) -> object:
+    probe = "A probe: Ünïcödé 文字, 12.5 MiXed  case!"
+    languages = getattr(tokenizer, "src_lang", None), getattr(tokenizer, "tgt_lang", None)
+    encoded = dict(tokenizer(probe, text_target=probe))
+    return (
+        type(tokenizer).__name__,
+        sorted(tokenizer.get_vocab().items()),
+        encoded,
+        languages,
+        tokenizer.truncation_side,
+    )
+
+
+def _usable(source: Source, keep_all: bool, counts: Counter[str]) -> Iterator[Pair]:
+    labelled = None
+    for pair in source.read():
+        if pair is None:
+            counts["empty row(s) skipped"] += 1
+            continue
+        if labelled not in (None, labelled := pair.references is not None):
+            raise ValueError(f"{source.name}: some rows have a target column and some have none.")
+        references = [text for text in pair.references or () if text.strip()]
+        if keep_all:
+            yield Pair(pair.source, (references or [""]) if labelled else None)
+        elif not pair.source.strip() or not references:
+            counts[f"skipped for an empty {'target' if pair.source.strip() else 'source'}"] += 1
+        else:
+            yield Pair(pair.source, references)
+
+
+def _characters(pair: Pair) -> int:
+    return len(pair.source) + sum(map(len, pair.references or ()))
+
+
+def _groups(items: Iterable[T], size: Callable[[T], int], room: int, most: int | None = None) -> Iterator[list[T]]:
+    """Runs of items that end once their sizes pass ``room``, or at ``most`` items."""
+    group, used = [], 0
+    for item in items:
+        group.append(item)
+        used += size(item)
+        if len(group) == most or used > room:
+            yield group
+            group, used = [], 0
+    yield from [group] if group else []
+
+
+def _encode(tokenizer: PreTrainedTokenizerBase, side: str, texts: list[str], limit: int) -> tuple[pa.Array, int]:
+    """The ids, and how many rows were truncated. One token more than the limit shows which."""
+
+    def ids(texts: list[str], most: int) -> list[list[int]]:
+        return tokenizer(**{side: texts}, truncation=True, max_length=most, return_attention_mask=False)["input_ids"]
+
+    rows = ids(texts, limit + 1)
+    long = [number for number, row in enumerate(rows) if len(row) > limit]
+    for number, row in zip(long, ids([texts[number] for number in long], limit) if long else [], strict=True):
+        rows[number] = row
+    return pa.array(rows, pa.list_(pa.int32())), len(long)
+
+
+def _batch(
+    chunk: list[Pair], tokenizer: PreTrainedTokenizerBase, how: Tokenising, counts: Counter[str]
+) -> pa.RecordBatch:
+    columns = {}
+    columns["input_ids"], cut = _encode(tokenizer, "text", [how.prefix + pair.source for pair in chunk], how.max_source)
+    counts[f"source(s) truncated to {how.max_source} tokens"] += cut
+    if references := [pair.references for pair in chunk if pair.references]:
+        columns["labels"], cut = _encode(tokenizer, "text_target", [each[0] for each in references], how.max_target)
+        counts[f"target(s) truncated to {how.max_target} tokens"] += cut
+    if how.keep_texts:
+        columns["source"] = pa.array([pair.source for pair in chunk], pa.string())
+        columns |= {"references": pa.array(references, pa.list_(pa.string()))} if references else {}
+    return pa.RecordBatch.from_pydict(columns)
+
+
+def _add_to_checksum(checksum: int, batch: pa.RecordBatch) -> int:
+    for name, column in zip(batch.schema.names, batch.columns, strict=True):
+        if name in ("input_ids", "labels"):
+            checksum = zlib.crc32(column.values.to_numpy(), zlib.crc32(column.offsets.to_numpy(), checksum))
+        else:
+            checksum = zlib.crc32(json.dumps(column.to_pylist()).encode(), checksum)
+    return checksum
+
+
+def _write(source: Source, tokenizer: PreTrainedTokenizerBase, how: Tokenising, path: Path) -> _Notes:
+    counts: Counter[str] = Counter()
+    pairs = islice(_usable(source, how.keep_all, counts), how.max_rows)
+    writer, checksum = None, 0
+    with (
+        pa.OSFile(str(path), "wb") as file,
+        tqdm(pairs, "Tokenising", unit=" rows", delay=2, leave=False, disable=None) as shown,
+    ):
+        chunks = _groups(shown, _characters, _CHARACTERS_AT_ONCE, _ROWS_AT_ONCE)
+        batches = (_batch(chunk, tokenizer, how, counts) for chunk in chunks)
+        for group in _groups(batches, lambda batch: batch.nbytes, _BYTES_IN_A_BLOCK):
+            writer = writer or pa.ipc.new_stream(file, group[0].schema)
+            writer.write_table(pa.Table.from_batches(group).combine_chunks())
+            checksum = reduce(_add_to_checksum, group, checksum)
+            # Or it would be held while the next group fills.
+            del group
+        if writer is None:
+            skipped = "; ".join(f"{count:,} {what}" for what, count in counts.items())
+            raise ValueError(f"{source.name} has no usable rows{f' ({skipped})' if skipped else ''}.")
+        writer.close()
+    return _Notes(dict(counts), checksum, path.stat().st_size)

@@ -1,1 +1,0 @@
-"""Greedy and beam search on the live training weights."""

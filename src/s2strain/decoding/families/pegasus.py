@@ -1,8 +1,0 @@
-"""Pegasus: Marian with the norms first."""
-
-from .marian import Marian
-
-
-class Pegasus(Marian):
-    model_classes = ("PegasusForConditionalGeneration",)
-    norm_first = True

@@ -1,0 +1,59 @@
+"""What a trainer remembers from one evaluation to the next, and which one is running."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from weakref import WeakKeyDictionary
+
+from ..types import Loader
+from .evaluation import Evaluation
+from .schedule import EvalSet
+
+
+@dataclass(frozen=True)
+class Purpose:
+    """Why an evaluation runs, which upstream's signatures have no place for.
+
+    Args:
+        scheduled: Training asked for it, so it takes ``eval_subset_size`` rows and competes for the best.
+        needs_predictions: They are returned, and so must be kept even with ``batch_eval_metrics``.
+    """
+
+    scheduled: bool = False
+    needs_predictions: bool = True
+
+
+class Evaluator:
+    def __init__(self) -> None:
+        self.purpose = Purpose()
+        self.current: Evaluation | None = None
+        self.added_keys: set[str] = set()
+        """The keys that s2strain reports besides the user's."""
+        self.derived_limit: int | None = None
+        """The last length limit that had to be derived from the data."""
+        self._sets: WeakKeyDictionary[Loader, EvalSet] = WeakKeyDictionary()
+
+    def register(self, loader: Loader, data: EvalSet) -> None:
+        """An evaluation that gets this very loader may sort and batch ``data`` in its own way."""
+        self._sets[loader] = data
+
+    def data_behind(self, loader: Loader) -> EvalSet | None:
+        return next((data for known, data in self._sets.items() if known is loader), None)
+
+    @contextmanager
+    def with_purpose(self, **changes: bool) -> Iterator[None]:
+        before, self.purpose = self.purpose, replace(self.purpose, **changes)
+        try:
+            yield
+        finally:
+            self.purpose = before
+
+    @contextmanager
+    def running(self, evaluation: Evaluation) -> Iterator[None]:
+        before, self.current = self.current, evaluation
+        try:
+            yield
+        finally:
+            self.current = before
+        self.added_keys |= evaluation.added_keys
+        self.derived_limit = evaluation.derived_limit or self.derived_limit

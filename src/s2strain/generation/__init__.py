@@ -1,0 +1,1 @@
+"""From a batch of inputs to generated tokens: settings, prompts, search and the cache. Needs no trainer."""

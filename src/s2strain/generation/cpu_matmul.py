@@ -1,0 +1,60 @@
+"""Quicker float32 matrix products on CPUs, where torch's choice of kernel is poor for evaluation."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache, partial
+from pathlib import Path
+from typing import TypeGuard
+
+import torch
+from torch import Tensor, nn
+
+from ..upstream.internals import has_onednn_linear, onednn_linear
+from ..upstream.patches import replacing_forward
+
+Product = Callable[[Tensor, Tensor], Tensor]
+"""``rows @ weight.T``. It may come transposed in memory: the next product likes that, and the rest does not mind."""
+
+
+def mkl_product(rows: Tensor, weight: Tensor) -> Tensor:
+    # In this range MKL takes about twice as long for `x @ W.T` as for `W @ x.T`, and no longer outside it.
+    return (weight @ rows.T).T if 10 <= len(rows) < 60 else rows @ weight.T
+
+
+def onednn_product(rows: Tensor, weight: Tensor) -> Tensor:
+    # oneDNN repacks its second operand at every call, so that should be the smaller one.
+    return onednn_linear(weight, rows).T if len(rows) <= 96 else onednn_linear(rows, weight)
+
+
+@cache
+def _best_product() -> Product | None:
+    if not torch.backends.mkl.is_available():
+        return None
+    # MKL runs at less than half of oneDNN's speed on AMD's processors.
+    info = Path("/proc/cpuinfo")
+    on_amd = info.exists() and "AuthenticAMD" in info.read_text()
+    return onednn_product if on_amd and has_onednn_linear() else mkl_product
+
+
+def _is_plain_linear(module: nn.Module) -> TypeGuard[nn.Linear]:
+    if type(module) is not nn.Linear or "forward" in vars(module):
+        return False
+    return type(module.weight) is nn.Parameter and module.weight.is_cpu and module.weight.dtype == torch.float32
+
+
+def _linear(product: Product, layer: nn.Linear, inputs: Tensor) -> Tensor:
+    if torch.is_autocast_enabled("cpu"):
+        return nn.functional.linear(inputs, layer.weight, layer.bias)
+    result = product(inputs.reshape(-1, inputs.shape[-1]), layer.weight)
+    return (result if layer.bias is None else result.add_(layer.bias)).view(*inputs.shape[:-1], -1)
+
+
+@contextmanager
+def fast_cpu_matmul(*parts: nn.Module) -> Iterator[None]:
+    """For inference only. Needs no copy of the weights, as packing them would."""
+    with ExitStack() as stack:
+        if (product := _best_product()) is not None:
+            for module in (module for part in parts for module in part.modules()):
+                if _is_plain_linear(module):
+                    stack.enter_context(replacing_forward(module, partial(_linear, product, module)))
+        yield

@@ -1,0 +1,202 @@
+"""Generates for a batch: with the fast decoder where it applies, and otherwise with ``model.generate``."""
+
+import copy
+from collections.abc import Mapping
+from contextlib import nullcontext
+from functools import cached_property
+from itertools import chain
+from typing import NamedTuple, cast
+
+import numpy as np
+import torch
+from accelerate.utils import send_to_device
+from torch import Tensor, nn
+from transformers.trainer_pt_utils import find_batch_size
+
+from ..backends import Backend, SingleDevice
+from ..batching.collate import take_rows
+from ..batching.lengths import Lengths
+from ..logs import LogOnce
+from ..models import Language, LayeredAdapter, NotApplicable, adapter_for
+from ..models.base import Model
+from ..models.wrappers import base_model, is_sharded
+from ..types import Inputs, Options
+from ..upstream.patches import with_generation_config
+from .cpu_matmul import fast_cpu_matmul
+from .eligibility import checked_adapter
+from .encoder import encode
+from .engine import MemoryBudget, decode, decode_fixed
+from .fixed_processors import check_fixed_shapes
+from .languages import rows_by_language
+from .memory import Footprint
+from .plan import GenerationPlan, plan_generation
+from .prompts import generation_inputs, left_padded_prompts
+from .sequences import join_rows, pad_after_end
+from .settings import GenerationSettings
+from .sharded import whole_parameters
+
+
+class Generated(NamedTuple):
+    sequences: Tensor
+    encoded: Tensor | None = None
+    """The encoder's output, if the fast decoder ran on the whole batch."""
+
+
+class Generator:
+    """Generates for batches of a model whose weights do not change meanwhile.
+
+    Args:
+        settings: Must have a length limit.
+        fast: Use the fast decoder where it applies.
+        batch_size: How many rows of the longest kind fit in memory.
+        lengths: Of all rows to come; they decide how much memory a batch may take.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        settings: GenerationSettings,
+        backend: Backend | None = None,
+        log_once: LogOnce | None = None,
+        *,
+        fast: bool = True,
+        batch_size: int = 32,
+        pad_token_id: int | None = None,
+        lengths: Lengths | None = None,
+    ) -> None:
+        self._model, self.adapter, self.settings = model, adapter_for(model), settings
+        self._base = self.adapter.model
+        self._backend = backend = backend or SingleDevice(self._base.device, nullcontext)
+        self._log_once, self.batch_size = log_once or LogOnce(), batch_size
+        self.pad_token_id = (self.adapter.pad_token_id(None) or 0) if pad_token_id is None else pad_token_id
+        self.sharded = is_sharded(model)
+        self._plans: dict[Language, GenerationPlan] = {}
+        self._layered: LayeredAdapter | None = None
+        self.memory: MemoryBudget | None = None
+        try:
+            if fast:
+                self._prepare(lengths)
+            elif backend.fixed_shapes:
+                raise NotApplicable("fast_decoding is off")
+        except NotApplicable as reason:
+            self._layered = None
+            self._fall_back(reason)
+
+    @torch.no_grad()
+    def _prepare(self, lengths: Lengths | None) -> None:
+        backend = self._backend
+        with backend.autocast():
+            self._layered = checked_adapter(self._model, backend.fixed_shapes, backend.flush)
+            low_precision = torch.is_autocast_enabled(backend.device.type)
+        beams = self._plan(()).search.beams
+        if lengths is not None and not backend.fixed_shapes:
+            footprint = Footprint.of(self._layered, beams, 2 if low_precision else self._base.dtype.itemsize)
+            longest = (int(side.max()) for side in (lengths.source, self._expected(lengths), lengths.target))
+            self.memory = MemoryBudget(footprint, footprint.budget(self.batch_size, *longest), self.batch_size)
+
+    def _expected(self, lengths: Lengths) -> np.ndarray:
+        expected = np.where(lengths.target > 0, lengths.target, lengths.source)
+        config = self.settings.config
+        return expected.clip(config.min_new_tokens or config.min_length or 0, self.settings.limit)
+
+    def rows_in_batch(self, lengths: Lengths) -> int:
+        """How many of these rows, sorted from long to short, to take as the next batch."""
+        if (memory := self.memory) is None:
+            return self.batch_size
+        return max(memory.footprint.rows_in_batch(lengths, self._expected, memory.budget), memory.rows)
+
+    def _plan(self, language: Language) -> GenerationPlan:
+        if language not in self._plans:
+            settings = self.settings.with_options(dict(language))
+            device = torch.device("cpu") if self._backend.fixed_shapes else self._base.device
+            plan = plan_generation(self._base, settings, device)
+            if self._backend.fixed_shapes:
+                check_fixed_shapes(plan)
+            self._plans[language] = plan
+        return self._plans[language]
+
+    def _fall_back(self, reason: object) -> None:
+        where = " on the host, from a copy of the weights" if self._backend.fixed_shapes else ""
+        self._log_once.info(f"The fast decoder falls back to model.generate{where}: {reason}.")
+
+    @torch.no_grad()
+    def generate(self, inputs: Inputs, languages: list[Language] | None = None) -> Generated:
+        groups = rows_by_language(languages or [()])
+        if len(groups) == 1:
+            return self._generate(inputs, next(iter(groups)))
+        if self.sharded:
+            raise ValueError("With sharded weights, a batch must hold one target language: let the trainer batch them.")
+        size = find_batch_size(inputs)
+        parts = [self._generate(take_rows(inputs, rows.tolist(), size), key).sequences for key, rows in groups.items()]
+        each = len(parts[0]) // len(next(iter(groups.values())))
+        joined = join_rows(parts, self.pad_token_id)
+        order = np.argsort(np.concatenate(list(groups.values()))).tolist()
+        return Generated(joined.view(-1, each, joined.shape[1])[order].flatten(0, 1))
+
+    def _generate(self, inputs: Inputs, language: Language) -> Generated:
+        if self._layered is not None:
+            given = generation_inputs(inputs)
+            if given.keys() == {"input_ids", "attention_mask"}:
+                with self._backend.autocast():
+                    return self._decode(
+                        self._layered, self._plan(language), given["input_ids"], given["attention_mask"]
+                    )
+            self._fall_back(f"it takes input_ids and attention_mask, and the batch has {', '.join(given)}")
+        settings, size = self.settings.with_options(dict(language)), find_batch_size(inputs)
+        # Only a batch that was enlarged for the fast decoder is cut.
+        step = self.batch_size if self.memory else size
+        parts = [take_rows(inputs, slice(start, start + step), size) for start in range(0, size, step)]
+        parts = parts if len(parts) > 1 else [dict(inputs)]
+        return Generated(join_rows([self._call_generate(part, settings) for part in parts], self.pad_token_id))
+
+    def _decode(self, adapter: LayeredAdapter, plan: GenerationPlan, ids: Tensor, mask: Tensor) -> Generated:
+        fixed = self._backend.fixed_shapes
+        with fast_cpu_matmul(self._base.get_encoder()):
+            encoded = encode(self._base, ids, mask, self.batch_size, trim=not fixed)
+        if fixed:
+            sequences = decode_fixed(adapter, plan, encoded, mask.bool(), self._backend.flush)
+        else:
+            sequences = decode(adapter, plan, encoded, mask.bool(), self.memory)
+        return Generated(pad_after_end(sequences.flatten(0, 1), self.settings, self.pad_token_id), encoded)
+
+    @cached_property
+    def _host_model(self) -> nn.Module:
+        """``generate`` would compile a new graph for every token on the device."""
+        self._backend.flush()
+        copies: dict[int, Tensor] = {}
+        for tensor in chain(self._model.parameters(), self._model.buffers()):
+            on_host = tensor.detach().cpu()
+            copies[id(tensor)] = nn.Parameter(on_host, False) if isinstance(tensor, nn.Parameter) else on_host
+        return copy.deepcopy(self._model, copies)
+
+    def _call_generate(self, inputs: Inputs, settings: GenerationSettings) -> Tensor:
+        model = self._model
+        if self._backend.fixed_shapes:
+            model, inputs = self._host_model, send_to_device(inputs, "cpu")
+        prompt = 0
+        given: Inputs
+        if self.adapter.decoder_only:
+            given = left_padded_prompts(inputs, self.pad_token_id)
+            prompt = given["input_ids"].shape[1]
+            settings = settings.with_options(self._fit_after_prompt(prompt, settings))
+        else:
+            given = self.adapter.in_own_precision(generation_inputs(inputs))
+        options = {"synced_gpus": True, **settings.options} if self.sharded else settings.options
+        with (
+            with_generation_config(base_model(model), copy.deepcopy(settings.config)),
+            whole_parameters(model),
+            self._backend.autocast(),
+        ):
+            output = cast(Model, model).generate(**given, **options)
+        sequences = output["sequences"] if isinstance(output, Mapping) else output
+        return pad_after_end(sequences[:, prompt:], settings, self.pad_token_id)
+
+    def _fit_after_prompt(self, prompt: int, settings: GenerationSettings) -> Options:
+        options = {"pad_token_id": self.pad_token_id} if settings.config.pad_token_id is None else {}
+        if (room := self.adapter.position_limit) is None or settings.limit is None:
+            return options
+        if prompt >= room:
+            raise ValueError(
+                f"A prompt of {prompt} tokens leaves no room in the model's {room} positions: truncate it."
+            )
+        return {**options, "max_new_tokens": min(settings.limit, room - prompt)}

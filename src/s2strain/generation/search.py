@@ -1,0 +1,130 @@
+"""Greedy and beam search that choose as ``model.generate`` does.
+
+A row's result never depends on the other rows, so finished rows may be dropped. They may also stay, where shapes must
+not change; the position is a tensor for the same reason.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .rows import Compaction
+
+# transformers' score for "no hypothesis". It is finite, so it outranks a forbidden token.
+_NO_SCORE = -1e9
+
+Adjust = Callable[[Tensor, Tensor], Tensor]
+"""(tokens so far, scores) -> scores, both with one row for each beam: the logits processors."""
+
+
+@dataclass(frozen=True)
+class SearchConfig:
+    prompt: tuple[int, ...]
+    max_length: int
+    eos_tokens: tuple[int, ...]
+    pad_token: int
+    beams: int
+    returned: int
+    length_penalty: float
+    early_stopping: bool | str
+
+
+class Search(ABC):
+    def __init__(self, config: SearchConfig, rows: int, device: torch.device) -> None:
+        self.config = config
+        start = [*config.prompt, *[config.pad_token] * (config.max_length - len(config.prompt))]
+        self.tokens = torch.tensor(start).expand(rows, config.beams, -1).contiguous().to(device)
+        self.done = torch.zeros(rows, dtype=torch.bool, device=device)
+        self._steps = torch.arange(config.max_length, device=device)
+        self._eos = torch.tensor(config.eos_tokens or (-1,)).to(device)
+
+    @abstractmethod
+    def advance(self, logits: Tensor, adjust: Adjust, position: Tensor) -> Tensor | None:
+        """Choose the tokens at ``position``. Returns the beam that each beam continues, if they can differ."""
+
+    @abstractmethod
+    def best(self) -> Tensor:
+        """The sequences to return, (rows, returned, max_length); final for the rows that are done."""
+
+    def compact(self, compaction: Compaction) -> None:
+        self.tokens, self.done = compaction(self.tokens), compaction(self.done)
+
+    def _write(self, history: Tensor, tokens: Tensor, position: Tensor) -> Tensor:
+        return torch.where(self._steps == position, tokens.unsqueeze(-1), history)
+
+    def _ends(self, tokens: Tensor, position: Tensor) -> Tensor:
+        return (tokens.unsqueeze(-1) == self._eos).any(-1) | (position == self.config.max_length - 1)
+
+
+class Greedy(Search):
+    def advance(self, logits: Tensor, adjust: Adjust, position: Tensor) -> None:
+        scores = adjust(self.tokens.squeeze(1), logits.squeeze(1).float())
+        chosen = scores.max(-1).indices.masked_fill(self.done, self.config.pad_token)
+        self.tokens = self._write(self.tokens, chosen.unsqueeze(1), position)
+        self.done = self.done | self._ends(chosen, position)
+
+    def best(self) -> Tensor:
+        return self.tokens
+
+
+def _pick(sequences: Tensor, beams: Tensor) -> Tensor:
+    return sequences.gather(1, beams.unsqueeze(-1).expand(-1, -1, sequences.shape[-1]))
+
+
+class Beam(Search):
+    def __init__(self, config: SearchConfig, rows: int, device: torch.device) -> None:
+        super().__init__(config, rows, device)
+        # The beams start alike, so only the first may have children.
+        self._scores = torch.tensor([[0.0] + [_NO_SCORE] * (config.beams - 1)] * rows, dtype=torch.float32).to(device)
+        self._finished = self.tokens.clone()
+        self._finished_scores = torch.full_like(self._scores, _NO_SCORE)
+        # Enough candidates that a full set runs on even if every beam ends in every possible way.
+        self._candidates = max(2, 1 + len(config.eos_tokens)) * config.beams
+        generated = [max(position + 1 - len(config.prompt), 1) for position in range(config.max_length)]
+        divisors = [float(length) ** config.length_penalty for length in generated]
+        hopeful = config.early_stopping == "never" and config.length_penalty > 0
+        best_case = [divisors[-1]] * len(divisors) if hopeful else divisors
+        self._divisors = torch.tensor([divisors, best_case], dtype=torch.float32).T.contiguous().to(device)
+
+    def advance(self, logits: Tensor, adjust: Adjust, position: Tensor) -> Tensor:
+        rows, beams, vocabulary = logits.shape
+        log_probs = adjust(self.tokens.flatten(0, 1), logits.flatten(0, 1).log_softmax(-1, dtype=torch.float32))
+        # A row's best candidates are among each of its beams' best, so only those get the running score added.
+        each = min(self._candidates, vocabulary)
+        gains, options = log_probs.topk(each)
+        scores, picks = (gains.view(rows, beams, each) + self._scores.unsqueeze(-1)).flatten(1).topk(self._candidates)
+        parents, tokens = picks // each, options.view(rows, -1).gather(1, picks)
+        sequences = self._write(_pick(self.tokens, parents), tokens, position)
+        ends = self._ends(tokens, position)
+        divisor, best_case = self._divisors.index_select(0, position)[0]
+
+        # Only a candidate that would have been a beam may finish.
+        finishing = ends[:, :beams] & ~self.done.unsqueeze(1)
+        arrivals = (scores[:, :beams] / divisor).masked_fill(~finishing, _NO_SCORE)
+        self._finished_scores, kept = torch.cat([self._finished_scores, arrivals], 1).topk(beams)
+        self._finished = _pick(torch.cat([self._finished, sequences[:, :beams]], 1), kept)
+
+        self._scores, running = (scores + ends.float() * _NO_SCORE).topk(beams)
+        self.tokens = _pick(sequences, running)
+
+        worst = self._finished_scores[:, -1]
+        hopeless = ~(self._scores[:, 0] / best_case > worst)
+        if self.config.early_stopping is True:
+            hopeless = hopeless | (worst > _NO_SCORE)
+        self.done = self.done | hopeless | (position == self.config.max_length - 1)
+        return parents.gather(1, running)
+
+    def best(self) -> Tensor:
+        return self._finished[:, : self.config.returned]
+
+    def compact(self, compaction: Compaction) -> None:
+        super().compact(compaction)
+        self._scores, self._finished = compaction(self._scores), compaction(self._finished)
+        self._finished_scores = compaction(self._finished_scores)
+
+
+def start_search(config: SearchConfig, rows: int, device: torch.device) -> Search:
+    return (Greedy if config.beams == 1 else Beam)(config, rows, device)

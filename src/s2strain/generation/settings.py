@@ -1,0 +1,133 @@
+"""The options of generation, merged from everywhere that they can be set."""
+
+import copy
+import json
+from dataclasses import dataclass, replace
+
+from torch import nn
+from transformers import GenerationConfig
+
+from ..batching.lengths import Lengths
+from ..models import adapter_for
+from ..models.base import token_ids
+from ..types import Options
+from ..upstream.internals import set_generation_options
+
+_RIVALS = (("max_length", "max_new_tokens"), ("min_length", "min_new_tokens"))
+# Only the sequences come back, so asking for more would cost memory for nothing.
+_EXTRA_OUTPUTS = (
+    "return_dict_in_generate",
+    "output_scores",
+    "output_logits",
+    "output_attentions",
+    "output_hidden_states",
+)
+_UNSET_BY_NONE = ("max_length", "max_new_tokens", "num_beams", "generation_config")
+_SAMPLING_ONLY = ("temperature", "top_p", "min_p", "top_h", "typical_p", "top_k", "epsilon_cutoff", "eta_cutoff")
+_BEAMS_ONLY = ("early_stopping", "length_penalty")
+_SMALLEST_LIMIT = 64
+_LIMIT_FOR_UNKNOWN_DATA = 256
+
+
+def merge_config(config: GenerationConfig, options: Options) -> GenerationConfig:
+    """A copy of ``config`` with those ``options`` that it knows. A limit in one unit displaces one in the other."""
+    merged = copy.deepcopy(config)
+    for total, new in _RIVALS:
+        if options.get(total) is not None or options.get(new) is not None:
+            setattr(merged, total, None)
+            setattr(merged, new, None)
+    vars(merged).update({name: value for name, value in options.items() if hasattr(config, name)})
+    for total, new in _RIVALS:
+        if getattr(merged, new) is not None:
+            setattr(merged, total, None)
+    return merged
+
+
+def _as_merged(options: Options, config: GenerationConfig) -> Options:
+    merged = {name: getattr(config, name, value) for name, value in options.items()}
+    return {name: value for name, value in merged.items() if value is not None}
+
+
+@dataclass(frozen=True)
+class GenerationSettings:
+    """
+    Args:
+        config: Stands in for the model's generation config while generating.
+        options: What is passed to ``generate`` besides.
+        prompt_tokens, hidden_prompt_tokens: As the model's adapter has them.
+    """
+
+    config: GenerationConfig
+    options: Options
+    prompt_tokens: int
+    hidden_prompt_tokens: int = 0
+
+    @classmethod
+    def resolve(cls, model: nn.Module, *layers: Options) -> "GenerationSettings":
+        """Each layer holds keyword arguments of ``generate``, and overrides the model and the layers before it."""
+        adapter = adapter_for(model)
+        config = copy.deepcopy(getattr(adapter.model, "generation_config", None) or GenerationConfig())
+        passed: Options = {}
+        for layer in layers:
+            options = {name: value for name, value in layer.items() if value is not None or name not in _UNSET_BY_NONE}
+            if (given := options.pop("generation_config", None)) is not None:
+                # It may have entries of its own, such as Whisper's tables.
+                own = set_generation_options(given)
+                vars(config).update({name: value for name, value in own.items() if not hasattr(config, name)})
+                config = merge_config(config, own)
+            config, passed = merge_config(config, options), {**passed, **options}
+        vars(config).update(dict.fromkeys(_EXTRA_OUTPUTS))
+        if adapter.decoder_only and config.max_length is not None:
+            # Counting the prompt would make a row's limit depend on the padding of its batch.
+            config = merge_config(config, {"max_new_tokens": config.max_length})
+        return cls(config, _as_merged(passed, config), adapter.prompt_tokens, adapter.hidden_prompt_tokens)
+
+    def with_options(self, options: Options) -> "GenerationSettings":
+        config = merge_config(self.config, options)
+        return replace(self, config=config, options=_as_merged({**self.options, **options}, config))
+
+    @property
+    def limit(self) -> int | None:
+        """The most tokens that are generated for a row."""
+        if self.config.max_new_tokens is not None or self.config.max_length is None:
+            return self.config.max_new_tokens
+        return self.config.max_length - self.prompt_tokens - self.hidden_prompt_tokens
+
+    @property
+    def eos_tokens(self) -> tuple[int, ...]:
+        return token_ids(self.config.eos_token_id)
+
+    def limit_for(self, model: nn.Module, lengths: Lengths | None) -> int:
+        """A limit for a model that has none: twice the longest target, or source if there are no targets."""
+        longest = 0 if lengths is None else int(lengths.target.max()) or int(lengths.source.max())
+        limit = max(2 * longest, _SMALLEST_LIMIT) if longest else _LIMIT_FOR_UNKNOWN_DATA
+        limit = max(limit, 2 * (self.config.min_new_tokens or self.config.min_length or 0))
+        room = adapter_for(model).position_limit
+        return limit if room is None else min(limit, room - self.prompt_tokens - self.hidden_prompt_tokens)
+
+
+def config_to_save(model: nn.Module, derived_limit: int | None, *layers: Options) -> GenerationConfig | None:
+    """The config with which a plain ``generate`` does what evaluation did, as far as JSON can hold the options."""
+    if not (adapter := adapter_for(model)).can_generate:
+        return None
+    own = adapter.model.generation_config
+    storable = [
+        {name: value for name, value in layer.items() if name == "generation_config" or _survives_json(value)}
+        for layer in layers
+    ]
+    settings = GenerationSettings.resolve(model, *storable)
+    if settings.limit is None and derived_limit is not None:
+        settings = settings.with_options({"max_new_tokens": derived_limit})
+    config = settings.config
+    vars(config).update({name: getattr(own, name) for name in _EXTRA_OUTPUTS})
+    # Upstream refuses to save options that have no effect, such as a summariser's length_penalty with one beam.
+    idle = (*(() if config.do_sample else _SAMPLING_ONLY), *(() if (config.num_beams or 1) > 1 else _BEAMS_ONLY))
+    vars(config).update({name: None for name in idle if hasattr(config, name)})
+    return config
+
+
+def _survives_json(value: object) -> bool:
+    try:
+        return json.loads(json.dumps(value)) == (list(value) if isinstance(value, tuple) else value)
+    except (TypeError, ValueError):
+        return False

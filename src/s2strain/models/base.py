@@ -1,0 +1,117 @@
+"""What s2strain asks of a model, with the answers that hold for most."""
+
+from typing import TYPE_CHECKING, ClassVar
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from ..types import IGNORED, Inputs
+
+if TYPE_CHECKING:
+    from transformers import GenerationMixin
+
+    class Model(PreTrainedModel, GenerationMixin):
+        """A model of transformers' that can generate."""
+
+else:
+    Model = PreTrainedModel
+
+Language = tuple[tuple[str, str | int], ...]
+"""The options of ``generate`` that choose a target language, in a form that can be sorted and hashed."""
+
+ADAPTERS: dict[str, type["ModelAdapter"]] = {}
+
+
+class NotApplicable(Exception):
+    """A fast path cannot promise the ordinary path's answer. The message says why."""
+
+
+class ModelAdapter:
+    """A subclass serves the configs whose ``model_type`` it lists."""
+
+    model_types: ClassVar[tuple[str, ...]] = ()
+    decoder_only: ClassVar[bool] = False
+    rotates_labels: ClassVar[bool] = False
+    """Whether the decoder's first input is a row's last label, so that a row without labels has none."""
+    overflows_in_fp16: ClassVar[bool] = False
+    prompt_tokens: ClassVar[int] = 1
+    """How many leading tokens of each output were not generated."""
+    hidden_prompt_tokens: ClassVar[int] = 0
+    """How many count towards ``max_length`` and are not in the output."""
+    encoder_ignores: ClassVar[tuple[str, ...]] = ()
+    """Arguments that the encoder takes and does not use."""
+
+    def __init_subclass__(cls) -> None:
+        ADAPTERS.update(dict.fromkeys(vars(cls).get("model_types", ()), cls))
+
+    def __init__(self, model: Model) -> None:
+        self.model = model
+
+    @property
+    def can_generate(self) -> bool:
+        return hasattr(self.model, "can_generate") and self.model.can_generate()
+
+    @property
+    def is_encoder_decoder(self) -> bool:
+        return getattr(getattr(self.model, "config", None), "is_encoder_decoder", False)
+
+    @property
+    def position_limit(self) -> int | None:
+        """The longest sequence that the decoder has position embeddings for."""
+        config = getattr(self.model.config, "decoder", None) or self.model.config
+        return getattr(config, "max_target_positions", None) or getattr(config, "max_position_embeddings", None)
+
+    def pad_token_id(self, tokenizer: PreTrainedTokenizerBase | None) -> int | None:
+        owners = (tokenizer, getattr(self.model, "generation_config", None), getattr(self.model, "config", None))
+        for name in ("pad_token_id", "eos_token_id"):
+            for owner in owners:
+                if (token := getattr(owner, name, None)) is not None:
+                    return token[0] if isinstance(token, list) else token
+        return None
+
+    def in_own_precision(self, inputs: Inputs) -> Inputs:
+        """Audio and image features come as float32, which a model in half precision rejects."""
+        features = [name for name in ("input_features", "input_values", "pixel_values") if inputs.get(name) is not None]
+        if not features or (dtype := getattr(self.model, "dtype", None)) is None:
+            return inputs
+        return {**inputs, **{name: inputs[name].to(dtype) for name in features}}
+
+    def decoder_input_ids(self, labels: Tensor) -> Tensor:
+        if (own := getattr(self.model, "prepare_decoder_input_ids_from_labels", None)) is not None:
+            return own(labels=labels)
+        shifted = nn.functional.pad(labels[:, :-1], (1, 0), value=self.model.config.decoder_start_token_id)
+        return shifted.masked_fill(shifted == IGNORED, self.model.config.pad_token_id)
+
+    def without_labels(self, inputs: Inputs) -> Inputs:
+        """The inputs without the labels, and with what the model would have derived from them."""
+        rest = {name: value for name, value in inputs.items() if name != "labels"}
+        given = rest.get("decoder_input_ids") is not None or rest.get("decoder_inputs_embeds") is not None
+        if given or inputs.get("labels") is None or not (self.can_generate and self.is_encoder_decoder):
+            return rest
+        return {**rest, "decoder_input_ids": self.decoder_input_ids(inputs["labels"])}
+
+    def language_in_labels(self, labels: list[int]) -> Language:
+        """Empty if they name none."""
+        return tuple(("forced_bos_token_id", token) for token in labels[:1])
+
+    def language_named(self, name: str | int | list[str], tokenizer: PreTrainedTokenizerBase | None) -> Language:
+        """From a tokenizer's language code or a token id. Empty if the tokenizer has no such code."""
+        token = name if isinstance(name, int) else language_token(tokenizer, str(name))
+        return () if token is None else ((self.language_option(tokenizer), token),)
+
+    def language_option(self, tokenizer: PreTrainedTokenizerBase | None) -> str:
+        return "forced_bos_token_id"
+
+
+def language_token(tokenizer: PreTrainedTokenizerBase | None, code: str) -> int | None:
+    if tokenizer is None:
+        raise ValueError(f"Looking up the language {code!r} needs a tokenizer: pass processing_class.")
+    token = getattr(tokenizer, "lang_code_to_id", {}).get(code)
+    token = tokenizer.convert_tokens_to_ids(code) if token is None else token
+    return token if isinstance(token, int) and token != tokenizer.unk_token_id else None
+
+
+def token_ids(setting: int | list[int] | Tensor | None) -> tuple[int, ...]:
+    """A setting that may be ``None``, one id or several."""
+    return () if setting is None else tuple(torch.as_tensor(setting).flatten().tolist())

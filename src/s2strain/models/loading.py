@@ -1,0 +1,125 @@
+"""Load a model and its tokenizer for fine-tuning."""
+
+import copy
+from dataclasses import dataclass
+from pathlib import Path
+
+import transformers
+from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+
+from ..types import Options
+from . import adapter_for
+from .base import language_token
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """The fields are the config keys of the same names."""
+
+    model_name_or_path: str
+    tokenizer_name: str | None = None
+    model_revision: str | None = None
+    trust_remote_code: bool = False
+    cache_dir: str | None = None
+    source_lang: str | None = None
+    target_lang: str | None = None
+    forced_bos_token: str | None = None
+    dropout: float | None = None
+    attention_dropout: float | None = None
+    activation_dropout: float | None = None
+    freeze_encoder: bool = False
+    freeze_embeds: bool = False
+    lora_r: int | None = None
+    lora_alpha: int | None = None
+    lora_dropout: float = 0.0
+    lora_target_modules: list[str] | None = None
+
+    @property
+    def hub_options(self) -> Options:
+        revision = self.model_revision or "main"
+        return {"cache_dir": self.cache_dir, "revision": revision, "trust_remote_code": self.trust_remote_code}
+
+
+def load_config_and_tokenizer(spec: ModelSpec) -> tuple[PreTrainedConfig, PreTrainedTokenizerBase]:
+    """All that is needed to check the data, and quick beside the weights."""
+    name = spec.model_name_or_path
+    if not Path(name).is_dir() and (name.startswith((".", "/", "~")) or name.count("/") > 1):
+        raise FileNotFoundError(f"model_name_or_path: there is no folder {name}.")
+    try:
+        config = transformers.AutoConfig.from_pretrained(name, **spec.hub_options)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(spec.tokenizer_name or name, **spec.hub_options)
+    except (OSError, ValueError) as error:
+        reason = str(error).strip().splitlines()[0]
+        raise ValueError(f"model_name_or_path: cannot load {name!r} from a folder or from the Hub. {reason}") from error
+    if type(config) not in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING:
+        raise ValueError(f"{name} is a {config.model_type} model; the command line trains text encoder-decoders.")
+    if hasattr(tokenizer, "src_lang"):
+        for key, attribute in (("source_lang", "src_lang"), ("target_lang", "tgt_lang")):
+            if (code := getattr(spec, key)) is None:
+                raise ValueError(f"{name} is multilingual: set source_lang and target_lang to its language codes.")
+            _token_id(tokenizer, key, code)
+            setattr(tokenizer, attribute, code)
+    _with_dropout(config, spec)
+    return config, tokenizer
+
+
+def _token_id(tokenizer: PreTrainedTokenizerBase, key: str, token: str) -> int:
+    if (found := language_token(tokenizer, token)) is None:
+        raise ValueError(f"{key}: the tokenizer has no token or language code {token!r}.")
+    return found
+
+
+def _with_dropout(config: PreTrainedConfig, spec: ModelSpec) -> PreTrainedConfig:
+    config = copy.deepcopy(config)
+    for key in ("dropout", "attention_dropout", "activation_dropout"):
+        if (value := getattr(spec, key)) is not None:
+            names = ("dropout", "dropout_rate") if key == "dropout" else (key,)
+            if (name := next((name for name in names if hasattr(config, name)), None)) is None:
+                raise ValueError(f"{config.model_type} models have no {key} of their own. Drop that key.")
+            setattr(config, name, float(value))
+    return config
+
+
+def load_model(
+    spec: ModelSpec, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase, trained: Path | None = None
+) -> nn.Module:
+    """``trained`` is a checkpoint or the saved model of a run with this ``spec``, whose weights or adapter to load."""
+    lora = trained if trained is not None and (trained / "adapter_config.json").exists() else None
+    source = spec.model_name_or_path if trained is None or lora else str(trained)
+    # In float32 whatever was saved: updates smaller than a half-precision weight's last digit would be lost.
+    base = transformers.AutoModelForSeq2SeqLM.from_pretrained(
+        source, config=_with_dropout(config, spec), dtype="float32", **spec.hub_options
+    )
+    if len(tokenizer) > base.get_input_embeddings().num_embeddings:
+        base.resize_token_embeddings(len(tokenizer))
+    if spec.forced_bos_token is not None:
+        base.generation_config.forced_bos_token_id = _token_id(tokenizer, "forced_bos_token", spec.forced_bos_token)
+    elif hasattr(tokenizer, "src_lang") and spec.target_lang is not None:
+        vars(base.generation_config).update(adapter_for(base).language_named(spec.target_lang, tokenizer))
+    model = _with_lora(base, spec, lora) if spec.lora_r is not None or lora else base
+    if spec.freeze_encoder:
+        base.get_encoder().requires_grad_(False)
+    if spec.freeze_embeds:
+        for module in model.modules():
+            if isinstance(module, nn.Embedding):
+                module.requires_grad_(False)
+    return model
+
+
+def _with_lora(model: PreTrainedModel, spec: ModelSpec, trained: Path | None) -> nn.Module:
+    try:
+        import peft
+    except ImportError as error:
+        raise ImportError("lora_r needs peft: pip install peft") from error
+    if trained is not None:
+        return peft.PeftModel.from_pretrained(model, str(trained))
+    assert spec.lora_r is not None
+    config = peft.LoraConfig(
+        task_type="SEQ_2_SEQ_LM",
+        target_modules=spec.lora_target_modules or "all-linear",
+        r=spec.lora_r,
+        lora_alpha=spec.lora_alpha or 2 * spec.lora_r,
+        lora_dropout=spec.lora_dropout,
+    )
+    return peft.get_peft_model(model, config)

@@ -1,0 +1,37 @@
+"""Saving and loading a model's weights as users expect."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from torch import nn
+from transformers import GenerationConfig, TrainingArguments
+
+from ..upstream import patches
+from . import adapter_for
+
+
+@contextmanager
+def ready_to_save(
+    model: nn.Module, generation_config: GenerationConfig | None, folder: str, args: TrainingArguments
+) -> Iterator[None]:
+    """Within the block the model is as it should be loaded again: with its cache on, and ``generation_config``."""
+    adapter = adapter_for(model)
+    with ExitStack() as stack:
+        stack.enter_context(patches.without_progress_bars())
+        if args.save_on_each_node:
+            stack.enter_context(patches.saving_on_this_rank(adapter.model))
+        if adapter.can_generate:
+            stack.enter_context(patches.with_cache_enabled(adapter.model))
+        if generation_config is not None:
+            stack.enter_context(patches.with_generation_config(adapter.model, generation_config))
+            # PEFT saves none with an adapter.
+            if args.should_save and hasattr(adapter.model, "peft_config"):
+                generation_config.save_pretrained(folder)
+        yield
+
+
+def without_tied_keys(model: nn.Module, missing: list[str]) -> list[str]:
+    """A tied weight is stored under one of its names, and loading reports the others as missing."""
+    weights = dict(model.named_parameters(remove_duplicate=False))
+    loaded = {id(weight) for name, weight in weights.items() if name not in missing}
+    return [name for name in missing if id(weights.get(name)) not in loaded]

@@ -1,0 +1,66 @@
+"""T5, Flan-T5 and mT5."""
+
+from functools import cached_property
+from typing import TYPE_CHECKING, cast
+
+import torch
+from torch import Tensor, nn
+
+from ..upstream.internals import t5_distance_buckets
+from .layered import Attention, Function, Layer, LayeredAdapter, Sizes
+
+if TYPE_CHECKING:
+    from transformers.models.t5 import modeling_t5 as t5
+
+    Block = tuple[t5.T5LayerSelfAttention, t5.T5LayerCrossAttention, t5.T5LayerFF]
+
+
+def _attention(norm: Function, attention: "t5.T5Attention") -> Attention:
+    return Attention(norm, attention.q, attention.k, attention.v, attention.o, scale=1.0)
+
+
+class T5(LayeredAdapter):
+    model_types = ("t5", "mt5", "umt5", "longt5")
+    model_classes = ("T5ForConditionalGeneration", "MT5ForConditionalGeneration")
+    overflows_in_fp16 = True
+
+    @cached_property
+    def decoder(self) -> "t5.T5Stack":
+        return self.model.get_decoder()
+
+    def _blocks(self) -> list["Block"]:
+        return [cast("Block", tuple(cast(nn.ModuleList, block.layer))) for block in self.decoder.block]
+
+    def find_layers(self) -> list[Layer]:
+        return [
+            Layer(
+                _attention(own.layer_norm, own.SelfAttention),
+                _attention(cross.layer_norm, cross.EncDecAttention),
+                dense.layer_norm,
+                dense.DenseReluDense,
+            )
+            for own, cross, dense in self._blocks()
+        ]
+
+    def find_sizes(self) -> Sizes:
+        config = self.model.config
+        return Sizes(config.num_heads, config.d_kv, config.d_ff)
+
+    def distance_bias(self, length: int) -> Tensor:
+        attention = self._blocks()[0][0].SelfAttention
+        buckets = t5_distance_buckets(attention, torch.arange(length))
+        return attention.relative_attention_bias(buckets.to(self.model.device)).T
+
+    def embed(self, tokens: Tensor, position: Tensor | None) -> Tensor:
+        return self.decoder.embed_tokens(tokens)
+
+    def after_block(self, hidden: Tensor) -> Tensor:
+        if hidden.dtype != torch.float16:
+            return hidden
+        # T5's activations overflow half precision; the model holds them just inside its range.
+        edge = torch.finfo(torch.float16).max - 1000
+        return hidden.clamp(-edge, edge)
+
+    def before_head(self, hidden: Tensor) -> Tensor:
+        hidden, config = self.decoder.final_layer_norm(hidden), self.model.config
+        return hidden * config.d_model**-0.5 if getattr(config, "scale_decoder_outputs", False) else hidden

@@ -1,0 +1,25 @@
+"""Whisper, whose ``generate`` takes a language and a task by name and leaves its prompt out of the result."""
+
+from transformers import PreTrainedTokenizerBase
+
+from .base import Language, ModelAdapter
+
+
+class Whisper(ModelAdapter):
+    model_types = ("whisper",)
+    prompt_tokens = 0
+    # Start of transcript, language, task and "no timestamps".
+    hidden_prompt_tokens = 4
+    encoder_ignores = ("attention_mask",)
+
+    def language_in_labels(self, labels: list[int]) -> Language:
+        return tuple(
+            (option, name)
+            for option, table in (("language", "lang_to_id"), ("task", "task_to_id"))
+            for name, token in getattr(self.model.generation_config, table, {}).items()
+            if token in labels[:3]
+        )
+
+    def language_named(self, name: str | int | list[str], tokenizer: PreTrainedTokenizerBase | None) -> Language:
+        language, task = (name, None) if isinstance(name, str | int) else name
+        return (("language", language), ("task", task)) if task else (("language", language),)

@@ -1,0 +1,54 @@
+"""What can be said of a set-up before any step runs."""
+
+from torch import nn
+from transformers import DataCollatorForSeq2Seq, PreTrainedTokenizerBase
+
+from ..arguments import Seq2SeqTrainingArguments
+from ..batching.checks import check_data
+from ..logs import warn
+from ..models import adapter_for
+from ..models.wrappers import is_compiled, is_sharded
+from ..types import Collator, Rows
+
+
+def default_collator(model: nn.Module, processing_class: object) -> Collator | None:
+    """Upstream's does not pad labels, and so fails on targets of different lengths."""
+    if isinstance(processing_class, PreTrainedTokenizerBase) and adapter_for(model).can_generate:
+        return DataCollatorForSeq2Seq(processing_class)
+    return None
+
+
+def check_set_up(args: Seq2SeqTrainingArguments, model: nn.Module, ranks_per_batch: int) -> None:
+    adapter = adapter_for(model)
+    if ranks_per_batch > 1:
+        raise ValueError(
+            "s2strain gives each rank its own batches, so tensor, context and sequence parallelism would hang. "
+            "Use DDP, FSDP or DeepSpeed ZeRO."
+        )
+    if args.predict_with_generate and not hasattr(adapter.model, "generate"):
+        raise ValueError(f"predict_with_generate is set, but {type(adapter.model).__name__} has no generate method.")
+    if (args.fp16 or args.fp16_full_eval) and adapter.overflows_in_fp16:
+        warn("T5 models often overflow in fp16, which gives NaN losses and empty outputs. Use bf16 or float32.")
+    if args.n_gpu > 1:
+        warn(
+            f"This process drives {args.n_gpu} GPUs through DataParallel, and generates on one of them. "
+            f"It is much faster to launch with: torchrun --nproc_per_node {args.n_gpu}"
+        )
+
+
+def evaluation_sets(eval_dataset: Rows | dict[str, Rows] | None, collator: Collator) -> dict[str, Rows]:
+    """The sets that training will evaluate, checked, by the prefix of their keys."""
+    if eval_dataset is None or (isinstance(eval_dataset, dict) and not eval_dataset):
+        raise ValueError("The arguments ask for evaluation, but there is no eval_dataset. Pass one, or turn it off.")
+    if not isinstance(eval_dataset, dict):
+        check_data(eval_dataset, "evaluation", collator)
+        return {"eval": eval_dataset}
+    for name, dataset in eval_dataset.items():
+        check_data(dataset, name, collator)
+    return {f"eval_{name}": dataset for name, dataset in eval_dataset.items()}
+
+
+def lean_loss_obstacle(args: Seq2SeqTrainingArguments, model: nn.Module, shards_later: bool) -> str | None:
+    if shards_later or is_sharded(model):
+        return "the weights are sharded"
+    return "the model is compiled" if args.torch_compile or is_compiled(model) else None

@@ -1,0 +1,186 @@
+"""The state of one call of ``train``."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from torch import Tensor, nn
+from transformers import TrainerCallback, TrainerControl
+from transformers.trainer_utils import has_length
+
+from ..arguments import Seq2SeqTrainingArguments
+from ..backends import Backend
+from ..batching.batcher import Batcher, BatchLimits
+from ..checkpoints.run_folder import RunFolder
+from ..checkpoints.shelf import Shelf
+from ..checkpoints.signals import StopSignal
+from ..models.wrappers import base_model
+from ..state import TrainerState
+from ..types import Inputs, Loader, Rows
+from . import resume
+from .step import Count, Step, with_item_count
+from .step_loader import Order, StepLoader, describe_batches, find_order
+from .throughput import ThroughputMeter
+
+
+class TrainingRun:
+    """Owns the step, its weights, the position in the data, the meter and the stop. The trainer's hooks drive it."""
+
+    state: TrainerState
+    loader: StepLoader
+    limits: BatchLimits
+    meter: ThroughputMeter
+
+    def __init__(self, args: Seq2SeqTrainingArguments, backend: Backend, folder: RunFolder) -> None:
+        self._args, self._backend, self.folder = args, backend, folder
+        self.stop = StopSignal()
+        self.order: Order = None
+        self.step: Step | None = None
+        """From when its batches are taken until its last backward pass."""
+        self.resumed_from: Path | None = None
+        self.trains = True
+        """False for a resumed run that has no step left."""
+        self.steps_per_epoch: int | None = None
+        self.hides_nonfinite = args.logging_nan_inf_filter
+        self.flops_per_input: int | None = None
+        self._batches_in_epoch = 0
+        self._last_step_weight: Tensor | None = None
+        self._just_stepped = False
+
+    # Before the first step
+
+    @contextmanager
+    def running(self, request: str | Path | bool | None) -> Iterator[str | None]:
+        """Holds the folder and listens for SIGTERM. Yields the checkpoint that ``resume_from_checkpoint`` asks for."""
+        listens = self._args.save_strategy != "no" or self._args.enable_jit_checkpoint
+        with self.folder.lock(), self.stop.listen(listens, self.folder.remove_lock_file):
+            try:
+                yield str(self.folder.choose_checkpoint(request)) if request else None
+            finally:
+                self.step = None
+
+    def plan(self, dataset: Rows | None, loader: Loader, batcher: Batcher, batch_size: int) -> None:
+        order, self.limits = self.order or find_order(loader), batcher.limits(batch_size, in_training=True)
+        settings = describe_batches(dataset, order, self._args, self.limits)
+        self.loader = StepLoader(order, settings, batcher.counter, self._backend, self._args, has_length(loader))
+
+    def restore(
+        self,
+        state: TrainerState,
+        steps_per_epoch: int,
+        checkpoint: str | None,
+        start: tuple[int, int],
+        callbacks: list[TrainerCallback],
+    ) -> tuple[int, int]:
+        """The epoch and batch to begin with, given upstream's. Changes no file."""
+        self.state, self.step, self.flops_per_input = state, None, None
+        self.steps_per_epoch = steps_per_epoch if self.loader.sized else None
+        if checkpoint is None:
+            return start
+        self.resumed_from = Path(checkpoint)
+        state.load_counters(checkpoint)
+        start = self.loader.resume(state.data_position, start)
+        resume.apply_intervals(state, self._args)
+        chosen_again = self.folder.restore_best(state, self.resumed_from)
+        stopped = resume.restore_patience(state, callbacks, keep=not chosen_again)
+        self.trains = state.global_step < state.max_steps and not stopped
+        # Resumed at its last step, upstream would take one more.
+        return start if self.trains else (state.num_train_epochs, 0)
+
+    def begin(self, model: nn.Module) -> Shelf:
+        """Only now, when nothing is left that could refuse the run, do files change."""
+        self.meter = ThroughputMeter(self.state, self._backend)
+        source = getattr(base_model(model), "name_or_path", "")
+        return self.folder.begin(self.state, self.resumed_from, self.trains, source)
+
+    def start_epoch(self, loader: Loader, epoch: int, batches_done: int, batches_in_epoch: int) -> None:
+        self.loader.start_epoch(epoch, batches_done)
+        self.state.data_position, self._batches_in_epoch = self.loader.position, batches_in_epoch
+        self.hides_nonfinite = self._args.logging_nan_inf_filter
+        # Before upstream wraps the loader to skip batches, which hides the sampler from its own call.
+        if hasattr(loader, "set_epoch"):
+            loader.set_epoch(epoch)
+
+    # A step
+
+    def next_step(self, batches: Iterator[Inputs], wanted: int) -> Step | None:
+        self.meter.run()
+        self.step = self.loader.take(batches, wanted, self.stop.received)
+        self.state.data_position = self.loader.position
+        return self.step
+
+    @contextmanager
+    def weighing(
+        self, compute_loss: Callable[..., Tensor], step_count: Count, divides_by_step: bool
+    ) -> Iterator[tuple[Callable[..., Tensor], Count]]:
+        """Yields a ``compute_loss`` that returns the micro-batch's share of the step, and the count to pass it."""
+        step = self.step
+        assert step is not None
+        weight: float | Tensor
+        if divides_by_step:
+            count, weight = step_count, step.rank_scale
+        else:
+            # Told the batch's own count, a loss is the batch's mean whether or not it divides by that count.
+            count, weight = self._backend.scalar(max(step.current.stats.loss_terms, 1)), step.share
+        step.trainer_weighs = True
+        try:
+            yield lambda *args, **kwargs: with_item_count(compute_loss)(*args, **kwargs) * weight, count
+        finally:
+            step.trainer_weighs = False
+
+    def end_micro_batch(self, model: nn.Module) -> None:
+        step = self.step
+        assert step is not None
+        self._backend.flush()
+        step.index += 1
+        if step.index == len(step.batches):
+            self.step, self._last_step_weight, self._just_stepped = None, step.step_weight, True
+            if step.step_weight is not None:
+                self._backend.scale_gradients(model, step.step_weight)
+            self.meter.add_step(step.totals)
+
+    @contextmanager
+    def suspended(self) -> Iterator[None]:
+        """For an evaluation in the middle of a step, whose batches are not the step's."""
+        step, self.step = self.step, None
+        try:
+            yield
+        finally:
+            self.step = step
+
+    def unweighted(self, grad_norm: Tensor | float | None) -> Tensor | float | None:
+        """The norm that belongs to the logged loss."""
+        if grad_norm is None or self._last_step_weight is None:
+            return grad_norm
+        return float(grad_norm) / (float(self._last_step_weight) or 1)
+
+    def as_share(self, loss: Tensor, count: Count, is_mean: bool) -> Tensor:
+        """A ``training_step`` written from scratch passes the whole step's count, and expects its share of the step."""
+        if self.step is None or self.step.trainer_weighs or count is None:
+            return loss
+        return loss * (self.step.share_of(count) if is_mean else self.step.rank_scale)
+
+    def flops(self, main_input: object, count: Callable[[], int]) -> int:
+        """Upstream's ``count`` adds up the model's parameters anew for every micro-batch."""
+        if self.step is not None and self.step.current.is_filler:
+            return 0
+        if not isinstance(main_input, Tensor) or not main_input.numel():
+            return count()
+        if self.flops_per_input is None:
+            self.flops_per_input = count() // main_input.numel()
+        return self.flops_per_input * main_input.numel()
+
+    # After a step
+
+    @property
+    def epoch_is_over(self) -> bool:
+        return self.loader.position["batches"] >= self._batches_in_epoch
+
+    def postpone_save(self, control: TrainerControl) -> bool:
+        """Take back a save that would come just before its epoch's evaluation, and so resume without that one."""
+        after_step, self._just_stepped = self._just_stepped, False
+        matters = self._args.eval_strategy == "epoch" and self._args.metric_for_best_model is not None
+        if after_step and matters and control.should_save and (self.epoch_is_over or control.should_training_stop):
+            control.should_save = False
+            return True
+        return False

@@ -1,0 +1,184 @@
+"""One run's way through its training data: takes each step's batches, and knows where it is."""
+
+import zlib
+from collections.abc import Iterator, Mapping, Sized
+from itertools import islice
+
+import numpy as np
+from torch import Tensor
+
+from ..arguments import Seq2SeqTrainingArguments
+from ..backends import Backend
+from ..batching.batcher import BatchLimits
+from ..batching.collate import TokenCounter
+from ..batching.lengths import is_stored
+from ..batching.sampler import DistributedSortishSampler
+from ..batching.stream import SortishStream
+from ..logs import warn
+from ..state import DataPosition
+from ..types import Inputs, Loader, Rows
+from .step import MicroBatch, Step, StepTotals, real_stats
+
+Order = DistributedSortishSampler | SortishStream | None
+_SAMPLED_ROWS = 32
+
+
+def find_order(loader: Loader) -> Order:
+    """One of our samplers in a loader that the user built, whose fillers then get their zero weight too."""
+    sampler = getattr(loader, "batch_sampler", None)
+    return sampler if isinstance(sampler, DistributedSortishSampler) else None
+
+
+def describe_batches(
+    dataset: Rows | None, order: Order, args: Seq2SeqTrainingArguments, limits: BatchLimits
+) -> dict[str, object]:
+    """Everything that decides which rows a step trains on, under names that users know."""
+    rows = len(dataset) if isinstance(dataset, Sized) else None
+    settings: dict[str, object] = {
+        "sampler": "sortish" if order is not None else args.train_sampling_strategy,
+        "rows": rows,
+        "data checksum": None if rows is None else _checksum(dataset, order),
+        "batch size": None if limits.max_tokens else limits.rows,
+        "max_tokens_per_batch": limits.max_tokens,
+        "gradient_accumulation_steps": args.gradient_accumulation_steps,
+        "number of ranks": args.world_size,
+        "seed": args.seed if args.data_seed is None else args.data_seed,
+        "dataloader_drop_last": args.dataloader_drop_last,
+    }
+    if rows is None:
+        settings["dataloader_num_workers"] = max(args.dataloader_num_workers, 1)
+    if isinstance(order, SortishStream):
+        settings["sortish_buffer_size"] = args.sortish_buffer_size
+    return settings
+
+
+def _checksum(dataset: Rows | None, order: Order) -> int:
+    checksum = 0
+    if isinstance(order, DistributedSortishSampler):
+        checksum = order.lengths.checksum()
+    if is_stored(dataset) or isinstance(dataset, list | tuple):
+        for number in np.linspace(0, len(dataset) - 1, _SAMPLED_ROWS, dtype=int).tolist():
+            row = dataset[number]
+            for name in ("input_ids", "labels"):
+                if isinstance(row, Mapping) and (ids := np.asarray(row.get(name))).dtype.kind in "iu":
+                    checksum = zlib.crc32(ids.astype("<i8").tobytes(), checksum)
+    return checksum
+
+
+class StepLoader:
+    def __init__(
+        self,
+        order: Order,
+        settings: dict[str, object],
+        counter: TokenCounter,
+        backend: Backend,
+        args: Seq2SeqTrainingArguments,
+        sized: bool,
+    ) -> None:
+        self._order, self._settings, self._counter, self._backend, self._args = order, settings, counter, backend, args
+        self.sized = sized
+        self._epoch = self._batches = self._checksum = 0
+        self._exhausted = False
+        self._filler: MicroBatch | None = None
+
+    @property
+    def position(self) -> DataPosition:
+        epoch, batches = (self._epoch + 1, 0) if self._exhausted else (self._epoch, self._batches)
+        return {"settings": self._settings, "epoch": epoch, "batches": batches, "stream_checksum": self._checksum}
+
+    def resume(self, saved: DataPosition | None, upstreams: tuple[int, int]) -> tuple[int, int]:
+        """Where to go on, given where upstream would. Refuses to repeat or skip data silently."""
+        epoch, batches = upstreams
+        if self._args.ignore_data_skip:
+            return epoch if self.sized or saved is None else saved["epoch"], 0
+        if saved is None:
+            reordered = (
+                " The rest of this epoch comes in sortish order, so some rows repeat and some wait for the next."
+            )
+            warn(
+                "This checkpoint was not written by s2strain, so tokens_seen and samples_seen start from 0."
+                + (reordered if batches and self._order is not None else "")
+            )
+            return epoch, batches
+        changes = [
+            f"{name} was {saved['settings'].get(name)} and is {value}"
+            for name, value in self._settings.items()
+            if saved["settings"].get(name) != value
+        ]
+        if changes:
+            raise ValueError(
+                f"Resuming would repeat or skip data, because {'; '.join(changes)}. Restore that, or set "
+                "ignore_data_skip=True to go on regardless, from the start of an epoch."
+            )
+        if batches and self._settings["sampler"] == "group_by_length":
+            warn("group_by_length cannot restore its order, so this epoch repeats some rows. sortish_sampler can.")
+        if self.sized:
+            return epoch, batches
+        if isinstance(self._order, SortishStream) and saved["batches"] and self._is_shared(self._order):
+            self._order.expect(saved["batches"], saved["stream_checksum"])
+        return saved["epoch"], saved["batches"]
+
+    def start_epoch(self, epoch: int, batches: int) -> None:
+        self._epoch, self._batches, self._exhausted = epoch, batches, False
+        if self._order is not None:
+            self._order.set_epoch(epoch)
+
+    def take(self, batches: Iterator[Inputs], wanted: int, stop_requested: bool) -> Step | None:
+        """The next step, or ``None`` at the end of the data."""
+        if self._exhausted:
+            return None
+        taken = [self._open(batch) for batch in islice(batches, wanted)]
+        totals = StepTotals.gather(taken, self._checksum, stop_requested, self._backend)
+        if isinstance(self._order, SortishStream):
+            taken = self._agree_on_stream(self._order, taken, wanted, totals.read())
+        if not taken:
+            if self._epoch == self._batches == 0:
+                raise ValueError("The training data gave no rows. Check its source and any filter applied to it.")
+            self._exhausted = True
+            return None
+        return self._step(taken, totals)
+
+    def _open(self, batch: Inputs) -> MicroBatch:
+        inputs, stats = self._counter.open(batch)
+        filler, weight = False, 1.0
+        if isinstance(self._order, SortishStream):
+            filler, weight, self._checksum = self._order.info(self._batches)
+        elif self._order is not None:
+            filler = self._order.is_filler(self._batches)
+            weight = self._order.plan.step_weight[self._batches, self._order.rank]
+        self._batches += 1
+        if stats.loss_terms == 0 and isinstance(inputs.get("labels"), Tensor):
+            # A mean over no tokens is NaN even at weight zero, so give it some.
+            inputs["labels"] = inputs["labels"].clamp(min=0)
+        self._backend.shard(inputs)
+        return MicroBatch(inputs, stats, filler, weight)
+
+    def _is_shared(self, stream: SortishStream) -> bool:
+        return stream.ranks == self._backend.world_size
+
+    def _agree_on_stream(
+        self, stream: SortishStream, taken: list[MicroBatch], wanted: int, totals: StepTotals
+    ) -> list[MicroBatch]:
+        """All ranks take a whole step for as long as one of them has data."""
+        if self._is_shared(stream) and totals.stream_checksum != self._checksum * stream.ranks:
+            raise ValueError(
+                "The ranks read different rows from the training stream. Each must see the same stream (seed its "
+                "shuffle), or its own share from datasets.distributed.split_dataset_by_node."
+            )
+        if totals.batches == 0:
+            return []
+        if taken:
+            self._filler = MicroBatch(dict(taken[-1].inputs), taken[-1].stats, is_filler=True)
+        if self._filler is None:
+            raise ValueError("This rank's share of the training stream has no rows left: use fewer ranks.")
+        if not self._is_shared(stream):
+            self._batches += wanted - len(taken)
+        return taken + [self._filler._replace(inputs=dict(self._filler.inputs)) for _ in range(wanted - len(taken))]
+
+    def _step(self, taken: list[MicroBatch], totals: StepTotals) -> Step:
+        ranks = self._backend.world_size if self._args.average_tokens_across_devices else 1
+        terms = totals.global_loss_terms if ranks > 1 else real_stats(taken).loss_terms
+        num_items = self._backend.scalar(max(terms, 1)) if isinstance(terms, int) else terms.clamp(min=1)
+        # DeepSpeed has stepped before its gradients could be scaled.
+        weighs = self._order is not None and self._args.weigh_steps_by_tokens and not self._args.deepspeed_plugin
+        return Step(taken, totals, terms, ranks, num_items, totals.mean_step_weight if weighs else None)

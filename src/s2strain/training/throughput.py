@@ -1,0 +1,124 @@
+"""Counts what a run has trained on, and how fast."""
+
+import time
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from ..backends import Backend
+from ..batching.collate import BatchStats
+from ..state import TrainerState
+from ..types import LogLine
+from .step import StepTotals
+
+THROUGHPUT_KEYS = (
+    "tokens_seen",
+    "samples_seen",
+    "samples_per_second",
+    "tokens_per_second",
+    "seconds_per_sample",
+    "padding_ratio",
+)
+
+
+def padding_ratio(stats: BatchStats) -> float:
+    return 1 - (stats.source_tokens + stats.target_tokens) / stats.padded_tokens if stats.padded_tokens else 0.0
+
+
+class ThroughputMeter:
+    """Keeps the logging window apart from the totals of this call of ``train`` and those in the state."""
+
+    def __init__(self, state: TrainerState, backend: Backend) -> None:
+        self._state, self._backend = state, backend
+        self.total, self._total_seconds = BatchStats(), 0.0
+        self._running_since: float | None = None
+        self._unread: StepTotals | None = None
+        self.stop_requested = False
+        """Some rank had been told to stop when a step began. All ranks learn it at the same step."""
+        self._open_window()
+
+    def _open_window(self) -> None:
+        self._window, self._seconds, self._steps = BatchStats(), 0.0, 0
+        # Micro-batches whose loss was not finite, and their weight. They stay on the device until the next log.
+        self._nonfinite = torch.zeros(2).to(self._backend.device)
+        self._scalars: dict[str, tuple[float | Tensor, int]] = {}
+
+    def run(self) -> None:
+        if self._running_since is None:
+            self._running_since = time.perf_counter()
+
+    def pause(self) -> None:
+        """Stop the clock, and make the state's counters exact."""
+        if self._running_since is not None:
+            self._backend.synchronize()
+            self._seconds += time.perf_counter() - self._running_since
+            self._running_since = None
+        self._read_totals()
+
+    def add_step(self, totals: StepTotals) -> None:
+        self._steps += 1
+        self._unread = totals if self._unread is None else self._unread + totals
+        if totals.on_host:
+            self._read_totals()
+
+    def _read_totals(self) -> None:
+        if self._unread is None:
+            return
+        totals, self._unread = self._unread.read(), None
+        stats = totals.stats
+        self.stop_requested = self.stop_requested or totals.stop_requested
+        self._window, self.total = BatchStats.total((self._window, stats)), BatchStats.total((self.total, stats))
+        self._state.samples_seen += stats.rows
+        self._state.source_tokens_seen += stats.source_tokens
+        self._state.target_tokens_seen += stats.target_tokens
+
+    def screen(self, loss: Tensor, weight: float | Tensor, leave_out: bool) -> Tensor:
+        """Count a loss that is not finite, and if ``leave_out``, keep it out of the logged mean."""
+        broken = (~loss.isfinite()).float()
+        self._nonfinite = self._nonfinite + torch.stack([broken, broken * weight if leave_out else broken * 0])
+        return loss.nan_to_num(0.0, 0.0, 0.0) if leave_out else loss
+
+    def add_scalars(self, values: Mapping[str, float | Tensor]) -> None:
+        for name, value in values.items():
+            total, count = self._scalars.get(name, (0.0, 0))
+            mean = value.detach().float().mean() if isinstance(value, Tensor) else float(value)
+            self._scalars[name] = total + mean, count + 1
+
+    def close_window(self) -> tuple[LogLine, float]:
+        """The window's log keys, and the share of its loss that was finite. Every rank must call this."""
+        self.pause()
+        if not self._steps:
+            return {}, 1.0
+        own = {name: (float(total), count) for name, (total, count) in self._scalars.items()}
+        seconds, nonfinite, scalars = zip(
+            *self._backend.gather((self._seconds, self._nonfinite.tolist(), own)), strict=True
+        )
+        logs = self._rates(self._window, max(seconds))
+        self._state.samples_per_second = logs["samples_per_second"]
+        self._state.tokens_per_second = logs["tokens_per_second"]
+        for name in dict.fromkeys(name for rank in scalars for name in rank):
+            totals, counts = zip(*(rank[name] for rank in scalars if name in rank), strict=True)
+            logs[name] = sum(totals) / sum(counts)
+        count, weight = map(sum, zip(*nonfinite, strict=True))
+        if count:
+            logs["nonfinite_losses"] = round(count)
+        finite_share = 1 - weight / (self._steps * self._backend.world_size)
+        self._total_seconds += max(seconds)
+        self._open_window()
+        return logs, finite_share
+
+    def summary(self) -> LogLine:
+        """The same keys over all closed windows."""
+        return self._rates(self.total, self._total_seconds)
+
+    def _rates(self, stats: BatchStats, seconds: float) -> LogLine:
+        seconds = max(seconds, 1e-9)
+        return {
+            "tokens_seen": self._state.tokens_seen,
+            "samples_seen": self._state.samples_seen,
+            "samples_per_second": stats.rows / seconds,
+            "tokens_per_second": (stats.source_tokens + stats.target_tokens) / seconds,
+            "seconds_per_sample": seconds / max(stats.rows, 1),
+            "padding_ratio": padding_ratio(stats),
+        }

@@ -1,0 +1,108 @@
+"""Reads of private attributes, each under a name that says what it tells."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import GenerationConfig
+
+if TYPE_CHECKING:
+    from datasets import Dataset
+    from transformers.models.t5.modeling_t5 import T5Attention
+
+GENERATION_METHODS = ("generate", "prepare_inputs_for_generation", "_sample", "_beam_search")
+
+
+def forget_preparation(model: nn.Module) -> bool:
+    """Let accelerate prepare ``model`` again. Returns whether it had."""
+    # Wrappers such as PEFT's answer with the mark of the model inside them.
+    marks = [vars(module).pop("_is_accelerate_prepared", False) for module in model.modules()]
+    return any(marks)
+
+
+def onednn_linear(rows: Tensor, weight: Tensor) -> Tensor:
+    """What torch's compiler calls for a linear layer on a CPU."""
+    return torch.ops.mkldnn._linear_pointwise(rows.contiguous(), weight.contiguous(), None, "none", [], "")
+
+
+def has_onednn_linear() -> bool:
+    return torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+
+
+def scale_in_place(tensors: list[Tensor], factor: float) -> None:
+    """In a few kernels, however many tensors there are."""
+    torch._foreach_mul_(tensors, factor)
+
+
+def forward_hooks(module: nn.Module) -> list[Callable[..., object]]:
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
+def innermost_function(function: Callable[..., object]) -> Callable[..., object]:
+    """The function under every decorator and binding, such as accelerate's mixed-precision wrappers."""
+    while True:
+        inner = getattr(function, "__func__", None) or inspect.unwrap(function)
+        if inner is function:
+            return function
+        function = inner
+
+
+def without_compile(model: nn.Module) -> nn.Module:
+    return vars(model).get("_modules", {}).get("_orig_mod", model)
+
+
+def arrow_row_numbers(dataset: "Dataset") -> np.ndarray | None:
+    """Which rows of its table a shuffled or filtered ``datasets.Dataset`` shows; ``None`` for all, in order."""
+    return None if dataset._indices is None else dataset._indices.column(0).to_numpy()
+
+
+def is_split_by_node(stream: object) -> bool:
+    """Whether ``datasets.distributed.split_dataset_by_node`` already gave this rank its own share."""
+    return getattr(stream, "_distributed", None) is not None
+
+
+def is_zero3_parameter(parameter: nn.Parameter) -> bool:
+    return hasattr(parameter, "ds_id")
+
+
+def local_part(parameter: nn.Parameter) -> Tensor:
+    """This rank's shard of a weight under ZeRO-3 or FSDP2, or all of it."""
+    if is_zero3_parameter(parameter):
+        return vars(parameter)["ds_tensor"]
+    return parameter.to_local() if hasattr(parameter, "to_local") else parameter
+
+
+def t5_distance_buckets(attention: "T5Attention", distances: Tensor) -> Tensor:
+    return attention._relative_position_bucket(
+        -distances,
+        bidirectional=False,
+        num_buckets=attention.relative_attention_num_buckets,
+        max_distance=attention.relative_attention_max_distance,
+    )
+
+
+def set_generation_options(config: GenerationConfig) -> dict[str, object]:
+    """The options that someone set on a ``GenerationConfig``; the others are ``None``."""
+    return {
+        name: value
+        for name, value in vars(config).items()
+        if value is not None and not name.startswith("_") and name != "transformers_version"
+    }
+
+
+class NoBatches:
+    """Stands in for a loader, so that upstream's evaluation loop prepares the model and evaluates nothing."""
+
+    def __init__(self, loader: object) -> None:
+        self._loader = loader
+        self.dataset = getattr(loader, "dataset", None)
+
+    def __iter__(self) -> Iterator[object]:
+        return iter(())
+
+    def __len__(self) -> int:
+        # A TypeError is how upstream learns that a loader has no length.
+        return len(self._loader)  # type: ignore[arg-type]

@@ -1,0 +1,141 @@
+"""Where upstream offers no hook, one object gets another attribute for the length of a block. Each patch says why."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+from transformers import GenerationConfig, PreTrainedModel, Trainer, TrainingArguments, masking_utils
+from transformers.utils.hub import hf_api
+from transformers.utils.logging import set_tqdm_hook
+
+Patch = AbstractContextManager[None]
+_ABSENT = object()
+
+
+@contextmanager
+def shadow(owner: object, **values: object) -> Iterator[None]:
+    """Refuses a name that ``owner`` does not have: nothing would read it, and the patch would do nothing."""
+    for name in values:
+        if not hasattr(owner, name):
+            raise AttributeError(f"s2strain cannot patch {name}: {type(owner).__name__} has no such attribute.")
+    before = {name: vars(owner).get(name, _ABSENT) for name in values}
+    vars(owner).update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is _ABSENT:
+                vars(owner).pop(name, None)
+            else:
+                vars(owner)[name] = value
+
+
+# The arguments
+
+
+def without_options_that_we_handle(args: TrainingArguments) -> Patch:
+    """Upstream would replace the model's generation config, and listen for SIGTERM on each rank alone."""
+    return shadow(args, generation_config=None, enable_jit_checkpoint=False)
+
+
+def every_row_in_order(args: TrainingArguments) -> Patch:
+    """Upstream applies these two options of training to evaluation too."""
+    return shadow(args, dataloader_drop_last=False, train_sampling_strategy="random")
+
+
+def nonfinite_filter(args: TrainingArguments, enabled: bool) -> Patch:
+    """Upstream's filter reads each micro-batch's loss back from the device, so it is off while steps run."""
+    return shadow(args, logging_nan_inf_filter=enabled)
+
+
+def restorable_device(args: TrainingArguments) -> Patch:
+    """5.17 loads a CPU rank's optimizer onto ``cpu:0``, which ``torch.load`` refuses."""
+    return shadow(args, _setup_devices=torch.device("cpu") if args.device.type == "cpu" else args.device)
+
+
+def without_default_run_name(args: TrainingArguments) -> Patch:
+    """Upstream warns about a W&B run that is named after its folder, which is our default."""
+    return shadow(args, run_name=None if args.run_name == args.output_dir else args.run_name)
+
+
+# The trainer
+
+
+def collating_with(trainer: Trainer, collator: Callable[..., object]) -> Patch:
+    """Upstream builds its loader from the attribute, which users expect to remain their own collator."""
+    return shadow(trainer, data_collator=collator)
+
+
+def computing_loss_with(trainer: Trainer, compute_loss: Callable[..., object]) -> Patch:
+    """Upstream's steps call ``compute_loss`` and use its result at once, with no hook between."""
+    return shadow(trainer, compute_loss=compute_loss)
+
+
+def without_division_by_accumulation(trainer: Trainer) -> Patch:
+    """A micro-batch's loss comes already weighted by its share of the step."""
+    return shadow(trainer, current_gradient_accumulation_steps=1)
+
+
+def checkpoints_under(trainer: Trainer, folder: Path) -> Patch:
+    """Upstream saves, pushes and deletes checkpoints in one go. In another folder it finds none of the run's."""
+    return shadow(trainer, _get_output_dir=lambda trial: str(folder), _push_from_checkpoint=lambda checkpoint: None)
+
+
+def not_uploading(pattern: str) -> Patch:
+    """Upstream pushes all of ``output_dir`` to the Hub, but for two patterns that it has no option for."""
+    upload: Callable[..., object] = hf_api().upload_folder
+
+    def upload_folder(*, ignore_patterns: Sequence[str] = (), **options: object) -> object:
+        return upload(ignore_patterns=[*ignore_patterns, pattern], **options)
+
+    return shadow(hf_api(), upload_folder=upload_folder)
+
+
+# Models
+
+
+def with_generation_config(model: nn.Module, config: GenerationConfig) -> Patch:
+    """``generate`` fills an unset option from the model's own config, and ``save_pretrained`` writes that one."""
+    return shadow(model, generation_config=config)
+
+
+def with_cache_enabled(model: PreTrainedModel) -> Patch:
+    """Upstream turns the cache off in the config for training, and would save it so."""
+    return shadow(model.config, use_cache=True) if hasattr(model.config, "use_cache") else nullcontext()
+
+
+def saving_on_this_rank(model: nn.Module) -> Patch:
+    """``save_pretrained`` writes weights on world rank 0 only, whatever the trainer tells it."""
+    return shadow(model, should_save_on_this_rank=bool) if isinstance(model, PreTrainedModel) else nullcontext()
+
+
+@contextmanager
+def without_progress_bars() -> Iterator[None]:
+    """``save_pretrained`` draws one also into a file."""
+    previous = set_tqdm_hook(lambda make, args, options: make(*args, **{**options, "disable": True}))
+    try:
+        yield
+    finally:
+        set_tqdm_hook(previous)
+
+
+def replacing_forward(layer: nn.Module, forward: Callable[[Tensor], Tensor]) -> Patch:
+    """A hook can change a layer's result, but cannot spare the work of computing it."""
+    return shadow(layer, forward=forward)
+
+
+def intercepting_calls(module: nn.Module, wrap: Callable[[Callable[..., object]], Callable[..., object]]) -> Patch:
+    """Wraps ``module(...)``, hooks included, and leaves the signature of ``forward`` for ``generate`` to inspect."""
+    return shadow(module, _call_impl=wrap(module._call_impl))
+
+
+def masks_unread(device_type: str) -> Patch:
+    """Upstream reads each attention mask to see whether it can drop it, unless it believes that it is being traced."""
+    is_tracing = masking_utils.is_tracing
+
+    def traced(mask: Tensor | None = None) -> bool:
+        return (mask is not None and mask.device.type == device_type) or is_tracing(mask)
+
+    return shadow(masking_utils, is_tracing=traced)
