@@ -306,6 +306,8 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
     ) -> None:
         run = self._run
         self._backend.flush()
+        if self.control.should_log or self.control.should_evaluate or self.control.should_save:
+            run.folder.lock.check_in_place()
         if logs := self.control.should_log and self.state.global_step > self._globalstep_last_logged:
             self._reporter.close_window(self.state)
             grad_norm = run.unweighted(grad_norm)
@@ -326,6 +328,7 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
         self._run.stop.agreed = any(self._backend.gather(self._run.stop.received))
         self._stop_if_agreed(self.model_wrapped, trial)
         self._reporter.close_window(self.state)
+        self._run.folder.confirm_best(self.state)
         with patches.checkpoints_under(self, self._run.folder.staging.root):
             output = super()._finalize_training(trial, num_train_samples, start_time)
         self._run.folder.saver.finish(self.state)
@@ -590,7 +593,8 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
         config = (
             config_to_save(self.model, self._evaluator.derived_limit, *self._generation_layers()) if evaluated else None
         )
-        with ready_to_save(self.model, config, output_dir or self.args.output_dir, self.args):
+        target = output_dir or self.args.output_dir
+        with self._run.folder.keeping_finished_model(target), ready_to_save(self.model, config, target, self.args):
             super().save_model(output_dir, _internal_call)
 
     def push_to_hub(self, *args: Any, **kwargs: Any) -> Any:

@@ -197,3 +197,15 @@ def test_a_saved_model_generates_as_it_was_evaluated(limit):
     expected = toys.trimmed(run.predict(ROWS[:4]).predictions)
     run.save_model()
     assert toys.generated(project.load(), ROWS[:4]) == expected and project.load().config.use_cache
+
+
+def test_saving_over_a_finished_runs_other_weights_keeps_them():
+    steps = train(first := make())
+    first.save_model()
+    train(same := make(), True)
+    same.save_model()
+    assert not any(Path("out/earlier-runs").glob("*"))
+    shutil.rmtree("out/checkpoint-4")
+    train(other := make(), True)
+    other.save_model()
+    assert (saved(), saved("out/earlier-runs/1")) == (steps[8], steps[4])

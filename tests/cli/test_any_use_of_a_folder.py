@@ -68,7 +68,8 @@ class User(RuleBasedStateMachine):
                 project.s2strain(f"train config.yaml --output_dir {self.folder} {flags}")
                 ended = True
             except SystemExit as refusal:
-                assert files(self.folder) == before and not steps, refusal
+                # Only a move that a kill cut short is finished first.
+                assert (files(self.folder) == before or "_moving.json" in before) and not steps, refusal
                 return {}, False
         self.step_of |= {weights: step for step, weights in steps.items()}
         self.check_results(printed.getvalue() if ended else "")
@@ -101,7 +102,9 @@ class User(RuleBasedStateMachine):
 
     @rule(kill=KILLS, consent=st.booleans())
     def run_again(self, kill, consent):
-        done = max((self.step_of[saved(path)] for path in self.checkpoints()), default=0)
+        journal = Path(self.folder, "_moving.json")
+        leaving = [name for name, _ in read(journal)] if journal.exists() else []
+        done = max((self.step_of[saved(path)] for path in self.checkpoints() if path.name not in leaving), default=0)
         steps, ended = self.command("--resume_from_checkpoint true" if consent else "", kill)
         assert min(steps, default=99) > max(done, self.finished_at or 0)
         if ended:

@@ -305,7 +305,7 @@ def test_training_a_model_in_its_own_folder_keeps_the_original():
     assert len(train("--output_dir model")) == 20 and saved("model") != original == saved("model/earlier-runs/1")
     refused(
         "--output_dir model --model_name_or_path model/checkpoint-5 --resume_from_checkpoint false",
-        "move aside",
+        "move it aside",
         "model",
     )
 
@@ -316,3 +316,90 @@ def test_a_cache_file_that_is_cut_short_is_made_again(suffix, kept):
     for path in Path("cache").rglob(f"*.{suffix}"):
         path.write_bytes(path.read_bytes()[:kept])
     assert train("--max_steps 2 --output_dir other") == first
+
+
+@pytest.mark.parametrize("damage", [shutil.rmtree, lambda path: Path(path, "model.safetensors").write_bytes(b"")])
+def test_a_best_checkpoint_that_is_lost_during_training_is_not_passed_off(damage, whole, monkeypatch, capsys):
+    best = best_of(whole, (5, 10, 15, 20))
+
+    def on_save(self, args, state, *_, **__):
+        if state.global_step == 20:
+            damage(f"out/checkpoint-{best}")
+
+    monkeypatch.setattr(hf.DefaultFlowCallback, "on_save", on_save)
+    train()
+    second = best_of(whole, {5, 10, 15, 20} - {best})
+    assert saved() == whole[1][second] and read("out/eval_results.json")["step"] == second
+    assert f"step {best} scored better" in capsys.readouterr().out
+
+
+def test_a_folder_that_is_moved_during_training_stops_the_job_and_its_successor_is_left_alone(monkeypatch):
+    def swap(self, args, state, *_, **__):
+        if state.global_step == 7:
+            shutil.move("out", "moved")
+            Path("out").mkdir()
+            Path("out/_lock").touch()
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="out was moved or deleted"):
+        patch.setattr(hf.DefaultFlowCallback, "on_step_begin", swap)
+        train()
+    assert list(files()) == ["_lock"] and min(train("--output_dir moved")) == 6
+
+
+def test_an_adapter_is_tied_to_its_base_models_weights_and_not_to_their_place():
+    train("--lora_r 2 --max_steps 5")
+    loss = read("out/eval_results.json")["eval_loss"]
+    train("--model_name_or_path out --output_dir further --eval_on_start --max_steps 5")
+    assert history("further")[0]["eval_loss"] == loss != read("further/eval_results.json")["eval_loss"]
+    shutil.move("model", "moved")
+    toys.model(layers=1, seed=1).save_pretrained("model")
+    toys.tokenizer().save_pretrained("model")
+    refused("--lora_r 2 --max_steps 5", "trained on other weights")
+    refused("--lora_r 2 --output_dir model", "move it aside", "model")
+    assert not train("--lora_r 2 --max_steps 5 --model_name_or_path moved")
+    assert read("out/eval_results.json")["eval_loss"] == loss
+
+
+def test_a_fine_tuned_run_needs_its_base_model_no_more(whole):
+    train(kill_at=8)
+    shutil.move("model", "moved")
+    assert train()[20] == whole[1][20] and not train() and not train("--model_name_or_path moved")
+
+
+def test_an_edit_of_the_resolved_config_is_a_change_like_any_other():
+    train()
+    config, text = Path("out/s2strain_config.yaml"), Path("out/s2strain_config.yaml").read_text()
+    config.write_text(text.replace("0.03", "0.01"))
+    with pytest.raises(SystemExit, match="another learning_rate"):
+        train(config=config)
+    config.write_text(text.replace("max_steps: 20", "max_steps: 22"))
+    assert list(train(config=config)) == [21, 22]
+    config.unlink()
+    refused("--max_steps 22 --seed 1", "another seed")
+
+
+def test_scoring_alone_never_replaces_the_model():
+    train()
+    model = saved()
+    train("--do_train false --load_best_model_at_end false --learning_rate 1")
+    assert saved() == model and resolved()["learning_rate"] == 0.03
+    refused("--do_train false --resume_from_checkpoint out/checkpoint-20", "pass it as model_name_or_path")
+
+
+@pytest.mark.parametrize("lost", ["tokenizer*", "config.json", "*.json"])
+def test_files_that_the_saved_model_has_lost_come_back(lost):
+    train()
+    model, before = saved(), project.outputs_of(project.load())
+    for path in Path("out").glob(lost):
+        path.unlink()
+    assert not train() and saved() == model and project.outputs_of(project.load()) == before
+    assert hf.AutoTokenizer.from_pretrained("out")("w5").input_ids == [5, toys.EOS]
+
+
+def test_another_test_file_keeps_the_earlier_ones_results():
+    train("--test_file dev.jsonl")
+    before = files()
+    train("--test_file train.jsonl")
+    assert files("out/earlier-runs/1") == {
+        name: before[name] for name in ("generated_predictions.txt", "test_results.json")
+    }

@@ -14,6 +14,8 @@ _DIVERGED = "weights-are-not-finite.txt"
 
 def find_flaw(folder: Path) -> str | None:
     """Why a checkpoint cannot be resumed, or ``None``. Reads only the files' headers and indexes."""
+    if not folder.is_dir():
+        return "there is no such folder"
     if (folder / "checkpoint-is-incomplete.txt").exists():
         return "it is marked as incomplete"
     try:

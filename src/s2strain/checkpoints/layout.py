@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 # Upstream's pushes to the Hub leave out names that begin with an underscore.
-LOCK, STAGING, LAST_CHECKPOINT = "_lock", "_staging", "_last-checkpoint"
+LOCK, STAGING, JOURNAL, LAST_CHECKPOINT = "_lock", "_staging", "_moving.json", "_last-checkpoint"
 EARLIER_RUNS = "earlier-runs"
 CONFIG, RUN_RECORD, MODEL_RECORD = "s2strain_config.yaml", "s2strain_run.json", "s2strain_model.json"
 METRICS, HISTORY, PREDICTIONS = "metrics.json", "log_history.jsonl", "predictions"

@@ -3,6 +3,7 @@
 import zlib
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from ..files import Stored
 from ..types import LogLine
@@ -12,13 +13,14 @@ from .layout import MODEL_RECORD, RUN_RECORD, WEIGHTS, find
 
 @dataclass
 class RunRecord(Stored):
-    """Whose run a folder holds, beyond what its config says.
+    """Whose run a folder holds.
 
     Args:
-        output_dir: As the config had it. A config that still says so has moved with its folder, and was not edited.
+        config: The keys that were used. Users edit the copy in YAML, which so cannot say what has changed.
+        base_checksum: Of the weights that the run began with, if they came from a folder.
         train_checksum: Of the tokenised training rows, whatever their file is called.
         validation: All that the scores which chose the best checkpoint depend on.
-        started_from: Another folder's checkpoint that this run began with.
+        started_from: The checkpoint that was last named to go on from.
         generation_defaults: The model's generation config, before the run's options were saved over it.
         rescored_at: The step at which ``validation`` last changed. Logged scores up to it no longer compete.
         rescored: Scores that were made again then, and compete instead.
@@ -27,7 +29,8 @@ class RunRecord(Stored):
     FILE_NAME = RUN_RECORD
     FORMAT = 1
 
-    output_dir: str
+    config: dict[str, Any]
+    base_checksum: int | None
     train_checksum: int | None
     validation: dict[str, object]
     started_from: str | None = None
@@ -58,6 +61,7 @@ class ModelRecord(Stored):
     epoch: float
     chosen_by: str | None = None
     weights_checksum: int | None = None
+    files: list[str] = field(default_factory=list)
     source_prefix: str = ""
     source_lang: str | None = None
     target_lang: str | None = None

@@ -1,8 +1,9 @@
 """The one owner of a run's folder."""
 
+import glob
 import shutil
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from transformers import TrainingArguments
@@ -17,7 +18,7 @@ from .best import restore_best
 from .history import checkpoint_history, closing_line, evaluations_by_step, read_history, same_run
 from .integrity import find_flaw, has_diverged, is_good
 from .layout import find, list_checkpoints, step_of
-from .lock import locked
+from .lock import FolderLock
 from .records import ModelRecord, RunRecord, weights_checksum
 from .saving import CheckpointSaver
 from .shelf import Shelf
@@ -31,6 +32,8 @@ class RunFolder:
         self.path, self._args, self._backend = Path(path), args, backend
         # accelerate gives a local index of -1 on XLA devices other than TPUs.
         self.staging = Staging(self.path, backend, writes=args.should_save or args.local_process_index == 0)
+        self.lock = FolderLock(self.path, backend)
+        self._model_may_go = False
         self.saver = CheckpointSaver(self.path, args, backend, self.staging)
         self.record: RunRecord | None = None
         """Set by the command line, which writes every model file here. A script may have put its own beside ours."""
@@ -38,14 +41,6 @@ class RunFolder:
     def at(self, path: str) -> "RunFolder":
         """A search's trial has a folder of its own, and scripts change ``output_dir`` between two runs."""
         return self if Path(path) == self.path else RunFolder(path, self._args, self._backend)
-
-    def lock(self) -> AbstractContextManager[None]:
-        return locked(self.path, self._backend)
-
-    def remove_lock_file(self) -> None:
-        if self._backend.rank == 0:
-            with suppress(OSError):
-                (self.path / layout.LOCK).unlink()
 
     # What it holds
 
@@ -81,7 +76,7 @@ class RunFolder:
         if request is True:
             return self._newest_whole_checkpoint()
         checkpoint = Path(str(request))
-        flaws = self._backend.gather(find_flaw(checkpoint) if checkpoint.is_dir() else "there is no such folder")
+        flaws = self._backend.gather(find_flaw(checkpoint))
         for rank, flaw in enumerate(flaws):
             if flaw is not None:
                 raise ValueError(
@@ -124,13 +119,22 @@ class RunFolder:
         checkpoints[step] = resumed
         if self.holds(resumed):
             checkpoints |= self.good_checkpoints(history, step)
+        return self._choose_best(state, checkpoints)
+
+    def confirm_best(self, state: TrainerState) -> None:
+        """Before it is loaded: upstream goes on with the last weights if the best checkpoint has been deleted."""
+        best = state.best_model_checkpoint
+        if best is not None and self._backend.gather(find_flaw(Path(best)))[0] is not None:
+            self._choose_best(state, self.good_checkpoints(state.log_history, state.global_step))
+
+    def _choose_best(self, state: TrainerState, checkpoints: dict[int, Path]) -> bool:
         # Nodes must agree on the steps, as they load the best one together.
         shared = set.intersection(*map(set, self._backend.gather(list(checkpoints))))
         checkpoints = {step: checkpoints[step] for step in shared}
         if self.record is None:
-            return restore_best(state, self._args, evaluations_by_step(history), checkpoints, rescored=False)
-        evaluations = self.record.comparable_evaluations(history)
-        return restore_best(state, self._args, evaluations, checkpoints, step <= self.record.rescored_at)
+            return restore_best(state, self._args, evaluations_by_step(state.log_history), checkpoints, rescored=False)
+        evaluations = self.record.comparable_evaluations(state.log_history)
+        return restore_best(state, self._args, evaluations, checkpoints, state.global_step <= self.record.rescored_at)
 
     def begin(self, state: TrainerState, resumed: Path | None, trains: bool, model_source: str) -> Shelf:
         """Set aside whatever this call of ``train`` would overwrite or be confused with.
@@ -141,15 +145,26 @@ class RunFolder:
         """
         shelf, self.saver = Shelf(self.path), CheckpointSaver(self.path, self._args, self._backend, self.staging)
         in_use = bool(model_source) and Path(model_source).resolve() == self.path.resolve()
+        self._model_may_go = trains
         if resumed is None or not self._backend.gather(self.holds(resumed))[0]:
-            self.staging.in_turn(lambda: self._set_run_aside(shelf, in_use))
-        elif trains:
-            self.staging.in_turn(lambda: self._set_later_work_aside(shelf, state.global_step, in_use))
+            self._change(shelf, lambda: self._set_run_aside(shelf, in_use))
+        elif trains or self._backend.gather(self._went_past(state.global_step))[0]:
+            self._change(shelf, lambda: self._set_later_work_aside(shelf, state.global_step, in_use))
         else:
             self._restore_closing_lines(state)
         if self._args.load_best_model_at_end and state.best_model_checkpoint and state.best_global_step:
             state.best_model_checkpoint = str(self._adopt(Path(state.best_model_checkpoint), state.best_global_step))
         return shelf
+
+    def _change(self, shelf: Shelf, plan_moves: Callable[[], None]) -> None:
+        def move() -> None:
+            with shelf.together():
+                plan_moves()
+
+        self.staging.in_turn(move)
+
+    def _went_past(self, step: int) -> bool:
+        return self._args.save_strategy != "no" and any(step_of(path) > step for path in list_checkpoints(self.path))
 
     def _restore_closing_lines(self, state: TrainerState) -> None:
         """A finished run logged these after its last checkpoint."""
@@ -163,7 +178,6 @@ class RunFolder:
         if not self.holds_a_run() and not (owned and find(self.path, *layout.WEIGHTS, *layout.SCORES)):
             return
         checkpoints = list_checkpoints(self.path)
-        # The config goes first: after a kill in the middle, what is left is not taken for a run to resume.
         shelf.move(find(self.path, layout.CONFIG, layout.RUN_RECORD))
         self._set_model_aside(shelf, in_use)
         shelf.move([*find(self.path, *layout.TRAINING_RESULTS, *layout.LOGS), *checkpoints])
@@ -173,8 +187,8 @@ class RunFolder:
     def _set_later_work_aside(self, shelf: Shelf, step: int, in_use: bool) -> None:
         closing, moved = closing_line(self.history()), []
         if closing is not None and closing["step"] > step:
-            warn(f"The run had finished at step {closing['step']}, and now trains again from step {step}.")
-        if (closing is not None or find(self.path, layout.MODEL_RECORD)) and find(self.path, *layout.WEIGHTS):
+            warn(f"The run had finished at step {closing['step']}, and now goes back to step {step}.")
+        if self._has_finished() and find(self.path, *layout.WEIGHTS):
             shelf.copy(find(self.path, layout.CONFIG))
             self._set_model_aside(shelf, in_use)
             shelf.move(find(self.path, *layout.TRAINING_RESULTS))
@@ -191,7 +205,15 @@ class RunFolder:
             shelf.move([*found, *find(self.path, layout.ALL_RESULTS)])
         if weights := find(self.path, *layout.WEIGHTS):
             (shelf.copy if in_use else shelf.move)(weights)
-            (shelf.copy if in_use or self.record is None else shelf.move)(find(self.path, *layout.BESIDE_WEIGHTS))
+            beside = {*find(self.path, *layout.BESIDE_WEIGHTS, *self._files_of_saved_model())} - {*weights}
+            (shelf.copy if in_use or self.record is None else shelf.move)(sorted(beside))
+
+    def _files_of_saved_model(self) -> list[str]:
+        try:
+            saved = ModelRecord.read(self.path)
+        except ValueError:
+            return []
+        return [glob.escape(Path(name).name) for name in saved.files if (self.path / name).is_file()] if saved else []
 
     def _adopt(self, best: Path, step: int) -> Path:
         """Copy another folder's best checkpoint, so that this run does not depend on that folder."""
@@ -208,8 +230,27 @@ class RunFolder:
     # The saved model
 
     @contextmanager
+    def keeping_finished_model(self, target: str) -> Iterator[None]:
+        """Around a script's ``save_model``: other weights that a finished run left here are kept, with their scores."""
+        shelf, here = Shelf(self.path), Path(target).resolve() == self.path.resolve()
+        at_risk = here and self._args.should_save and not self._model_may_go and self._has_finished()
+        if (before := weights_checksum(self.path) if at_risk else None) is not None:
+            shelf.copy(find(self.path, *layout.WEIGHTS, *layout.BESIDE_WEIGHTS))
+        yield
+        self._model_may_go = self._model_may_go or here
+        if before is not None and before == weights_checksum(self.path):
+            shutil.rmtree(shelf.path)
+        elif before is not None:
+            shelf.move(find(self.path, layout.MODEL_RECORD, *layout.SCORES))
+            warn(f"{self.path} held other weights, from the end of its run. They are now in {shelf.path}.")
+
+    def _has_finished(self) -> bool:
+        return closing_line(self.history()) is not None or bool(find(self.path, layout.MODEL_RECORD))
+
+    @contextmanager
     def saving_model(self, record: ModelRecord) -> Iterator[Path]:
         """Yields a folder to save the model in. Its files then take the place of those here, which are set aside."""
+        self.lock.check_in_place()
         with self.staging.draft("model", f"the model in {self.path}") as staged:
             yield staged
         self.staging.in_turn(lambda: self._publish_model(staged, record))
@@ -221,10 +262,11 @@ class RunFolder:
         shelf = Shelf(self.path)
         # Pushing a checkpoint to the Hub leaves a copy of its weights here.
         if find(self.path, layout.MODEL_RECORD) or not self._args.push_to_hub:
-            self._set_model_aside(shelf, in_use=False)
+            with shelf.together():
+                self._set_model_aside(shelf, in_use=False)
         if shelf.used:
-            get_logger().info(f"The earlier model and scores of {self.path} are now in {shelf.path}.")
-        record.weights_checksum = weights_checksum(staged)
+            get_logger().info(f"What this model replaces is now in {shelf.path}.")
+        record.weights_checksum, record.files = weights_checksum(staged), [path.name for path in files]
         for path in files:
             path.replace(self.path / path.name)
         record.write(self.path)

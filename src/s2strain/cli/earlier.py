@@ -14,6 +14,8 @@ from .config import Values, load_config
 
 
 def stored_config(folder: Path) -> Values | None:
+    if (record := RunRecord.read(folder)) is not None:
+        return record.config
     return load_config(str(folder / layout.CONFIG), []) if (folder / layout.CONFIG).is_file() else None
 
 

@@ -35,6 +35,14 @@ VALIDATION = (
 )
 """With the rows, these decide an evaluation's scores."""
 MODEL_INPUT = ("source_prefix", "source_lang", "target_lang", "max_source_length", "max_target_length")
+MODEL_IDENTITY = (
+    "model_name_or_path",
+    "tokenizer_name",
+    "model_revision",
+    "lora_r",
+    "lora_alpha",
+    "lora_target_modules",
+)
 OPTIMIZER = ("learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon")
 
 _KEYS = {

@@ -9,15 +9,14 @@ from ..checkpoints.layout import find, list_checkpoints, step_of
 from ..checkpoints.records import RunRecord
 from ..checkpoints.run_folder import RunFolder
 from ..logs import get_logger, warn
+from ..models.loading import ModelSpec
 from ..state import TrainerState
 from . import keys
+from .changes import AFRESH, check_changes, describe, real_changes, training_changes
 from .config import Values, load_config
 from .earlier import EarlierRun, stored_config
 from .keys import Effect, changed_keys, value_of, with_effect
 from .setup import Setup
-
-_AFRESH = "Choose another output_dir, or pass --resume_from_checkpoint false to move that run aside and start again."
-_SCHEDULES_WITH_STATE = {"reduce_lr_on_plateau", "greedy"}
 
 
 @dataclass
@@ -41,7 +40,7 @@ def load_run_config(path: str, flags: list[str]) -> Values:
     if Path(path).name == layout.CONFIG and find(folder, layout.RUN_RECORD, layout.HISTORY):
         record, written = RunRecord.read(folder), load_config(path, []).get("output_dir")
         overridden = any(flag.replace("-", "_").split("=")[0] == "__output_dir" for flag in flags)
-        if not overridden and (record is None or written in (None, record.output_dir)):
+        if not overridden and (record is None or written in (None, record.config.get("output_dir"))):
             values["output_dir"] = str(folder)
             # Release 0.1.0 stored this flag too, which would start the run afresh at each use.
             if not any("resume_from_checkpoint" in flag.replace("-", "_") for flag in flags):
@@ -54,29 +53,31 @@ def with_settings_of_run(values: Values) -> Values:
     trains = values.get("do_train") is not False and any(map(values.get, ("train_file", "dataset_name", "demo_data")))
     stored = None if trains else stored_config(Path(values.get("output_dir") or "trainer_output"))
     inherited = {
-        *("model_name_or_path", "tokenizer_name", "model_revision", "lora_r", "lora_alpha", "lora_target_modules"),
-        *(
-            "forced_bos_token",
-            "metrics",
-            "metric_for_best_model",
-            "greater_is_better",
-            "load_best_model_at_end",
-            "use_stemmer",
-            "val_max_target_length",
-            *keys.MODEL_INPUT,
-        ),
-        # A length limit in one key would hide a new one in another.
-        *(
-            ("generation_num_beams",)
-            if {"generation_config", "val_max_target_length"} & set(values)
-            else keys.GENERATION
-        ),
+        *keys.MODEL_IDENTITY,
+        *keys.MODEL_INPUT,
+        *keys.GENERATION,
+        *keys.with_effect(keys.EFFECTS, Effect.SELECTION),
     }
+    inherited |= {"forced_bos_token", "label_smoothing_factor", "metrics", "use_stemmer", "val_max_target_length"}
+    # A length limit in one key would hide a new one in another.
+    if {"generation_config", "val_max_target_length"} & set(values):
+        inherited -= {"generation_config", "generation_max_length"}
     if "metrics" in values:
         inherited -= {"metric_for_best_model", "greater_is_better"}
     if "metric_for_best_model" in values:
         inherited -= {"load_best_model_at_end", "greater_is_better"}
     return {**{key: value for key, value in (stored or {}).items() if key in inherited}, **values}
+
+
+def stand_in_for_base(values: Values) -> Path | None:
+    """A fully fine-tuned run has all that it needs, if the folder that its model came from is gone."""
+    folder = Path(values.get("output_dir") or "trainer_output")
+    if values.get("resume_from_checkpoint") is False or (record := RunRecord.read(folder)) is None:
+        return None
+    name = record.config["model_name_or_path"]
+    if record.base_checksum is None or values.get("model_name_or_path") != name or Path(name).exists():
+        return None
+    return next((path for path in (folder, *reversed(list_checkpoints(folder))) if find(path, "config.json")), None)
 
 
 def plan_run(setup: Setup, given: Values) -> Plan:
@@ -87,34 +88,41 @@ def plan_run(setup: Setup, given: Values) -> Plan:
     if asked is False:
         return _plan_new_run(setup)
     earlier, checkpoint = EarlierRun.read(folder), None
-    if isinstance(asked, str) and not (earlier.checkpoints and _started_from(earlier, asked)):
+    if isinstance(asked, str) and not _is_repeated(setup, earlier, asked):
         checkpoint = Path(asked)
         if not folder.holds(checkpoint):
             source = EarlierRun.read(RunFolder(checkpoint.absolute().parent, setup.args, setup.backend))
-            _check_changes(setup, source, checkpoint, consent=True)
+            check_changes(setup, source, checkpoint, consent=True)
             return Plan(True, source, checkpoint)
-    if checkpoint is None and earlier.finished is not None and not _is_longer(setup, earlier):
+    if checkpoint is None and earlier.finished is not None and earlier.config and not _is_longer(setup, earlier):
         return _plan_finished(setup, given, earlier, consent=bool(asked))
     if not asked and earlier.finished is None and not list_checkpoints(folder.path):
         return _plan_new_run(setup)
     if earlier.config is None and not asked:
         raise ValueError(
-            f"{folder.path} holds checkpoints of a run with no saved config. Choose another output_dir, or pass "
+            f"{folder.path} holds a run with no saved config. Choose another output_dir, or pass "
             "--resume_from_checkpoint true to continue that run, or false to move it aside and start again."
         )
-    _check_changes(setup, earlier, checkpoint, consent=bool(asked))
+    check_changes(setup, earlier, checkpoint, consent=bool(asked))
     return Plan(True, earlier, checkpoint or _checkpoint_to_continue(setup, earlier))
 
 
-def _started_from(earlier: EarlierRun, checkpoint: str) -> bool:
-    return earlier.record is not None and earlier.record.started_from == str(Path(checkpoint).resolve())
+def _is_repeated(setup: Setup, earlier: EarlierRun, checkpoint: str) -> bool:
+    """Whether the run has gone on from this checkpoint already, with these keys."""
+    if earlier.record is None or earlier.record.started_from != str(Path(checkpoint).resolve()):
+        return False
+    changed = changed_keys(earlier.record.config, setup.values)
+    return bool(earlier.checkpoints) and not with_effect(changed, Effect.TUNING, Effect.BATCHES, Effect.READING)
 
 
 def _plan_new_run(setup: Setup) -> Plan:
-    model = Path(setup.job.model_name_or_path).resolve()
-    if model in (path.resolve() for path in list_checkpoints(setup.folder.path)):
+    spec = setup.job.part(ModelSpec)
+    moved = list_checkpoints(setup.folder.path)
+    # An adapter needs its base model for good.
+    moved += [setup.folder.path] if spec.lora_r is not None or spec.lora_folder else []
+    if Path(spec.base_name).resolve() in (path.resolve() for path in moved):
         raise ValueError(
-            f"model_name_or_path is a checkpoint in {setup.folder.path}, which a new run there would move aside. "
+            f"The model to start from lies in {setup.folder.path}, and a new run there would move it aside. "
             "Choose another output_dir."
         )
     return Plan(trains=True)
@@ -130,30 +138,32 @@ def _plan_scoring(setup: Setup, given: Values, earlier: EarlierRun) -> Plan:
                 f"that one's. Choose another output_dir, or pass --model_name_or_path {path}."
             )
         return Plan(trains=False)
-    changed = [key for key in changed_keys(earlier.config, setup.values) if key in given]
-    changed = with_effect(changed, Effect.FIXED, Effect.BATCHES, Effect.TUNING)
-    # These say where scoring runs, as well as where training did.
-    placement = {"fsdp", "fsdp_config", "deepspeed", "bf16", "fp16", "tf32", "xla_spmd", "xla_buckets"}
-    if changed := [
-        key for key in changed if key not in placement and not (names_folder and key == "model_name_or_path")
-    ]:
+    if isinstance(named := given.get("resume_from_checkpoint"), str) and not _is_repeated(setup, earlier, named):
         raise ValueError(
-            f"{path} holds a run with {_describe(changed, earlier.config, setup.values)}. To score with that change, "
+            f"Without training, resume_from_checkpoint has no use. To score {named}, pass it as model_name_or_path, "
+            "with another output_dir."
+        )
+    scored_with = {*keys.MODEL_IDENTITY, *keys.MODEL_INPUT, "forced_bos_token", "label_smoothing_factor"}
+    if changed := [key for key in real_changes(setup, earlier, [path]) if key in given and key in scored_with]:
+        raise ValueError(
+            f"{path} holds a run with {describe(changed, earlier.config, setup.values)}. To score with that change, "
             "choose another output_dir, and name the model with model_name_or_path."
         )
     if earlier.finished is None and not earlier.checkpoints:
         raise ValueError(f"The run in {path} stopped before it saved any weights, so there is nothing to score.")
     if earlier.finished is not None:
         _check_saved_model(earlier)
-    return Plan(False, earlier, chooses_again=_selection_changed(given, earlier))
+    if _selection_changed(given, earlier):
+        get_logger().info("Scoring the saved model. To choose another step's, run without do_train: false.")
+    return Plan(False, earlier)
 
 
 def _plan_finished(setup: Setup, given: Values, earlier: EarlierRun, consent: bool) -> Plan:
     assert earlier.finished is not None
-    if changed := _training_changes(setup, earlier, None, consent):
+    if changed := training_changes(setup, earlier, None, consent):
         raise ValueError(
             f"{earlier.path} holds a run that finished at step {earlier.finished.last_step} with "
-            f"{_describe(changed, earlier.config or {}, setup.values)}. {_AFRESH}"
+            f"{describe(changed, earlier.config or {}, setup.values)}. {AFRESH}"
             + (
                 ""
                 if with_effect(changed, Effect.FIXED)
@@ -174,7 +184,7 @@ def _check_saved_model(earlier: EarlierRun) -> None:
     step = earlier.finished.step
     fault = "are not the ones that the run saved" if find(earlier.path, *layout.WEIGHTS) else "are gone"
     if step not in earlier.checkpoints:
-        raise ValueError(f"The weights in {earlier.path} {fault}, and step {step} has no checkpoint. {_AFRESH}")
+        raise ValueError(f"The weights in {earlier.path} {fault}, and step {step} has no whole checkpoint. {AFRESH}")
     warn(f"The weights in {earlier.path} {fault}. They will be saved again from {earlier.checkpoints[step]}.")
 
 
@@ -201,7 +211,7 @@ def _steps_left(setup: Setup, step: int, epoch: float) -> bool:
     left = (getattr(args, key) - done) / one_step
     if left < -0.99:
         raise ValueError(
-            f"{key} is {getattr(args, key):g}, but the run in {setup.folder.path} has already done {done:g}. {_AFRESH}"
+            f"{key} is {getattr(args, key):g}, but the run in {setup.folder.path} has already done {done:g}. {AFRESH}"
         )
     return left > 0.01
 
@@ -214,7 +224,7 @@ def _checkpoint_to_continue(setup: Setup, earlier: EarlierRun) -> Path | None:
             _refuse_to_extend(earlier, last)
         return earlier.checkpoints[last]
     if not earlier.checkpoints:
-        raise ValueError(f"No valid checkpoint found in output directory ({earlier.path}). {_AFRESH}")
+        raise ValueError(f"No valid checkpoint found in output directory ({earlier.path}). {AFRESH}")
     state = TrainerState.load_from_json(str(earlier.checkpoints[max(earlier.checkpoints)] / layout.TRAINER_STATE))
     if with_effect(changed_keys(earlier.config or {}, setup.values), Effect.LENGTH):
         _steps_left(setup, state.global_step, state.epoch)
@@ -224,57 +234,7 @@ def _checkpoint_to_continue(setup: Setup, earlier: EarlierRun) -> Path | None:
 def _refuse_to_extend(earlier: EarlierRun, last: int) -> NoReturn:
     newest = earlier.checkpoints.get(max(earlier.checkpoints, default=0))
     raise ValueError(
-        f"The run in {earlier.path} cannot go on from step {last}, where it finished: that step has no checkpoint. "
+        f"The run in {earlier.path} cannot go on from step {last}, its last: that step has no whole checkpoint. "
         f"Train its model further with --model_name_or_path {earlier.path} and another output_dir"
         + (f", or go back to step {step_of(newest)} with --resume_from_checkpoint {newest}." if newest else ".")
     )
-
-
-def _training_changes(setup: Setup, earlier: EarlierRun, checkpoint: Path | None, consent: bool) -> list[str]:
-    if earlier.config is None:
-        return []
-    changed = changed_keys(earlier.config, setup.values)
-    if "model_name_or_path" in changed and consent:
-        # The run's own weights are what is loaded, if it names them or if its base model has moved.
-        model, before = Path(setup.job.model_name_or_path).resolve(), Path(earlier.config["model_name_or_path"])
-        own = model in (earlier.path.resolve(), checkpoint and checkpoint.resolve())
-        if own or (before.is_absolute() and not before.exists()):
-            changed.remove("model_name_or_path")
-    found = with_effect(changed, Effect.FIXED, Effect.BATCHES, Effect.TUNING)
-    if earlier.record is None or earlier.record.train_checksum is None:
-        return found + with_effect(changed, Effect.READING)
-    if earlier.record.train_checksum == setup.checksum("train") or set(found) & set(keys.MODEL_INPUT):
-        return found
-    return found + (with_effect(changed, Effect.READING) or ["train_file"])
-
-
-def _check_changes(setup: Setup, earlier: EarlierRun, checkpoint: Path | None, consent: bool) -> None:
-    changed, before, now = _training_changes(setup, earlier, checkpoint, consent), earlier.config or {}, setup.values
-    fixed = set(with_effect(changed, Effect.FIXED))
-    # These restore their own settings with their state.
-    if setup.args.deepspeed:
-        fixed |= {*keys.OPTIMIZER, "warmup_steps", "warmup_ratio", "lr_scheduler_type", "lr_scheduler_kwargs"}
-    if {value_of(values, "lr_scheduler_type") for values in (before, now)} & _SCHEDULES_WITH_STATE:
-        fixed |= {"lr_scheduler_type", "lr_scheduler_kwargs"}
-    if now.get("data_seed") is not None:
-        fixed.add("seed")
-    if refused := [key for key in changed if key in fixed]:
-        raise ValueError(
-            f"{earlier.path} holds a run with {_describe(refused, before, now)}, which a resume cannot change. "
-            + _AFRESH
-        )
-    moves_data = with_effect(changed, Effect.BATCHES, Effect.READING)
-    if changed and not (consent and (setup.args.ignore_data_skip or not moves_data)):
-        extra = " --ignore_data_skip, which starts the epoch again," if moves_data else ""
-        raise ValueError(
-            f"{earlier.path} holds a run with {_describe(changed, before, now)}. Pass --resume_from_checkpoint true"
-            f"{extra} to go on with that change. Or {_AFRESH[0].lower()}{_AFRESH[1:]}"
-        )
-
-
-def _describe(changed: list[str], before: Values, now: Values) -> str:
-    def one(key: str) -> str:
-        old, new = value_of(before, key), value_of(now, key)
-        return "other training rows" if old == new else f"another {key} ({old!r}, now {new!r})"
-
-    return " and ".join(map(one, changed))

@@ -6,7 +6,9 @@ from pathlib import Path
 
 from ..checkpoints import layout
 from ..checkpoints.history import evaluations_by_step
+from ..checkpoints.shelf import Shelf
 from ..files import replace_file
+from ..logs import get_logger
 from ..metrics.text import decode
 from ..reporting.console import say, show
 from ..reporting.records import printable, rounded
@@ -51,11 +53,19 @@ def score(trainer: JobTrainer, setup: Setup, step: int | None) -> None:
         trainer.log_metrics("test", metrics := output.metrics or {})
         if setup.args.should_save:
             # One line for each prediction, so that the file pairs with its sources.
-            lines = (" ".join(text.splitlines()) + "\n" for text in decode(setup.tokenizer, output.predictions))
-            replace_file(setup.folder.path / layout.TEST_PREDICTIONS, lines)
+            text = "".join(" ".join(line.splitlines()) + "\n" for line in decode(setup.tokenizer, output.predictions))
+            _keep_other_test_results(setup.folder.path, text)
+            replace_file(setup.folder.path / layout.TEST_PREDICTIONS, [text])
         save_results(setup, "test", {**metrics, **named})
     if setup.backend.rank == 0:
         _combine_results(setup.folder.path)
+
+
+def _keep_other_test_results(folder: Path, predictions: str) -> None:
+    if (path := folder / layout.TEST_PREDICTIONS).exists() and path.read_bytes() != predictions.encode():
+        shelf = Shelf(folder)
+        shelf.move(layout.find(folder, layout.TEST_PREDICTIONS, "test_results.json"))
+        get_logger().info(f"The earlier test predictions and their scores are now in {shelf.path}.")
 
 
 def _validation_scores(trainer: JobTrainer, setup: Setup, step: int | None) -> LogLine:

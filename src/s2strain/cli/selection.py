@@ -21,23 +21,24 @@ def _validation(values: Values, checksum: int | None) -> dict[str, object]:
 
 def new_record(setup: Setup) -> RunRecord:
     validation = _validation(setup.values, setup.checksum("validation"))
-    return RunRecord(setup.args.output_dir, setup.checksum("train"), validation)
+    return RunRecord(setup.values, setup.base_checksum, setup.checksum("train"), validation)
 
 
 def record_of(earlier: EarlierRun, setup: Setup) -> RunRecord:
     """Release 0.1.0 kept none, so there the config says whether the validation rows are today's."""
     if earlier.record is not None:
-        return replace(earlier.record, output_dir=setup.args.output_dir)
+        return replace(earlier.record)
     config = earlier.config or setup.values
     rows = {"validation_file", "validation_target_file", "max_eval_samples", "val_max_target_length"}
     same_rows = not rows & set(keys.changed_keys(config, setup.values))
     validation = _validation(config, setup.checksum("validation") if same_rows else None)
-    return RunRecord(setup.args.output_dir, setup.checksum("train"), validation)
+    same_base = "model_name_or_path" not in keys.changed_keys(config, setup.values)
+    return RunRecord(config, setup.base_checksum if same_base else None, setup.checksum("train"), validation)
 
 
 def with_comparable_scores(record: RunRecord, setup: Setup, earlier: EarlierRun, weights: dict[int, Path]) -> RunRecord:
     """Score the evaluated steps among ``weights`` again, if their logged scores cannot compete with today's."""
-    criterion, today = Criterion.of(setup.args), new_record(setup).validation
+    criterion, today = Criterion.of(setup.args), _validation(setup.values, setup.checksum("validation"))
     if criterion is None or not setup.keeps_best or "validation" not in setup.sources:
         return record
     steps = sorted(weights.keys() & evaluations_by_step(earlier.history).keys())
@@ -66,5 +67,7 @@ def choose_step(
         return best, criterion.name
     last = max(weights) if earlier.finished is None else earlier.finished.last_step
     if last not in weights:
-        raise ValueError(f"The model in {earlier.path} cannot become the last step's: step {last} has no checkpoint.")
+        raise ValueError(
+            f"The model in {earlier.path} cannot become the last step's: step {last} has no whole checkpoint."
+        )
     return last, None

@@ -5,11 +5,13 @@ from collections.abc import Container
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 
 import transformers
 
 from ..arguments import Seq2SeqTrainingArguments
 from ..backends import choose_backend
+from ..checkpoints.records import weights_checksum
 from ..checkpoints.run_folder import RunFolder
 from ..data.sources import DataSpec, Source, find_source
 from ..data.tokenised import Tokenised, Tokenising, load_tokenised
@@ -62,6 +64,10 @@ class Setup:
         scores_only = "train" not in self.sources and self.values.get("load_best_model_at_end") is not False
         return self.args.load_best_model_at_end or scores_only
 
+    @cached_property
+    def base_checksum(self) -> int | None:
+        return weights_checksum(Path(self.job.part(ModelSpec).base_name))
+
     def checksum(self, split: str) -> int | None:
         return self.splits[split].checksum if split in self.splits else None
 
@@ -93,9 +99,9 @@ def _with_defaults(values: Values, splits: Container[str], max_target: int) -> V
     return {**values, **{key: value for key, value in defaults.items() if key not in values}}
 
 
-def prepare(values: Values) -> Setup:
-    """Reads no rows yet, and changes no file."""
-    job = make_job(values)
+def prepare(values: Values, stand_in: Path | None = None) -> Setup:
+    """Reads no rows yet, and changes no file. ``stand_in`` is loaded in place of ``model_name_or_path``."""
+    job = make_job(values if stand_in is None else {**values, "model_name_or_path": str(stand_in)})
     metrics = TextMetrics(job.metrics or ["bleu", "chrf"], target_lang=job.target_lang, use_stemmer=job.use_stemmer)
     if not sys.stderr.isatty() or current_rank() != 0:
         transformers.logging.disable_progress_bar()

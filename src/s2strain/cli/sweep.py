@@ -104,7 +104,7 @@ def main(options: argparse.Namespace) -> None:
     setup = prepare(
         {**values, **schedule, "eval_on_start": False, "do_train": True, "do_eval": True, "do_predict": False}
     )
-    with setup.folder.lock():
+    with setup.folder.lock.held():
         _search(setup, space, values)
 
 

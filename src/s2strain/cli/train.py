@@ -24,7 +24,7 @@ from . import keys
 from .config import Values, save_config
 from .earlier import EarlierRun
 from .keys import Effect, with_effect
-from .rerun import Plan, load_run_config, plan_run, with_settings_of_run
+from .rerun import Plan, load_run_config, plan_run, stand_in_for_base, with_settings_of_run
 from .results import save_results, score
 from .selection import choose_step, new_record, record_of, with_comparable_scores
 from .setup import Setup, make_job, prepare
@@ -49,8 +49,9 @@ def _run_as_rank(index: int, values: Values) -> None:
 
 
 def run(given: Values) -> None:
-    setup = prepare(with_settings_of_run(given))
-    with setup.folder.lock():
+    values = with_settings_of_run(given)
+    setup = prepare(values, stand_in_for_base(values))
+    with setup.folder.lock.held():
         # On every rank, before any waits for rank 0's plan.
         setup.checksum("train")
         if isinstance(named := given.get("resume_from_checkpoint"), str) and "train" in setup.sources:
@@ -66,21 +67,35 @@ def run(given: Values) -> None:
             trainer, step, saved = JobTrainer(setup), None, None
         score(trainer, setup, step)
         if saved is not None and trainer.is_world_process_zero():
-            which = f"of {saved.last_step}, the best by {saved.chosen_by}" if saved.chosen_by else "(the last)"
-            say(f"\nThe model in {setup.folder.path} is that of step {saved.step} {which}.")
+            say(f"\nThe model in {setup.folder.path} is that of step {saved.step} {_why_saved(setup, saved)}.")
         if saved is not None and setup.args.push_to_hub:
             trainer.push_to_hub(commit_message="Model save")
         get_logger().info(f"Everything is in {setup.args.output_dir}.")
     trainer.accelerator.end_training()
 
 
+def _why_saved(setup: Setup, saved: ModelRecord) -> str:
+    if saved.chosen_by is None:
+        return "(the last)"
+    why, criterion, record = (
+        f"of {saved.last_step}, the best by {saved.chosen_by}",
+        Criterion.of(setup.args),
+        setup.folder.record,
+    )
+    if criterion is not None and criterion.name == saved.chosen_by and record is not None:
+        scores = record.comparable_evaluations(setup.folder.history())
+        best = criterion.best_step(scores, scores)
+        if best and scores[best][criterion.key] != scores.get(saved.step, scores[best]).get(criterion.key):
+            return f"{why} of the steps that still have a checkpoint; step {best} scored better"
+    return why
+
+
 def _store(setup: Setup, values: Values, record: RunRecord) -> None:
+    # How one command began is no setting of the run.
+    record.config = {key: value for key, value in values.items() if key not in ("resume_from_checkpoint", "hub_token")}
     if setup.args.should_save:
         record.write(setup.folder.path)
-        # How one command began is no setting of the run.
-        save_config(
-            {k: v for k, v in values.items() if k != "resume_from_checkpoint"}, setup.folder.path / layout.CONFIG
-        )
+        save_config(record.config, setup.folder.path / layout.CONFIG)
 
 
 def _train(setup: Setup, plan: Plan) -> tuple[JobTrainer, int, ModelRecord]:
@@ -125,8 +140,8 @@ def _training_record(setup: Setup, earlier: EarlierRun | None, checkpoint: Path 
     step, record = step_of(checkpoint), replace(record_of(earlier, setup), train_checksum=setup.checksum("train"))
     record.rescored_at = min(record.rescored_at, step)
     record.rescored = [line for line in record.rescored if line["step"] <= step]
-    if earlier.path != setup.folder.path:
-        record.started_from = str(checkpoint.resolve())
+    if isinstance(named := setup.values.get("resume_from_checkpoint"), str):
+        record.started_from = str(Path(named).resolve())
     if keys.changed_keys(earlier.config or {}, setup.values).count("forced_bos_token"):
         record.generation_defaults = None
     weights = {**{at: path for at, path in earlier.checkpoints.items() if at < step}, step: checkpoint}
@@ -155,7 +170,9 @@ def _open_model(setup: Setup, plan: Plan, earlier: EarlierRun) -> tuple[JobTrain
     setup.folder.record = record
     record.generation_defaults = set_generation_options(trainer.base.generation_config)
     config = _config_after_scoring(setup, plan, earlier)
-    if weights[saved.step] != earlier.path:
+    if lost := [name for name in saved.files or ["tokenizer_config.json"] if not (earlier.path / name).exists()]:
+        warn(f"{earlier.path} has lost {', '.join(lost)}. The model is saved again.")
+    if weights[saved.step] != earlier.path or setup.backend.gather(lost)[0]:
         _save_model(trainer, setup, saved)
     elif setup.args.should_save:
         _update_model_files(trainer, setup, earlier, saved)
@@ -178,6 +195,8 @@ def _config_after_scoring(setup: Setup, plan: Plan, earlier: EarlierRun) -> Valu
         **{key: today[key] for key in with_effect(today, *effects)},
         "output_dir": setup.args.output_dir,
     }
+    if "train" in setup.sources and setup.job.model_name_or_path != str(earlier.path):
+        config["model_name_or_path"] = today["model_name_or_path"]
     if plan.chooses_again:
         config["load_best_model_at_end"] = setup.keeps_best
     return config

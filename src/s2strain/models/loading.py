@@ -1,6 +1,7 @@
 """Load a model and its tokenizer for fine-tuning."""
 
 import copy
+import json
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,6 +12,8 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 from ..types import Options
 from . import adapter_for
 from .base import language_token
+
+_ADAPTER_CONFIG = "adapter_config.json"
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,18 @@ class ModelSpec:
     lora_target_modules: list[str] | None = None
 
     @property
+    def lora_folder(self) -> Path | None:
+        """``model_name_or_path``, if it holds an adapter alone."""
+        folder = Path(self.model_name_or_path)
+        return folder if (folder / _ADAPTER_CONFIG).exists() and not (folder / "config.json").exists() else None
+
+    @property
+    def base_name(self) -> str:
+        if self.lora_folder is None:
+            return self.model_name_or_path
+        return json.loads((self.lora_folder / _ADAPTER_CONFIG).read_bytes())["base_model_name_or_path"]
+
+    @property
     def hub_options(self) -> Options:
         revision = self.model_revision or "main"
         return {"cache_dir": self.cache_dir, "revision": revision, "trust_remote_code": self.trust_remote_code}
@@ -47,7 +62,7 @@ def load_config_and_tokenizer(spec: ModelSpec) -> tuple[PreTrainedConfig, PreTra
     if not Path(name).is_dir() and (name.startswith((".", "/", "~")) or name.count("/") > 1):
         raise FileNotFoundError(f"model_name_or_path: there is no folder {name}.")
     try:
-        config = transformers.AutoConfig.from_pretrained(name, **spec.hub_options)
+        config = transformers.AutoConfig.from_pretrained(spec.base_name, **spec.hub_options)
         tokenizer = transformers.AutoTokenizer.from_pretrained(spec.tokenizer_name or name, **spec.hub_options)
     except (OSError, ValueError) as error:
         reason = str(error).strip().splitlines()[0]
@@ -85,11 +100,15 @@ def load_model(
     spec: ModelSpec, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase, trained: Path | None = None
 ) -> nn.Module:
     """``trained`` is a checkpoint or the saved model of a run with this ``spec``, whose weights or adapter to load."""
-    lora = trained if trained is not None and (trained / "adapter_config.json").exists() else None
-    source = spec.model_name_or_path if trained is None or lora else str(trained)
+    lora = trained if trained is not None and (trained / _ADAPTER_CONFIG).exists() else spec.lora_folder
+    source = spec.base_name if trained is None or lora else str(trained)
+    options = dict(spec.hub_options)
+    if trained is not None and not lora and not (trained / "config.json").exists():
+        # Upstream would look for generation options there.
+        options["generation_config"] = transformers.GenerationConfig.from_model_config(config)
     # In float32 whatever was saved: updates smaller than a half-precision weight's last digit would be lost.
     base = transformers.AutoModelForSeq2SeqLM.from_pretrained(
-        source, config=_with_dropout(config, spec), dtype="float32", **spec.hub_options
+        source, config=_with_dropout(config, spec), dtype="float32", **options
     )
     if len(tokenizer) > base.get_input_embeddings().num_embeddings:
         base.resize_token_embeddings(len(tokenizer))
@@ -113,7 +132,10 @@ def _with_lora(model: PreTrainedModel, spec: ModelSpec, trained: Path | None) ->
     except ImportError as error:
         raise ImportError("lora_r needs peft: pip install peft") from error
     if trained is not None:
-        return peft.PeftModel.from_pretrained(model, str(trained))
+        loaded = peft.PeftModel.from_pretrained(model, str(trained), is_trainable=True)
+        if spec.lora_r not in (None, rank := getattr(loaded.active_peft_config, "r", None)):
+            raise ValueError(f"lora_r is {spec.lora_r}, but the adapter in {trained} has rank {rank}. Drop that key.")
+        return loaded
     assert spec.lora_r is not None
     config = peft.LoraConfig(
         task_type="SEQ_2_SEQ_LM",

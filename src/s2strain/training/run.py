@@ -53,7 +53,7 @@ class TrainingRun:
     def running(self, request: str | Path | bool | None) -> Iterator[str | None]:
         """Holds the folder and listens for SIGTERM. Yields the checkpoint that ``resume_from_checkpoint`` asks for."""
         listens = self._args.save_strategy != "no" or self._args.enable_jit_checkpoint
-        with self.folder.lock(), self.stop.listen(listens, self.folder.remove_lock_file):
+        with self.folder.lock.held(), self.stop.listen(listens, self.folder.lock.remove_file):
             try:
                 yield str(self.folder.choose_checkpoint(request)) if request else None
             finally:
