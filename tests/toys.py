@@ -207,3 +207,10 @@ def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
+
+
+class Copier(hf.T5ForConditionalGeneration):
+    """Its output is its input, so that a right score is known to be perfect."""
+
+    def generate(self, input_ids, **options):
+        return torch.nn.functional.pad(input_ids, (1, 0))

@@ -51,7 +51,7 @@ class Seq2SeqTrainingArguments(transformers.Seq2SeqTrainingArguments):
         None, "Where each row's target language is when generating: 'labels', or the name of a column."
     )
     eval_subset_size: int | None = _option(
-        None, "Rows in the fixed, seeded subset that is scored during training. evaluate() scores all rows."
+        None, "Rows in the fixed subset that is scored during training. evaluate() scores all rows."
     )
     save_predictions: bool = _option(False, "Write each evaluation's texts to output_dir/predictions as JSON Lines.")
     metric_digits: int = _option(5, "Significant digits on the console and in the files that people read.")

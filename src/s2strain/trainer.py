@@ -1,13 +1,14 @@
 """The subclass: upstream's hooks, each a few lines that hand over to the packages."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, cast
 
 import torch
 import transformers
+from accelerate.utils import send_to_device
 from torch import Tensor, nn
 from torch.nn.modules.module import _IncompatibleKeys
 from torch.utils.data import DataLoader
@@ -24,10 +25,10 @@ from .checkpoints.layout import EARLIER_RUNS
 from .checkpoints.run_folder import RunFolder
 from .evaluation.evaluation import Evaluation
 from .evaluation.evaluator import Evaluator
-from .evaluation.schedule import EvalSet
+from .evaluation.schedule import CountedLoader, EvalSet
 from .evaluation.scoring import ComputeMetrics, search_objective, timings
 from .evaluation.step import LossFunction, Scorer, StepOutput
-from .generation.settings import config_to_save
+from .generation.settings import config_to_save, generation_config_over_models, merged_options
 from .logs import LogOnce, set_up_logging, warn
 from .loss.objective import Objective
 from .metrics import TextMetrics
@@ -106,7 +107,7 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
             compute_metrics = TextMetrics(cast(EvaluateModule, compute_metrics))
         self.generation_kwargs, self.train_lengths = dict(generation_kwargs or {}), train_lengths
         self._backend = choose_backend(args, lambda: self.accelerator.autocast())
-        self._reporter, self._evaluator, self._log_once = Reporter(args, self._backend), Evaluator(), LogOnce()
+        self._reporter, self._evaluator, self._log_once = Reporter(args, self._backend), Evaluator(args), LogOnce()
         self._run = TrainingRun(args, self._backend, RunFolder(args.output_dir, args, self._backend))
         self._gen_kwargs = {}
         inherited: Options = {
@@ -122,6 +123,7 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
         self._generation_config = self.load_generation_config(given) if given else None
         if data_collator is None:
             self.data_collator = preflight.default_collator(self.model, processing_class) or self.data_collator
+        self._reporter.has_tokens = adapter_for(self.model).can_generate
         replace_callbacks(self.callback_handler.callbacks, callbacks or [])
         preflight.check_set_up(args, self.model, self.get_tp_size() * self.get_cp_size() * self.get_sp_size())
         self._objective = self._new_objective()
@@ -181,7 +183,7 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
             with patches.every_row_in_order(self.args):
                 loader = super()._get_dataloader(dataset, description, batch_size, sampler_fn)
             if not self._overrides("_get_eval_sampler"):
-                self._evaluator.register(loader, EvalSet(rows, trimmed, collate))
+                self._evaluator.register(loader, EvalSet(rows, trimmed, collate, self.data_collator))
             return loader
         batcher = self._batcher()
         limits = batcher.limits(batch_size, self.is_in_train)
@@ -221,8 +223,8 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
         # A search drops the model between its trials.
         if evaluates and self.model is not None and not self._overrides("evaluate", "get_eval_dataloader"):
             for prefix, rows in preflight.evaluation_sets(self.eval_dataset, self.data_collator).items():
-                data = EvalSet(rows, rows, self.data_collator)
-                self._new_evaluation(data, self.args.prediction_loss_only, prefix).check(self.compute_metrics, {})
+                data = EvalSet(rows, rows, self.data_collator, self.data_collator)
+                self._new_evaluation(data, self.args.prediction_loss_only, prefix).rehearse(self.compute_metrics)
 
     def set_initial_training_values(
         self, args: TrainingArguments, dataloader: DataLoader[Inputs]
@@ -292,8 +294,8 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
         self._run.end_micro_batch(self.model)
 
     def floating_point_ops(self, inputs: dict[str, Any]) -> int:
-        count, main_input = super().floating_point_ops, inputs.get(getattr(self.model, "main_input_name", "input_ids"))
-        return self._run.flops(main_input, lambda: count(inputs))
+        count, name = super().floating_point_ops, getattr(self.model, "main_input_name", "input_ids")
+        return self._run.flops(inputs.get(name) if isinstance(inputs, Mapping) else None, lambda: count(inputs))
 
     def _maybe_log_save_evaluate(
         self,
@@ -419,7 +421,8 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
         with self._evaluator.with_purpose(needs_predictions=False):
             _, metrics = self._timed_loop(loader, "Evaluation", loss_only, ignore_keys, metric_key_prefix, gen_kwargs)
         self.log(metrics)
-        self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
+        with self._evaluator.with_purpose(scheduled=False):
+            self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
         self._memory_tracker.stop_and_update_metrics(metrics)
         return metrics
 
@@ -437,7 +440,8 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
         """
         self._memory_tracker.start()
         loader = self.get_test_dataloader(test_dataset)  # type: ignore[arg-type]
-        output, metrics = self._timed_loop(loader, "Prediction", None, ignore_keys, metric_key_prefix, gen_kwargs)
+        with self._evaluator.with_purpose(scheduled=False, needs_predictions=True):
+            output, metrics = self._timed_loop(loader, "Prediction", None, ignore_keys, metric_key_prefix, gen_kwargs)
         self.control = self.callback_handler.on_predict(self.args, self.state, self.control, metrics)
         self._memory_tracker.stop_and_update_metrics(metrics)
         return PredictionOutput(output.predictions, output.label_ids, metrics)
@@ -451,28 +455,27 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
         prefix: str,
         options: Options,
     ) -> tuple[EvalLoopOutput, LogLine]:
-        self._gen_kwargs, began = dict(options), time.time()
-        output = self.evaluation_loop(
-            loader,
-            description=description,
-            prediction_loss_only=loss_only,
-            ignore_keys=ignore_keys,
-            metric_key_prefix=prefix,
-        )
-        return output, {
-            **(output.metrics or {}),
-            **timings(prefix, began, output.num_samples or 0, self.args, self._backend),
-        }
+        # Subclasses that generate by themselves read the options from these two places.
+        self._gen_kwargs, began = merged_options(*self._generation_layers()[1:], options), time.time()
+        with generation_config_over_models(self.model, self._generation_config):
+            output = self.evaluation_loop(
+                loader, description, prediction_loss_only=loss_only, ignore_keys=ignore_keys, metric_key_prefix=prefix
+            )
+        speed = timings(prefix, began, output.num_samples or 0, self.args, self._backend)
+        return output, {**(output.metrics or {}), **speed}
 
     def _generation_layers(self) -> tuple[Options, ...]:
         limits = {"max_length": self.args.generation_max_length, "num_beams": self.args.generation_num_beams}
-        return {"generation_config": self._generation_config, **limits}, self.generation_kwargs
+        return {"generation_config": self._generation_config}, limits, self.generation_kwargs
 
     def _new_evaluation(self, data: EvalSet | None = None, loss_only: bool = False, prefix: str = "eval") -> Evaluation:
         subset = self.args.eval_subset_size if self._evaluator.purpose.scheduled else None
-        own_step = self._overrides("prediction_step") or not self._has_stock_loss()
+        own, workers = (
+            (self._overrides("prediction_step"), not self._has_stock_loss()),
+            self._evaluator.workers_for(prefix),
+        )
         layers = self._generation_layers()
-        return Evaluation(self._batcher(), self._log_once, data, layers, loss_only, subset, own_step, prefix)
+        return Evaluation(self._batcher(), self._log_once, workers, data, layers, loss_only, subset, *own, prefix)
 
     def evaluation_loop(
         self,
@@ -487,7 +490,7 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
         loss_only = args.prediction_loss_only if prediction_loss_only is None else prediction_loss_only
 
         def step(inputs: Inputs) -> StepOutput:
-            self._backend.shard(inputs := cast(Inputs, self._prepare_input(inputs)))
+            self._backend.shard(inputs := send_to_device(inputs, args.device))
             loss, logits, labels = self.prediction_step(model, inputs, loss_only, ignore_keys=ignore_keys)
             if logits is not None and self.preprocess_logits_for_metrics is not None:
                 logits = self.preprocess_logits_for_metrics(logits, labels)
@@ -505,11 +508,14 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
             if self.compute_metrics is not None and self.preprocess_logits_for_metrics is None:
                 evaluation.warn_of_large_logits()
             texts = evaluation.generates and self._reporter.wants_texts(handler.callbacks, evaluation.batcher.tokenizer)
-            handler.eval_dataloader = schedule = evaluation.schedule(dataloader, self._gen_kwargs)
+            schedule = evaluation.schedule(dataloader, self._gen_kwargs)
+            handler.eval_dataloader = dataloader if schedule.size is None else CountedLoader(dataloader, schedule.size)
             with self._evaluator.running(evaluation):
                 keep = self._evaluator.purpose.needs_predictions
-                output = evaluation.run(schedule, step, after_batch, self.compute_metrics, texts, keep)
-            handler.eval_dataloader = dataloader
+                output = evaluation.run(
+                    schedule, step, after_batch, self.compute_metrics, self.eval_dataset, texts, keep
+                )
+            handler.eval_dataloader, self._reporter.scoring = dataloader, self._evaluator.scoring
             if texts:
                 self._reporter.report_texts(evaluation.records, prefix, self.state, self.model, handler.callbacks)
         return output._replace(metrics={**(output.metrics or {}), **(self._backend.gather(preparation)[0] or {})})
@@ -531,12 +537,13 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
         }
 
         def upstream(loss_only: bool, wrap: Callable[[LossFunction], LossFunction]) -> StepOutput:
-            with patches.computing_loss_with(self, wrap(with_item_count(self.compute_loss))):
+            compute_loss = wrap(with_item_count(self.compute_loss))
+            with patches.computing_loss_with(self, compute_loss), patches.inputs_already_prepared(self):
                 return transformers.Trainer.prediction_step(self, model, batch, loss_only, ignore_keys=ignore_keys)
 
         context, stock_loss = self.compute_loss_context_manager, self._has_stock_loss()
-        scorer = Scorer(model, self._objective, self.label_smoother, context, stock_loss, upstream)
-        return evaluation.step(scorer, batch, prediction_loss_only, {**self._gen_kwargs, **gen_kwargs})
+        scorer = Scorer(model, self._objective, self.label_smoother, context, stock_loss, upstream, self._log_once)
+        return evaluation.step(scorer, batch, prediction_loss_only, merged_options(self._gen_kwargs, gen_kwargs))
 
     # Hyperparameter search
 
@@ -583,7 +590,7 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
             say(metrics_table(split, metrics, self.args.metric_digits))
 
     def save_metrics(self, split: str, metrics: LogLine, combined: bool = True) -> None:
-        super().save_metrics(split, rounded(metrics, self.args.metric_digits), combined)
+        super().save_metrics(split, self._evaluator.with_scoring(rounded(metrics, self.args.metric_digits)), combined)
 
     # Checkpoints
 

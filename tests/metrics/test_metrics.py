@@ -116,7 +116,7 @@ def test_a_metric_from_evaluate_plugs_in(tmp_path):
         for n, (row, text) in enumerate(zip(rows, right, strict=True))
     ]
     run = toys.trainer(compute_metrics=evaluate.load(str(tmp_path / "matches.py")), predict_with_generate=True)
-    assert run.evaluate(data, max_length=9)["eval_matches"] == 3
+    assert run.evaluate(data, max_length=9)["eval_matches"] == sum(map(bool, right[:3])) > 1
 
 
 @pytest.mark.parametrize(
@@ -157,7 +157,7 @@ def test_our_keys_never_enter_a_searchs_objective(metrics):
         (
             TextMetrics("bleu", references=["one"]),
             {"predict_with_generate": True},
-            "1 references, but eval has 3",
+            "1 references, but the eval set has 3",
         ),
     ],
 )

@@ -257,3 +257,30 @@ def test_real_whisper(dtype):
     texts = processor.batch_decode(output.predictions, skip_special_tokens=True)
     print(texts, output.metrics)
     assert texts == processor.batch_decode(expected, skip_special_tokens=True) and output.metrics["test_cer"] < 50
+
+
+def test_an_image_classifier_gets_no_key_about_tokens():
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
+    net = hf.ViTForImageClassification(hf.ViTConfig(image_size=4, patch_size=2, num_labels=3, **sizes))
+    rows = [{"pixel_values": torch.randn(3, 4, 4), "labels": number % 3} for number in range(10)]
+    expected = net(**hf.default_data_collator(rows)).loss.item()
+    options = {"data_collator": hf.default_data_collator, "processing_class": None, "logging_steps": 1}
+    run = toys.trainer(net, rows, rows, eval_on_start=True, compute_metrics=lambda _: {}, max_steps=2, **options)
+    run.train()
+    assert toys.logged(run, "eval_loss") == approx([expected], rel=1e-4) and run.state.samples_seen == 10
+    keys = {key for line in run.state.log_history for key in line}
+    assert not {key for key in keys if "token" in key or "padding" in key or "perplexity" in key or "gen_" in key}
+
+
+def test_a_ctc_loss_stays_a_mean_over_rows():
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
+    convolution = {"conv_dim": [8], "conv_stride": [2], "conv_kernel": [2], "num_conv_pos_embedding_groups": 2}
+    net = hf.Wav2Vec2ForCTC(hf.Wav2Vec2Config(vocab_size=40, ctc_loss_reduction="mean", **sizes, **convolution)).eval()
+    rows = [{"input_values": torch.randn(80), "labels": row["labels"]} for row in ROWS]
+    collate = features_collator("input_values")
+    metrics = toys.trainer(net, data_collator=collate, per_device_eval_batch_size=2).evaluate(rows)
+    assert (
+        metrics["eval_loss"] == approx(net(**collate(rows)).loss.item(), rel=1e-4) and "eval_perplexity" not in metrics
+    )

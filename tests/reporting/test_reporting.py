@@ -241,7 +241,7 @@ def test_a_log_serialises_no_more_late_in_a_run(monkeypatch):
     run_files.start([{"eval_loss": 1.0, "step": step} for step in range(500)], None, 500, True, Shelf(Path("out")))
     monkeypatch.setattr(files, "to_json", lambda value: calls.append(value) or json.dumps(value))
     run_files.add({"loss": 1.0, "step": 501}, None)
-    assert len(calls) == 3 and len(summary()["evaluations"]) == 500
+    assert len(calls) == 4 and len(summary()["evaluations"]) == 500
 
 
 def test_a_resume_from_an_earlier_checkpoint_leaves_no_abandoned_steps():
@@ -365,3 +365,27 @@ def test_wandb_has_one_run_across_a_resume(tmp_path, monkeypatch):
     assert sum(any(key.startswith("samples/eval") for key in row) for row in rows) == 3
     assert len({tuple(row[0] for row in table["data"]) for table in tables}) == 1
     assert tables[0]["columns"] == ["source", "prediction", "reference"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="counts the bytes that the process writes")
+@pytest.mark.parametrize("links", [True, False])
+def test_a_long_runs_summary_is_always_current_and_is_not_written_whole(links, monkeypatch):
+    def written():
+        return int(re.search(r"wchar: (\d+)", Path("/proc/self/io").read_text())[1])
+
+    def unsupported(*_):
+        raise OSError("no hard links here")
+
+    if not links:
+        monkeypatch.setattr("os.link", unsupported)
+    run_files, lines_so_far, before = files.RunFiles("out"), [], written()
+    for step in range(600):
+        lines_so_far.append(
+            {"eval_loss": 1 / (step + 1), "eval_note": "é" * 50, f"key{step // 100}": "x" * 300, "step": step}
+        )
+        run_files.add(lines_so_far[-1], lines_so_far[-1])
+        if step % 37 == 0 or step > 596:
+            assert summary()["evaluations"] == lines_so_far and summary()["best"]["step"] == step
+    assert (written() - before < 20 * Path("out/metrics.json").stat().st_size) == links
+    run_files.add({"train_runtime": 1.0, "total_flos": 1.0, "step": 600}, None)
+    assert sorted(path.name for path in Path("out").iterdir()) == ["log_history.jsonl", "metrics.json"]

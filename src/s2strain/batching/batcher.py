@@ -48,7 +48,9 @@ class Batcher:
 
     def __post_init__(self) -> None:
         self.adapter = adapter_for(self.model)
-        self.counter = TokenCounter(self.adapter.decoder_only, self.adapter.pad_token_id(self.tokenizer))
+        self.counter = TokenCounter(
+            self.adapter.decoder_only, self.adapter.pad_token_id(self.tokenizer), self.adapter.loss_per_row
+        )
         self.seed = self.args.seed if self.args.data_seed is None else self.args.data_seed
 
     def limits(self, batch_size: int, in_training: bool) -> BatchLimits:

@@ -52,10 +52,11 @@ class Batch(UserDict[str, Any]):
 class TokenCounter:
     decoder_only: bool = False
     pad_token_id: int | None = None
+    loss_per_row: bool = False
 
     def count(self, inputs: Inputs) -> BatchStats:
         ids, mask, labels = (inputs.get(name) for name in ("input_ids", "attention_mask", "labels"))
-        rows = int(find_batch_size(inputs) or 0)
+        rows = count_rows(inputs)
         source = target = padded = 0
         if isinstance(ids, torch.Tensor):
             if mask is None or mask.shape != ids.shape:
@@ -68,12 +69,20 @@ class TokenCounter:
             target = int((labels[..., 1:] != IGNORED).sum())
             return BatchStats(rows, max(source - target, 0), target, padded, target)
         target = int((labels != IGNORED).sum())
-        return BatchStats(rows, source, target, padded + labels.numel(), target)
+        terms = rows if self.loss_per_row else target
+        # Classes, numbers and pixels are no tokens.
+        if labels.ndim != 2 or labels.is_floating_point():
+            return BatchStats(rows, source, 0, padded, terms)
+        return BatchStats(rows, source, target, padded + labels.numel(), terms)
 
     def open(self, batch: Inputs) -> tuple[dict[str, Any], BatchStats]:
         """The inputs of any loader's batch, and its stats."""
         if not isinstance(batch, Batch):
-            stats = self.count(batch) if isinstance(batch, Mapping) else BatchStats(loss_terms=1)
+            stats = (
+                self.count(batch)
+                if isinstance(batch, Mapping)
+                else BatchStats(rows := count_rows(batch), loss_terms=rows or 1)
+            )
             return cast(dict[str, Any], batch), stats
         # torch-xla's loader turns tuples into lists.
         return batch.data, self.count(batch) if batch.stats is None else BatchStats(*batch.stats)
@@ -117,6 +126,12 @@ class Collate:
             inputs = self.reshape(inputs)
             stats = stats._replace(padded_tokens=self.counter.count(inputs).padded_tokens)
         return Batch.of(inputs, stats)
+
+
+def count_rows(inputs: Inputs) -> int:
+    """Not by the first tensor, which may hold all images' patches."""
+    named = (inputs.get(name) for name in ("input_ids", "labels")) if isinstance(inputs, Mapping) else ()
+    return int(find_batch_size(next((value for value in named if isinstance(value, torch.Tensor)), inputs)) or 0)
 
 
 def lacks_targets(row: object) -> bool:

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
     from ..backends import Backend
 
+_SAMPLED_ROWS = 32
 GivenLengths = Sequence[float] | Sequence[Sequence[float]] | np.ndarray
 """One length, or one (source, target) pair, for each row."""
 
@@ -77,6 +78,18 @@ def is_stored(dataset: object) -> TypeGuard["Dataset"]:
     return is_arrow(dataset) and dataset.format["type"] != "custom"
 
 
+def sampled_checksum(dataset: object, checksum: int = 0) -> int | None:
+    """Of the tokens of a few rows, if they can be read without being built."""
+    if not (is_stored(dataset) or isinstance(dataset, list | tuple)):
+        return None
+    for number in np.linspace(0, len(dataset) - 1, _SAMPLED_ROWS, dtype=int).tolist():
+        row = dataset[number]
+        for name in ("input_ids", "labels"):
+            if isinstance(row, Mapping) and (ids := np.asarray(row.get(name))).dtype.kind in "iu":
+                checksum = zlib.crc32(ids.astype("<i8").tobytes(), checksum)
+    return checksum
+
+
 @dataclass(frozen=True)
 class LengthReader:
     """Measures rows.
@@ -130,7 +143,10 @@ class LengthReader:
                 "pass the lengths instead."
             )
         batch = self.collate([row])
-        source, target = (_size(batch[name][0]) if name in batch else 0 for name in ("input_ids", "labels"))
+        source, target = (
+            _size(batch[name][0]) if isinstance(batch, Mapping) and name in batch else 0
+            for name in ("input_ids", "labels")
+        )
         return source, 0 if self.decoder_only else target
 
     def _from_table(self, dataset: "Dataset") -> Lengths | None:

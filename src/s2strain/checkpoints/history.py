@@ -27,9 +27,14 @@ def checkpoint_history(checkpoint: Path) -> list[LogLine]:
     return json.loads((checkpoint / TRAINER_STATE).read_bytes())["log_history"]
 
 
+def is_closing(line: LogLine) -> bool:
+    """An evaluation under the prefix "train" has a ``train_runtime`` too, and so may a training log."""
+    return "train_runtime" in line and "total_flos" in line
+
+
 def closing_line(history: list[LogLine]) -> LogLine | None:
     """The line with which training finished, if it did."""
-    return next((line for line in reversed(history) if "train_loss" in line and "train_runtime" in line), None)
+    return next((line for line in reversed(history) if is_closing(line)), None)
 
 
 def evaluations_by_step(history: list[LogLine]) -> dict[int, LogLine]:

@@ -3,13 +3,15 @@
 import json
 import re
 import zipfile
+from fnmatch import fnmatch
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
-from .layout import TRAINER_STATE
+from .layout import BESIDE_WEIGHTS, TRAINER_STATE, WEIGHTS
 
-_DIVERGED = "weights-are-not-finite.txt"
+_DIVERGED, _ELSEWHERE = "weights-are-not-finite.txt", "weights-are-elsewhere.txt"
+_TRAINING_STATE = re.compile(r"(optimizer|scheduler|scaler)\.(pt|bin)|rng_state.*\.pth")
 
 
 def find_flaw(folder: Path) -> str | None:
@@ -23,9 +25,27 @@ def find_flaw(folder: Path) -> str | None:
         json.loads((folder / TRAINER_STATE).read_bytes())
     except (OSError, ValueError):
         return f"{TRAINER_STATE} is missing or cut short"
-    if not any(next(folder.glob(pattern), None) for pattern in ("**/*.safetensors", "*model*", "global_step*")):
+    if not (folder / _ELSEWHERE).exists() and not has_weights(folder):
         return "it has no weights"
     return next((f"{path.name} is cut short" for path in folder.iterdir() if is_cut_short(path)), None)
+
+
+def has_weights(folder: Path) -> bool:
+    """A subclass may keep them in a file of any name."""
+    files = (path for path in folder.rglob("*") if path.is_file() and path.name not in BESIDE_WEIGHTS)
+    return any(
+        path.suffix not in (".json", ".txt", ".md") and not _TRAINING_STATE.fullmatch(path.name) for path in files
+    )
+
+
+def mark_weights_elsewhere(folder: Path) -> None:
+    (folder / _ELSEWHERE).write_text("The trainer that wrote this checkpoint keeps its weights somewhere else.\n")
+
+
+def is_trainers_own(name: str) -> bool:
+    """Whether a checkpoint's file says something of one save, and so must not pass into another."""
+    marks = (_DIVERGED, _ELSEWHERE, "checkpoint-is-incomplete.txt")
+    return name in marks or bool(_TRAINING_STATE.fullmatch(name)) or any(fnmatch(name, pattern) for pattern in WEIGHTS)
 
 
 def is_cut_short(path: Path) -> bool:

@@ -9,6 +9,7 @@ LOCK, STAGING, JOURNAL, LAST_CHECKPOINT = "_lock", "_staging", "_moving.json", "
 EARLIER_RUNS = "earlier-runs"
 CONFIG, RUN_RECORD, MODEL_RECORD = "s2strain_config.yaml", "s2strain_run.json", "s2strain_model.json"
 METRICS, HISTORY, PREDICTIONS = "metrics.json", "log_history.jsonl", "predictions"
+SPARE_METRICS = "_metrics.json"
 TEST_PREDICTIONS, ALL_RESULTS = "generated_predictions.txt", "all_results.json"
 TRAINER_STATE = "trainer_state.json"
 

@@ -15,7 +15,7 @@ from ..state import TrainerState
 from ..types import LogLine
 from . import layout
 from .best import restore_best
-from .history import checkpoint_history, closing_line, evaluations_by_step, read_history, same_run
+from .history import checkpoint_history, closing_line, evaluations_by_step, is_closing, read_history, same_run
 from .integrity import find_flaw, has_diverged, is_good
 from .layout import find, list_checkpoints, step_of
 from .lock import FolderLock
@@ -52,7 +52,7 @@ class RunFolder:
             return []
 
     def holds_a_run(self) -> bool:
-        trained = any("loss" in line or "train_loss" in line for line in self.history())
+        trained = any("loss" in line or is_closing(line) for line in self.history())
         return trained or bool(list_checkpoints(self.path))
 
     def holds(self, checkpoint: Path) -> bool:

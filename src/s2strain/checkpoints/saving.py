@@ -1,5 +1,6 @@
 """One checkpoint's way into the run's folder, and the removal of older ones."""
 
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -8,7 +9,7 @@ from transformers import TrainingArguments
 
 from ..backends import Backend
 from ..state import TrainerState
-from .integrity import is_good, mark_diverged
+from .integrity import has_weights, is_good, is_trainers_own, mark_diverged, mark_weights_elsewhere
 from .layout import LAST_CHECKPOINT, TRAINER_STATE, list_checkpoints, step_of
 from .staging import Staging, discard
 
@@ -44,9 +45,30 @@ class CheckpointSaver:
                 state.save_to_json(str(staged / TRAINER_STATE))
                 if not finite:
                     mark_diverged(staged)
+            self._backend.gather(None)
+            if self._args.should_save:
+                self._keep_what_subclasses_wrote(staged, final)
         if self.saved_step == state.global_step and state.global_step in self._unscheduled:
             self._unscheduled.pop()
         self.saved_step = state.global_step
+
+    def _keep_what_subclasses_wrote(self, staged: Path, final: Path) -> None:
+        """Into the checkpoint's own folder before the save, or beside the folder that they were given during it."""
+        for path in final.rglob("*"):
+            if (
+                path.is_file()
+                and not is_trainers_own(path.name)
+                and not (own := staged / path.relative_to(final)).exists()
+            ):
+                own.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy2(path, own)
+        for path in staged.parent.iterdir():
+            if path != staged and path.is_dir():
+                shutil.copytree(path, self._folder / path.name, dirs_exist_ok=True)
+            elif path != staged:
+                shutil.copy2(path, self._folder)
+        if not has_weights(staged):
+            mark_weights_elsewhere(staged)
 
     def rotate(self, state: TrainerState) -> None:
         """Keep ``save_total_limit`` checkpoints, and always the newest, the best and the newest good one.

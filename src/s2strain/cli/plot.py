@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 _AXES = {"tokens": ("tokens_seen", "tokens seen"), "steps": ("step", "optimizer steps"), "flos": (FLOS_SERIES, "FLOPs")}
 _TRAINING = {"loss": "training loss", "tokens_per_second": "tokens per second"}
-_NOT_DRAWN = ("_runtime", "_per_second", "_preparation_time", "_perplexity", "_gen_limit_ratio")
+_NOT_DRAWN = ("_runtime", "_per_second", "_preparation_time", "_perplexity", "_gen_limit_ratio", "_rows")
 Curves = dict[str, list[tuple[float, float]]]
 
 

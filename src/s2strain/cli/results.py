@@ -43,7 +43,7 @@ def score(trainer: JobTrainer, setup: Setup, step: int | None) -> None:
     named = {} if step is None else {"step": step}
     if "validation" in setup.splits:
         metrics = _validation_scores(trainer, setup, step)
-        save_results(setup, "eval", {**metrics, **named})
+        save_results(setup, "eval", trainer.with_scoring({**metrics, **named}))
         if trainer.is_world_process_zero():
             _show_samples(trainer.listener.samples.get(step or 0, ()))
             _show_scores(trainer.state.log_history, setup, metrics, step)
@@ -56,7 +56,7 @@ def score(trainer: JobTrainer, setup: Setup, step: int | None) -> None:
             text = "".join(" ".join(line.splitlines()) + "\n" for line in decode(setup.tokenizer, output.predictions))
             _keep_other_test_results(setup.folder.path, text)
             replace_file(setup.folder.path / layout.TEST_PREDICTIONS, [text])
-        save_results(setup, "test", {**metrics, **named})
+        save_results(setup, "test", trainer.with_scoring({**metrics, **named}))
     if setup.backend.rank == 0:
         _combine_results(setup.folder.path)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from torch import Tensor, nn
 from transformers import GenerationConfig, PreTrainedModel, TrainerCallback
@@ -14,7 +14,7 @@ from ..reporting.trackers import Samples
 from ..state import TrainerState
 from ..trainer import Seq2SeqTrainer
 from ..training.divergence import DivergenceWatch
-from ..types import LogLine, Rows
+from ..types import LogLine
 from .setup import Setup
 
 
@@ -67,11 +67,14 @@ class JobTrainer(Seq2SeqTrainer):
     def generation_config_to_save(self) -> GenerationConfig | None:
         return config_to_save(self.base, None, *self._generation_layers())
 
+    def with_scoring(self, metrics: LogLine) -> LogLine:
+        return self._evaluator.with_scoring(metrics)
+
     def validate(self, step: int, as_in_training: bool = False) -> LogLine:
         """Score the weights of ``step`` without adding to the run's log, whose curves are training's."""
         self.state.global_step = step
         with self._evaluator.with_purpose(scheduled=as_in_training):
-            return self.predict(cast(Rows, self.eval_dataset), metric_key_prefix="eval").metrics or {}
+            return self._timed_loop(self.get_eval_dataloader(), "Evaluation", None, None, "eval", {})[1]
 
     def _maybe_log_save_evaluate(
         self, tr_loss: Tensor, grad_norm: Tensor | float | None, *rest: Any, **named: Any

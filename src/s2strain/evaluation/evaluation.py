@@ -1,35 +1,46 @@
 """One evaluation of one data set, from its loader to its metrics."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache, partial
+from typing import cast
 
 import numpy as np
+import torch
 from torch import Tensor
 from transformers.trainer_utils import EvalLoopOutput
 
 from ..batching.batcher import Batcher
-from ..batching.lengths import Lengths
-from ..batching.loaders import pins_memory, worker_options
-from ..generation.generator import Generator
+from ..batching.lengths import Lengths, is_arrow
+from ..generation.generator import Generated, Generator
 from ..generation.languages import Languages
-from ..generation.sequences import without_spare_columns
 from ..generation.settings import GenerationSettings
 from ..generation.sharded import reshard
 from ..logs import LogOnce
+from ..metrics.references import check_column, check_count, list_for_set
 from ..metrics.text import TextMetrics
 from ..models import Language
 from ..models.wrappers import is_sharded
-from ..types import IGNORED, Inputs, Loader, LogLine, Nested, Options, TextRecord
+from ..types import IGNORED, Inputs, Loader, LogLine, Nested, Options, Row, Rows, TextRecord
 from . import scoring
+from .built_rows import BuiltRows
 from .loop import BatchRunner
 from .results import Result, join
 from .schedule import EvalBatch, EvalSet, EvalSharder, Schedule, foreign_schedule, indexed_schedule, streamed_schedule
 from .scoring import ComputeMetrics
+from .sequences import with_sequences
 from .step import Outcome, Scorer, StepOutput
 from .texts import EvalTexts
+from .workers import Workers
 
 _LARGE_LOGITS = 2**30
+# Not the run's seed, so that the trials of a search score the same rows.
+_SUBSET_SEED = 42
+
+
+@lru_cache(maxsize=16)
+def _subset(rows: int, size: int) -> np.ndarray:
+    return np.sort(np.random.default_rng(_SUBSET_SEED).permutation(rows)[:size])
 
 
 @dataclass
@@ -38,6 +49,7 @@ class _BatchInProgress:
 
     languages: list[Language] | None = None
     unsmoothed_loss: Tensor | None = None
+    generated: Generated | None = None
 
 
 @dataclass
@@ -47,16 +59,19 @@ class Evaluation:
         data: ``None`` for a loader that the user built.
         layers: Generation options, from the weakest to the strongest.
         subset: Score only this many rows, the same ones each time.
-        own_step: The user overrides what happens to a batch, so it must not be larger than they asked for.
+        own_step: The user overrides ``prediction_step``, so it gets stock's layout.
+        own_loss: The user has a loss of their own. As with ``own_step``, batches are no larger than they asked for.
     """
 
     batcher: Batcher
     log_once: LogOnce
+    workers: Workers
     data: EvalSet | None
     layers: tuple[Options, ...]
     loss_only: bool = False
     subset: int | None = None
-    own_step: bool = True
+    own_step: bool = False
+    own_loss: bool = False
     prefix: str = "eval"
 
     def __post_init__(self) -> None:
@@ -68,26 +83,54 @@ class Evaluation:
         self._languages = Languages(source, self.batcher.adapter, self.batcher.tokenizer) if source else None
         self._batch = _BatchInProgress()
         self._generator: tuple[Options, Generator] | None = None
-        self.result: Result | None = None
+        self._shows_prompts = self.own_step and self.batcher.adapter.decoder_only
         self.texts: EvalTexts | None = None
         self.derived_limit: int | None = None
         self.added_keys: set[str] = set()
+        self.scoring: LogLine = {}
+        """What the scores depend on, besides the model and the rows."""
 
     @cached_property
     def _chosen(self) -> np.ndarray | None:
-        if self.data is None or self.subset is None:
+        """The numbers of the rows to evaluate, unless they are streamed."""
+        if self.data is None or self.data.streamed:
             return None
-        if self.data.streamed:
-            return np.arange(self.subset)
-        return np.sort(np.random.default_rng(self.batcher.seed).permutation(len(self.data.indexed))[: self.subset])
+        return (
+            np.arange(len(self.data.indexed)) if self.subset is None else _subset(len(self.data.indexed), self.subset)
+        )
+
+    def _sharder(self, generator: Generator | None = None) -> EvalSharder:
+        # Logits, and whatever a user's preprocessing makes of them, need not have a row for each row to sort back.
+        sorts = (self.generates or self.loss_only) and self.args.eval_do_concat_batches
+        enlarges = generator is not None and not (self.own_step or self.own_loss)
+        sizing = generator.rows_in_batch if generator and enlarges else lambda _: self.batch_size
+        in_order = not sorts or self.args.batch_eval_metrics
+        return EvalSharder(
+            self.backend.rank, self.backend.world_size, self.batch_size, sizing, in_order, is_sharded(self.model)
+        )
+
+    @cached_property
+    def _built_rows(self) -> BuiltRows | None:
+        if self.data is None or self._chosen is None or not self.data.is_built_on_demand:
+            return None
+        reader = self.batcher.length_reader(self.data.collate)
+        return BuiltRows(self.data, self._chosen, self._sharder(), reader, self.workers, self.backend)
 
     @cached_property
     def _lengths(self) -> Lengths | None:
-        """Of the whole set, so that a subset is generated with the same limit."""
-        if self.data is None or self.data.streamed:
+        if self.data is None or self._chosen is None:
             return None
-        lengths = self.batcher.length_reader(self.data.collate).measure(self.data.indexed, self.backend)
-        return lengths.as_padded_by(self.batcher.collator)
+        if self._built_rows is not None:
+            return self._built_rows.lengths.as_padded_by(self.batcher.collator)
+        rows = self.data.indexed
+        if self.subset is not None:
+            chosen = self._chosen.tolist()
+            rows = rows.select(chosen, keep_in_memory=True) if is_arrow(rows) else [rows[row] for row in chosen]
+        return (
+            self.batcher.length_reader(self.data.collate)
+            .measure(rows, self.backend)
+            .as_padded_by(self.batcher.collator)
+        )
 
     def generator(self, options: Options) -> Generator:
         """``options`` are the strongest layer, which a subclass may change from one batch to the next."""
@@ -122,7 +165,11 @@ class Evaluation:
         else:
             languages = self._languages_of(inputs)
             outcome = scorer.generating(inputs, self.generator(options), languages, self.backend.fixed_shapes)
-        self._batch.unsmoothed_loss = outcome.unsmoothed
+        self._batch.unsmoothed_loss, self._batch.generated = outcome.unsmoothed, outcome.generated
+        if self._shows_prompts and outcome.generated is not None:
+            prompts = inputs["input_ids"].to(outcome.predictions.device)
+            prompts = prompts.repeat_interleave(len(outcome.predictions) // len(prompts), 0)
+            return outcome.loss, torch.cat([prompts, outcome.predictions], 1), outcome.labels
         return outcome.loss, outcome.predictions, outcome.labels
 
     def _languages_of(self, inputs: dict[str, Nested]) -> list[Language] | None:
@@ -139,24 +186,19 @@ class Evaluation:
         return [self._languages.of_value(value) for value in values]
 
     def schedule(self, loader: Loader, options: Options) -> Schedule:
-        args, batcher, in_step = self.args, self.batcher, is_sharded(self.model)
-        generator = self.generator(options) if self.generates else None
-        if (data := self.data) is None:
-            return foreign_schedule(loader, batcher.counter, self.backend, in_step)
-        # Logits, and whatever a user's preprocessing makes of them, need not have a row for each row to sort back.
-        in_order = not (self.generates or self.loss_only) or args.batch_eval_metrics or not args.eval_do_concat_batches
-        sizing = generator.rows_in_batch if generator and not self.own_step else lambda _: self.batch_size
-        sharder = EvalSharder(self.backend.rank, self.backend.world_size, self.batch_size, sizing, in_order, in_step)
-        if data.streamed:
-            collate = batcher.collate(data.collate, batcher.buckets(None, self.batch_size))
+        batcher, data = self.batcher, self.data
+        sharder = self._sharder(self.generator(options) if self.generates else None)
+        if data is None:
+            return foreign_schedule(loader, batcher.counter, self.backend, sharder.in_step)
+        buckets = batcher.buckets(self._lengths, self.batch_size)
+        collate = batcher.collate(data.collate, buckets)
+        if self._chosen is None or self._lengths is None:
             measure = batcher.length_reader(data.collate).measure_rows
             return streamed_schedule(data, self.subset, measure, sharder, collate, self._languages)
-        chosen = np.arange(len(data.indexed)) if self._chosen is None else self._chosen
-        assert self._lengths is not None
-        lengths = self._lengths[chosen]
-        collate = batcher.collate(data.collate, batcher.buckets(lengths, self.batch_size))
-        workers = {**worker_options(args), "persistent_workers": False, "pin_memory": pins_memory(args)}
-        return indexed_schedule(data, chosen, lengths, sharder, collate, self._languages, workers)
+        if self._built_rows is not None:
+            return self._built_rows.schedule(sharder, collate, self._languages)
+        load = partial(self.workers.loader, data, collate=collate, shapes=buckets and buckets.shapes)
+        return indexed_schedule(data, self._chosen, self._lengths, sharder, collate, self._languages, load)
 
     def run(
         self,
@@ -164,84 +206,79 @@ class Evaluation:
         step: Callable[[Inputs], StepOutput],
         after_batch: Callable[[], None],
         compute_metrics: ComputeMetrics | None,
+        eval_dataset: Rows | dict[str, Rows] | None,
         keep_texts: bool,
         keep_predictions: bool,
     ) -> EvalLoopOutput:
         """``step`` is ``prediction_step`` on a collated batch. Every rank gets the same output."""
         args, include = self.args, self.args.include_for_metrics
-        self.texts = self._texts(compute_metrics)
         input_name = getattr(self.model, "main_input_name", "input_ids") if "inputs" in include else None
         input_name = input_name or ("input_ids" if keep_texts else None)
         can_split = not is_sharded(self.model) and not self.backend.fixed_shapes
-        loop = BatchRunner(
-            lambda batch: self._run_batch(step, batch),
-            self.batcher.counter,
-            self.backend,
-            self.log_once,
-            input_name,
-            can_split,
-        )
-        in_rounds = args.batch_eval_metrics and not self.loss_only
-        lengths: list[np.ndarray] = []
+        run_batch, counter = partial(self._run_batch, step), self.batcher.counter
+        runner = BatchRunner(run_batch, self._finish, counter, self.backend, self.log_once, input_name, can_split)
 
         def batches() -> Iterator[list[Result]]:
-            for batch in schedule:
-                results = list(loop.run(batch))
-                lengths.extend(found for result in results if (found := self._generated(result)) is not None)
+            for batch in schedule.batches:
+                results = list(runner.run(batch))
                 after_batch()
                 yield results
 
+        in_rounds = args.batch_eval_metrics and not self.loss_only
         if in_rounds and compute_metrics is not None:
             keep = keep_predictions or keep_texts
-            own, metrics = scoring.score_in_rounds(batches(), compute_metrics, self._join, include, self.backend, keep)
+            own, metrics = scoring.score_in_rounds(
+                batches(), compute_metrics, self._join, self._row_numbers, include, self.backend, keep
+            )
         else:
             own, metrics = [result for results in batches() for result in results], None
         reshard(self.model)
-        shares = self.backend.gather((own, lengths))
-        results = [result for share, _ in shares for result in share]
+        results = [result for share in self.backend.gather(own) for result in share]
         if not results:
             raise ValueError("The evaluation data gave no rows. Check its file and any filter applied to it.")
-        self.result = shown = self._join(results)
-        if not args.eval_do_concat_batches:
-            shown = scoring.as_batches(results, self.pad_token_id if self.generates else None)
+        whole = self._join(results)
+        shown = whole if args.eval_do_concat_batches else scoring.as_batches(results)
+        self.texts = texts = self._texts(whole, eval_dataset)
         scorable = shown.labels is not None or isinstance(compute_metrics, TextMetrics)
         if compute_metrics is not None and not in_rounds and shown.predictions is not None and scorable:
-            metrics = compute_metrics(scoring.as_prediction(shown, include, self.texts))
-        all_lengths = [part for _, parts in shares for part in parts]
-        metrics = self._with_own_metrics(metrics, self.result, np.concatenate(all_lengths) if all_lengths else None)
-        return EvalLoopOutput(shown.predictions, shown.labels, self.backend.gather(metrics)[0], len(self.result.rows))
+            metrics = compute_metrics(scoring.as_prediction(shown, include, texts, texts.row_numbers))
+        metrics = self._with_own_metrics(metrics, whole)
+        self.scoring = {
+            **texts.scoring,
+            **({"generation": self._generator[1].settings.describe()} if self._generator else {}),
+        }
+        return EvalLoopOutput(shown.predictions, shown.labels, self.backend.gather(metrics)[0], len(whole.rows))
 
     def records(self, only_samples: bool) -> Iterator[TextRecord]:
-        assert self.texts is not None and self.result is not None
-        return self.texts.records(self.result, only_samples)
+        assert self.texts is not None
+        return self.texts.records(only_samples)
 
     def _run_batch(self, step: Callable[[Inputs], StepOutput], batch: EvalBatch) -> Outcome:
         self._batch = _BatchInProgress(batch.languages)
-        return Outcome(*step(batch.inputs), self._batch.unsmoothed_loss)
+        return Outcome(*step(batch.inputs), self._batch.unsmoothed_loss, self._batch.generated)
 
-    def _generated(self, result: Result) -> np.ndarray | None:
+    def _finish(self, result: Result, outcome: Outcome, inputs: Inputs) -> Result:
         if self._generator is None:
-            return None
-        return scoring.lengths_of(result.predictions, self._generator[1].settings, self.pad_token_id)
+            return replace(result, texts=None)
+        return with_sequences(result, outcome, inputs, self._generator[1], self._shows_prompts)
 
     def _join(self, results: list[Result]) -> Result:
-        joined = join(results, IGNORED)
-        if self._generator is None:
-            return joined
-        pad, ends_with_pad = self.pad_token_id, self.pad_token_id in self._generator[1].settings.eos_tokens
+        return join(results, IGNORED if self._generator is None else self.pad_token_id)
 
-        def decodable(ids: np.ndarray) -> np.ndarray:
-            if ids.ndim != 2 or ids.dtype.kind != "i":
-                return ids
-            return without_spare_columns(np.where(ids == IGNORED, pad, ids), pad, ends_with_pad)
+    def _row_numbers(self, places: np.ndarray) -> np.ndarray:
+        return places if self._chosen is None else self._chosen[places]
 
-        return joined.map(decodable)
+    def _texts(self, result: Result, eval_dataset: Rows | dict[str, Rows] | None) -> EvalTexts:
+        count, data = len(result.rows), self.data
+        numbers = np.arange(count) if data is None else self._row_numbers(result.rows)
+        size = None if count == self.subset else count
+        size = size if data is None or data.streamed else len(data.indexed)
+        return EvalTexts(self.batcher.tokenizer, data, result, numbers, size, eval_dataset, self.prefix)
 
-    def _with_own_metrics(self, metrics: LogLine | None, result: Result, lengths: np.ndarray | None) -> LogLine:
+    def _with_own_metrics(self, metrics: LogLine | None, result: Result) -> LogLine:
         users = scoring.prefixed(metrics, self.prefix)
         loss = {} if result.loss_sum is None else {f"{self.prefix}_loss": result.loss_sum / result.loss_terms}
-        settings = self._generator[1].settings if self._generator else None
-        ours = scoring.prefixed(scoring.own_metrics(result, lengths, settings), self.prefix)
+        ours = scoring.prefixed(scoring.own_metrics(result), self.prefix)
         ours = {key: value for key, value in ours.items() if key not in users}
         self.added_keys = set(ours)
         return {**loss, **users, **ours, **loss}
@@ -253,19 +290,25 @@ class Evaluation:
         if isinstance(compute_metrics, TextMetrics) and not self.loss_only:
             if not self.generates:
                 raise ValueError("TextMetrics scores generated text: set predict_with_generate=True.")
-            if compute_metrics.references is not None:
-                self._texts(compute_metrics).raw_references()
+            list_for_set(compute_metrics.references, self.prefix)
 
-    def _texts(self, compute_metrics: ComputeMetrics | None) -> EvalTexts:
-        references = compute_metrics.references if isinstance(compute_metrics, TextMetrics) else None
-        return EvalTexts(self.batcher.tokenizer, self.data, self._chosen, references, self.prefix)
+    def rehearse(self, compute_metrics: ComputeMetrics | None) -> None:
+        """As ``check``, before training, where it is worth building a row and the set is the trainer's own."""
+        self.check(compute_metrics, {})
+        if not isinstance(compute_metrics, TextMetrics) or self.loss_only or (data := self.data) is None:
+            return
+        if isinstance(given := compute_metrics.references, str):
+            first: Row = next(iter(data.stream), {}) if data.streamed else data.indexed[0]
+            check_column(given, [*(data.raw.column_names if is_arrow(data.raw) else ()), *first])
+        elif (listed := list_for_set(given, self.prefix)) is not None and not data.streamed:
+            check_count(len(listed), len(data.indexed), self.prefix)
 
     def warn_of_large_logits(self) -> None:
         vocabulary = getattr(getattr(self.batcher.adapter.model, "config", None), "vocab_size", None)
         if self.generates or self.loss_only or self.args.batch_eval_metrics or not vocabulary or self._lengths is None:
             return
         width = int(self._lengths.target.max()) or int(self._lengths.source.max())
-        if (size := 4 * min(len(self._lengths), self.subset or np.inf) * width * vocabulary) >= _LARGE_LOGITS:
+        if (size := 4 * len(cast(np.ndarray, self._chosen)) * width * vocabulary) >= _LARGE_LOGITS:
             self.log_once.warn(
                 f"compute_metrics will get logits of about {size / 2**30:,.1f} GiB, held in memory on every rank. Set "
                 "predict_with_generate=True to give it generated ids, or pass preprocess_logits_for_metrics."

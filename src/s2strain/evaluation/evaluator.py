@@ -5,9 +5,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from weakref import WeakKeyDictionary
 
-from ..types import Loader
+from transformers import TrainingArguments
+
+from ..types import Loader, LogLine
 from .evaluation import Evaluation
 from .schedule import EvalSet
+from .workers import Workers
 
 
 @dataclass(frozen=True)
@@ -24,7 +27,11 @@ class Purpose:
 
 
 class Evaluator:
-    def __init__(self) -> None:
+    def __init__(self, args: TrainingArguments) -> None:
+        self._args = args
+        self._workers: dict[str, Workers] = {}
+        self.scoring: dict[str, LogLine] = {}
+        """For each prefix, what its last evaluation's scores depend on."""
         self.purpose = Purpose()
         self.current: Evaluation | None = None
         self.added_keys: set[str] = set()
@@ -32,6 +39,14 @@ class Evaluator:
         self.derived_limit: int | None = None
         """The last length limit that had to be derived from the data."""
         self._sets: WeakKeyDictionary[Loader, EvalSet] = WeakKeyDictionary()
+
+    def workers_for(self, prefix: str) -> Workers:
+        return self._workers.setdefault(prefix, Workers(self._args, persistent=prefix.startswith("eval")))
+
+    def with_scoring(self, metrics: LogLine) -> LogLine:
+        """For a result file: ``metrics``, and what those of each prefix among them depend on."""
+        found = {f"{prefix}_scoring": notes for prefix, notes in self.scoring.items() if f"{prefix}_runtime" in metrics}
+        return {**metrics, **found}
 
     def register(self, loader: Loader, data: EvalSet) -> None:
         """An evaluation that gets this very loader may sort and batch ``data`` in its own way."""
@@ -55,5 +70,7 @@ class Evaluator:
             yield
         finally:
             self.current = before
+        if evaluation.scoring:
+            self.scoring[evaluation.prefix] = evaluation.scoring
         self.added_keys |= evaluation.added_keys
         self.derived_limit = evaluation.derived_limit or self.derived_limit

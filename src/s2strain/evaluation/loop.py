@@ -1,19 +1,18 @@
 """Runs ``prediction_step`` over one rank's batches."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
-from accelerate.utils.memory import clear_device_cache, should_reduce_batch_size
-from transformers.trainer_pt_utils import find_batch_size
+from accelerate.utils.memory import clear_device_cache
 
 from ..backends import Backend
-from ..batching.collate import TokenCounter, take_rows
+from ..batching.collate import TokenCounter, count_rows, take_rows
 from ..logs import LogOnce, get_logger
-from ..types import Nested
+from ..types import Inputs
 from .results import Result, to_numpy
 from .schedule import EvalBatch
-from .step import Outcome
+from .step import Outcome, is_out_of_memory
 
 
 @dataclass
@@ -21,11 +20,13 @@ class BatchRunner:
     """
     Args:
         step: Evaluates one batch.
+        finish: Makes what is kept of a result, given what the generator made for its batch.
         input_name: The input to keep for each row, if any.
         can_split: False where ranks must make the same calls, so that one cannot retry alone.
     """
 
     step: Callable[[EvalBatch], Outcome]
+    finish: Callable[[Result, Outcome, Inputs], Result]
     counter: TokenCounter
     backend: Backend
     log_once: LogOnce
@@ -40,7 +41,7 @@ class BatchRunner:
             try:
                 result = self._evaluate(batch)
             except RuntimeError as error:
-                if not (self.can_split and size > 1 and _is_out_of_memory(error)):
+                if not (self.can_split and size > 1 and is_out_of_memory(error)):
                     raise
             else:
                 yield from [result] if size else []
@@ -55,23 +56,22 @@ class BatchRunner:
                 )
         for rows in (slice((size + 1) // 2), slice((size + 1) // 2, size)):
             inputs = take_rows(batch.inputs, rows, size)
-            languages = batch.languages and batch.languages[rows]
-            yield from self.run(EvalBatch(inputs, self.counter.count(inputs), batch.rows[rows], languages))
+            languages, texts = batch.languages and batch.languages[rows], batch.texts and batch.texts[rows]
+            yield from self.run(EvalBatch(inputs, self.counter.count(inputs), batch.rows[rows], languages, texts))
 
     def _evaluate(self, batch: EvalBatch) -> Result:
-        kept = batch.inputs.get(self.input_name) if self.input_name else None
+        kept = batch.inputs.get(self.input_name) if self.input_name and isinstance(batch.inputs, Mapping) else None
         outcome = self.step(batch)
         self.backend.flush()
-        size, padded = len(batch.rows), find_batch_size(batch.inputs) or 0
+        size, padded = len(batch.rows), count_rows(batch.inputs)
 
-        def real_rows(array: Nested) -> np.ndarray:
-            array = to_numpy(array)
+        def real_rows(array: np.ndarray) -> np.ndarray:
             return array[: len(array) // padded * size] if padded > size and len(array) % padded == 0 else array
 
         terms = batch.stats.loss_terms
         means = outcome.loss, outcome.unsmoothed
         loss, unsmoothed = (None if mean is None else float(to_numpy(mean).mean()) for mean in means)
-        return Result(
+        result = Result(
             batch.rows,
             outcome.predictions,
             outcome.labels,
@@ -80,8 +80,6 @@ class BatchRunner:
             terms,
             None if loss is None else loss * terms,
             None if unsmoothed is None else unsmoothed * terms,
-        ).map(real_rows)
-
-
-def _is_out_of_memory(error: RuntimeError) -> bool:
-    return should_reduce_batch_size(error) or type(error).__name__ == "OutOfMemoryError"
+            batch.texts,
+        )
+        return self.finish(result.map(to_numpy), outcome, batch.inputs).map(real_rows)

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import torch
 
-from ..types import Nested
+from ..types import Nested, TextRecord
 
-ARRAY_FIELDS = ("predictions", "labels", "inputs", "losses")
+ARRAY_FIELDS = ("predictions", "labels", "inputs", "losses", "answers", "lengths", "cut")
 
 
 def map_arrays(function: Callable[..., object], *nested: Nested) -> Nested:
@@ -29,12 +30,16 @@ def to_numpy(tensor: torch.Tensor | np.ndarray) -> np.ndarray:
     return np.atleast_1d((tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy())
 
 
-def _concatenate(fill: int, *parts: np.ndarray) -> np.ndarray:
+def _assemble(fill: int, places: list[np.ndarray], *parts: np.ndarray) -> np.ndarray:
+    """Each part's rows at their ``places``, in one array that is made once. One that has no such rows is appended."""
     shape = np.max([part.shape[1:] for part in parts], axis=0) if parts[0].ndim > 1 else ()
-    joined = np.full((sum(map(len, parts)), *shape), np.array(fill).astype(parts[0].dtype))
-    start = 0
-    for part in parts:
-        joined[(slice(start, start + len(part)), *map(slice, part.shape[1:]))] = part
+    total = sum(map(len, parts))
+    joined = np.full((total, *shape), np.array(fill).astype(parts[0].dtype))
+    each, start = total // sum(map(len, places)), 0
+    by_row = all(len(part) == each * len(rows) for part, rows in zip(parts, places, strict=True))
+    for part, rows in zip(parts, places, strict=True):
+        where = (rows[:, None] * each + np.arange(each)).ravel() if by_row else slice(start, start + len(part))
+        joined[(where, *map(slice, part.shape[1:]))] = part
         start += len(part)
     return joined
 
@@ -50,6 +55,13 @@ class Result:
     loss_terms: int = 0
     loss_sum: float | None = None
     unsmoothed_sum: float | None = None
+    texts: list[TextRecord] | None = None
+    """Each row's text fields, where reading it again might give another row."""
+    answers: Nested = None
+    """The predictions without their prompts, if they have them."""
+    lengths: np.ndarray | None = None
+    cut: np.ndarray | None = None
+    """Whether each sequence reached its length limit."""
 
     def map(self, function: Callable[[np.ndarray], object]) -> "Result":
         return replace(self, **{name: map_arrays(function, getattr(self, name)) for name in ARRAY_FIELDS})
@@ -65,26 +77,19 @@ def join(results: list[Result], fill: int) -> Result:
     results = sorted(results, key=lambda result: result.rows[0])
     rows = np.concatenate([result.rows for result in results])
     order = np.argsort(rows, kind="stable")
-    moved = bool((np.diff(order) != 1).any())
+    places = np.split(np.argsort(order), np.cumsum([len(result.rows) for result in results])[:-1])
 
     def joined(name: str) -> Nested:
-        def join_arrays(*parts: np.ndarray) -> np.ndarray:
-            array = _concatenate(fill, *parts)
-            if not moved or len(array) % len(rows):
-                return array
-            return array.reshape(len(rows), -1, *array.shape[1:])[order].reshape(array.shape)
-
         values = [getattr(result, name) for result in results]
-        return None if any(value is None for value in values) else map_arrays(join_arrays, *values)
+        return None if any(value is None for value in values) else map_arrays(partial(_assemble, fill, places), *values)
 
     scored = [result for result in results if result.loss_terms]
+    texts = [text for result in results for text in result.texts or ()]
     return Result(
         rows[order],
-        joined("predictions"),
-        joined("labels"),
-        joined("inputs"),
-        joined("losses"),
-        sum(result.loss_terms for result in scored),
-        _sum([result.loss_sum for result in scored]),
-        _sum([result.unsmoothed_sum for result in scored]),
+        loss_terms=sum(result.loss_terms for result in scored),
+        loss_sum=_sum([result.loss_sum for result in scored]),
+        unsmoothed_sum=_sum([result.unsmoothed_sum for result in scored]),
+        texts=[texts[place] for place in order.tolist()] if texts else None,
+        **{name: joined(name) for name in ARRAY_FIELDS},
     )

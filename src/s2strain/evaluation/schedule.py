@@ -1,24 +1,24 @@
 """Which rows this rank evaluates, in which batches."""
 
-from collections.abc import Callable, Iterable, Iterator, Sized
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple, cast
 
 import numpy as np
 import torch
 from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard
-from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
+from torch.utils.data import DistributedSampler, IterableDataset
 
 from ..backends import Backend
 from ..batching.collate import BatchStats, Collate, TokenCounter, take_rows
-from ..batching.lengths import Lengths
+from ..batching.lengths import Lengths, is_stored
 from ..batching.stream import windows
 from ..generation.languages import Languages, rows_by_language
 from ..models import Language
-from ..types import Collator, IndexedRows, Inputs, Loader, Options, Row, Rows
+from ..types import Collator, IndexedRows, Inputs, Loader, Row, Rows, TextRecord
 
-_NO_ROWS = np.zeros(0, dtype=np.int64)
+NO_ROWS = np.zeros(0, dtype=np.int64)
 _STREAM_WINDOW = 1024
 
 
@@ -29,6 +29,15 @@ class EvalSet:
     raw: Rows
     dataset: Rows
     collate: Collator
+    user_collator: Collator
+
+    @property
+    def is_built_on_demand(self) -> bool:
+        return not (self.streamed or is_stored(self.raw) or isinstance(self.raw, list | tuple))
+
+    @property
+    def model_rows(self) -> IndexedRows:
+        return cast(IndexedRows, self.dataset)
 
     @property
     def streamed(self) -> bool:
@@ -50,6 +59,7 @@ class EvalBatch(NamedTuple):
     rows: np.ndarray
     """Places in the output of the batch's leading rows. Empty for a filler."""
     languages: list[Language] | None = None
+    texts: list[TextRecord] | None = None
 
 
 @dataclass(frozen=True)
@@ -72,7 +82,7 @@ class EvalSharder:
         wanted = range(self.ranks) if self.in_step else [self.rank]
         shares = {rank: self._share(count, lengths, languages, rank) for rank in wanted}
         own = shares[self.rank]
-        return own + [_NO_ROWS] * (max(map(len, shares.values())) - len(own))
+        return own + [NO_ROWS] * (max(map(len, shares.values())) - len(own))
 
     def _share(
         self, count: int, lengths: Lengths | None, languages: list[Language] | None, rank: int
@@ -95,46 +105,66 @@ class EvalSharder:
         return batches
 
 
-@dataclass
-class Schedule:
-    """Has a length if it is known; progress callbacks take it for the loader."""
+class Schedule(NamedTuple):
+    batches: Iterator[EvalBatch]
+    size: int | None
+    """The number of batches, if it is known."""
 
-    collated: Iterator[EvalBatch]
-    batches: int | None = None
-    dataset: Rows | None = field(default=None, repr=False)
 
-    def __iter__(self) -> Iterator[EvalBatch]:
-        return self.collated
+class CountedLoader:
+    """For callbacks: the evaluation's loader, but with the number of batches that will really be run."""
+
+    def __init__(self, loader: Loader, size: int) -> None:
+        self._loader, self._size = loader, size
 
     def __len__(self) -> int:
-        if self.batches is None:
-            raise TypeError("The number of batches is not known.")
-        return self.batches
+        return self._size
+
+    def __iter__(self) -> Iterator[Inputs]:
+        return iter(self._loader)
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(vars(self).get("_loader"), name)
 
 
-def _eval_batch(
-    batch: Inputs, rows: np.ndarray, counter: TokenCounter, languages: list[Language] | None, offset: int = 0
-) -> EvalBatch:
+def _eval_batch(batch: Inputs, rows: np.ndarray, counter: TokenCounter, languages: list[Language] | None) -> EvalBatch:
     own = None if languages is None else [languages[row] for row in (rows.tolist() or [0])]
-    return EvalBatch(*counter.open(batch), rows + offset, own)
+    return EvalBatch(*counter.open(batch), rows, own)
+
+
+def _texts_of(row: Row) -> TextRecord:
+    def is_text(value: object) -> bool:
+        return isinstance(value[0] if isinstance(value, list | tuple) and value else value, str | None)
+
+    return {name: value for name, value in row.items() if is_text(value)} if isinstance(row, Mapping) else {}
+
+
+def collated_window(
+    rows: list[Row], places: np.ndarray, groups: list[np.ndarray], collate: Collate, languages: list[Language] | None
+) -> Iterator[EvalBatch]:
+    """Batches of rows that are in memory. Their texts travel with them, taken before a collator can pop them."""
+    for group in groups:
+        own = [rows[row] for row in group.tolist()]
+        texts = [_texts_of(row) for row in own]
+        batch = _eval_batch(collate(own or rows[:1]), group, collate.counter, languages)
+        yield batch._replace(rows=places[group], texts=texts)
 
 
 def indexed_schedule(
     data: EvalSet,
     chosen: np.ndarray,
-    lengths: Lengths | None,
+    lengths: Lengths,
     sharder: EvalSharder,
     collate: Collate,
     languages: Languages | None,
-    loader_options: Options,
+    load: Callable[[list[list[int]]], Iterator[Inputs]],
 ) -> Schedule:
-    """``chosen`` are the rows to evaluate, and ``lengths`` theirs."""
+    """``chosen`` are the stored rows to evaluate, and ``lengths`` theirs."""
     spoken = None if languages is None else [languages.of_row(data.indexed[row]) for row in chosen.tolist()]
-    batches = sharder.batches(len(chosen), lengths, spoken)
-    rows = [chosen[batch].tolist() or [int(chosen[0])] for batch in batches]
-    loader = DataLoader(cast(Dataset[Row], data.dataset), batch_sampler=rows, collate_fn=collate, **loader_options)
-    collated = (_eval_batch(batch, rows, collate.counter, spoken) for batch, rows in zip(loader, batches, strict=True))
-    return Schedule(collated, len(batches), data.dataset)
+    groups = sharder.batches(len(chosen), lengths, spoken)
+    loaded = load([chosen[group].tolist() or [int(chosen[0])] for group in groups])
+    batches = (_eval_batch(batch, group, collate.counter, spoken) for batch, group in zip(loaded, groups, strict=True))
+    return Schedule(batches, len(groups))
 
 
 def streamed_schedule(
@@ -147,15 +177,14 @@ def streamed_schedule(
 ) -> Schedule:
     """Every rank reads the stream, and takes its share of one window of rows at a time."""
 
-    def collated() -> Iterator[EvalBatch]:
+    def batches() -> Iterator[EvalBatch]:
         size = max(_STREAM_WINDOW // (sharder.batch_size * sharder.ranks), 1) * sharder.batch_size * sharder.ranks
         for number, window in enumerate(windows(islice(data.stream, limit), size)):
             spoken = None if languages is None else [languages.of_row(row) for row in window]
-            for rows in sharder.batches(len(window), None if sharder.in_order else measure(window), spoken):
-                batch = collate([window[row] for row in rows] or window[:1])
-                yield _eval_batch(batch, rows, collate.counter, spoken, number * size)
+            groups = sharder.batches(len(window), None if sharder.in_order else measure(window), spoken)
+            yield from collated_window(window, number * size + np.arange(len(window)), groups, collate, spoken)
 
-    return Schedule(collated(), None, data.dataset)
+    return Schedule(batches(), None)
 
 
 def foreign_schedule(loader: Loader, counter: TokenCounter, backend: Backend, in_step: bool) -> Schedule:
@@ -176,7 +205,7 @@ def foreign_schedule(loader: Loader, counter: TokenCounter, backend: Backend, in
                 rows = (seen + own) * ranks + rank
                 rows = rows[rows < len(cast(Sized, dataset))]
             elif whole:
-                rows = seen + own if number % ranks == rank else _NO_ROWS
+                rows = seen + own if number % ranks == rank else NO_ROWS
             else:
                 rows = ((number * ranks + rank) << 24) + own
                 inner: DataLoaderShard = getattr(loader, "dataloader", loader)
@@ -190,9 +219,9 @@ def foreign_schedule(loader: Loader, counter: TokenCounter, backend: Backend, in
                 yield EvalBatch(inputs, stats, rows)
 
     try:
-        return Schedule(collated(), len(cast(Sized, loader)), dataset)
+        return Schedule(collated(), len(cast(Sized, loader)))
     except TypeError:
-        return Schedule(collated(), None, dataset)
+        return Schedule(collated(), None)
 
 
 def _is_even(loader: DataLoaderShard) -> bool:
@@ -202,6 +231,8 @@ def _is_even(loader: DataLoaderShard) -> bool:
 def _same_on_all_ranks(loader: Loader, backend: Backend) -> bool:
     with torch.random.fork_rng(devices=[]):
         first: Inputs = next(iter(loader), {})
-    tensors = [value for value in first.values() if isinstance(value, torch.Tensor)]
+    tensors = [
+        value for value in (first.values() if isinstance(first, Mapping) else first) if isinstance(value, torch.Tensor)
+    ]
     views = backend.gather([(tuple(value.shape), float(value.double().nan_to_num().sum())) for value in tensors])
     return all(view == views[0] for view in views)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -9,34 +10,40 @@ from transformers import EvalPrediction, TrainingArguments
 from transformers.trainer_utils import denumpify_detensorize, speed_metrics
 
 from ..backends import Backend
-from ..generation.sequences import generated_lengths
-from ..generation.settings import GenerationSettings
 from ..metrics.text import TextMetrics
-from ..types import IGNORED, LogLine, Nested
-from .results import ARRAY_FIELDS, Result, join
+from ..types import LogLine, Nested
+from .results import ARRAY_FIELDS, Result
 from .texts import EvalTexts
 
 ComputeMetrics = Callable[..., LogLine]
 # Upstream's bookkeeping, which says nothing about a model's quality.
-_BOOKKEEPING = ("epoch", "tokens_seen", "_runtime", "_per_second", "_model_preparation_time", "_delta")
+_BOOKKEEPING = (
+    "epoch",
+    "tokens_seen",
+    "_runtime",
+    "_per_second",
+    "_model_preparation_time",
+    "_delta",
+    "_unscored_rows",
+)
 
 
-def as_prediction(result: Result, include: list[str], texts: EvalTexts | None) -> EvalPrediction:
+def as_prediction(
+    result: Result, include: list[str], texts: EvalTexts | None, row_numbers: np.ndarray
+) -> EvalPrediction:
     prediction = EvalPrediction(
         predictions=result.predictions,
         label_ids=result.labels,
         inputs=result.inputs if "inputs" in include else None,
         losses=result.losses if "loss" in include else None,
     )
-    vars(prediction)["texts"] = texts
+    vars(prediction).update(texts=texts, row_numbers=row_numbers)
     return prediction
 
 
-def as_batches(results: list[Result], fill: int | None) -> Result:
+def as_batches(results: list[Result]) -> Result:
     """For ``eval_do_concat_batches=False``: each field is a list with one entry for each batch."""
-    batches = [join([result], IGNORED) for result in sorted(results, key=lambda result: result.rows[0])]
-    if fill is not None:
-        batches = [batch.map(lambda ids: np.where(ids == IGNORED, fill, ids)) for batch in batches]
+    batches = sorted(results, key=lambda result: result.rows[0])
     fields: dict[str, Nested] = {name: [getattr(batch, name) for batch in batches] for name in ARRAY_FIELDS}
     return Result(np.zeros(0), **{name: values for name, values in fields.items() if values[0] is not None})
 
@@ -45,6 +52,7 @@ def score_in_rounds(
     batches: Iterator[list[Result]],
     compute_metrics: ComputeMetrics,
     finish: Callable[[list[Result]], Result],
+    numbered: Callable[[np.ndarray], np.ndarray],
     include: list[str],
     backend: Backend,
     keep: bool,
@@ -57,36 +65,34 @@ def score_in_rounds(
     metrics, waiting = None, None
     while True:
         results = next(batches, None)
-        own += [result if keep else result.map(lambda _: None) for result in results or []]
+        own += [result if keep else _without_sequences(result) for result in results or []]
         shares = backend.gather(results)
         finished = all(share is None for share in shares)
         arrived = [result for share in shares for result in share or []]
         # One round behind, as only the next round shows which was the last.
         if waiting is not None and (arrived or finished):
             on_device = finish(waiting).map(lambda array: torch.from_numpy(array).to(backend.device))
-            metrics = compute_metrics(as_prediction(on_device, include, None), compute_result=finished)
+            metrics = compute_metrics(
+                as_prediction(on_device, include, None, numbered(on_device.rows)), compute_result=finished
+            )
         waiting = arrived or waiting
         if finished:
             return own, metrics
 
 
-def own_metrics(result: Result, lengths: np.ndarray | None, settings: GenerationSettings | None) -> dict[str, float]:
+def _without_sequences(result: Result) -> Result:
+    return replace(result.map(lambda _: None), lengths=result.lengths, cut=result.cut, texts=None)
+
+
+def own_metrics(result: Result) -> dict[str, float]:
     """What s2strain reports besides the loss."""
     metrics = {}
     if result.unsmoothed_sum is not None:
         mean = result.unsmoothed_sum / result.loss_terms
         metrics["perplexity"] = math.inf if mean > 700 else math.exp(mean)
-    if lengths is not None and settings is not None:
-        metrics["gen_len"] = float(lengths.mean())
-        metrics["gen_limit_ratio"] = float((lengths >= (settings.limit or math.inf)).mean())
-    return metrics
-
-
-def lengths_of(predictions: Nested, settings: GenerationSettings, pad_token_id: int) -> np.ndarray | None:
-    """``None`` if an overridden step or a preprocessing made something other than sequences."""
-    if not (isinstance(predictions, np.ndarray) and predictions.ndim == 2 and predictions.dtype.kind == "i"):
-        return None
-    return generated_lengths(np.where(predictions == IGNORED, pad_token_id, predictions), settings, pad_token_id)
+    if result.lengths is not None and result.cut is not None:
+        metrics["gen_len"], metrics["gen_limit_ratio"] = float(result.lengths.mean()), float(result.cut.mean())
+    return {**metrics, "rows": len(result.rows)}
 
 
 def prefixed(metrics: LogLine | None, prefix: str) -> LogLine:

@@ -1,6 +1,7 @@
 """Generates for a batch: with the fast decoder where it applies, and otherwise with ``model.generate``."""
 
 import copy
+import sys
 from collections.abc import Mapping
 from contextlib import nullcontext
 from functools import cached_property
@@ -11,16 +12,15 @@ import numpy as np
 import torch
 from accelerate.utils import send_to_device
 from torch import Tensor, nn
-from transformers.trainer_pt_utils import find_batch_size
 
 from ..backends import Backend, SingleDevice
-from ..batching.collate import take_rows
+from ..batching.collate import count_rows, take_rows
 from ..batching.lengths import Lengths
 from ..logs import LogOnce
 from ..models import Language, LayeredAdapter, NotApplicable, adapter_for
 from ..models.base import Model
 from ..models.wrappers import base_model, is_sharded
-from ..types import Inputs, Options
+from ..types import Inputs
 from ..upstream.patches import with_generation_config
 from .cpu_matmul import fast_cpu_matmul
 from .eligibility import checked_adapter
@@ -30,7 +30,7 @@ from .fixed_processors import check_fixed_shapes
 from .languages import rows_by_language
 from .memory import Footprint
 from .plan import GenerationPlan, plan_generation
-from .prompts import generation_inputs, left_padded_prompts
+from .prompts import generation_inputs, holds_answers, left_padded_prompts
 from .sequences import join_rows, pad_after_end
 from .settings import GenerationSettings
 from .sharded import whole_parameters
@@ -40,6 +40,10 @@ class Generated(NamedTuple):
     sequences: Tensor
     encoded: Tensor | None = None
     """The encoder's output, if the fast decoder ran on the whole batch."""
+    limits: np.ndarray | None = None
+    """For each sequence, if a long prompt has left it less room than the settings allow."""
+    answers_in_inputs: bool = True
+    """False if a decoder-only model's labels are the answer alone, which gives text to score and no loss."""
 
 
 class Generator:
@@ -70,6 +74,7 @@ class Generator:
         self._log_once, self.batch_size = log_once or LogOnce(), batch_size
         self.pad_token_id = (self.adapter.pad_token_id(None) or 0) if pad_token_id is None else pad_token_id
         self.sharded = is_sharded(model)
+        self._answers_apart = False
         self._plans: dict[Language, GenerationPlan] = {}
         self._layered: LayeredAdapter | None = None
         self.memory: MemoryBudget | None = None
@@ -126,12 +131,20 @@ class Generator:
             return self._generate(inputs, next(iter(groups)))
         if self.sharded:
             raise ValueError("With sharded weights, a batch must hold one target language: let the trainer batch them.")
-        size = find_batch_size(inputs)
-        parts = [self._generate(take_rows(inputs, rows.tolist(), size), key).sequences for key, rows in groups.items()]
-        each = len(parts[0]) // len(next(iter(groups.values())))
-        joined = join_rows(parts, self.pad_token_id)
-        order = np.argsort(np.concatenate(list(groups.values()))).tolist()
-        return Generated(joined.view(-1, each, joined.shape[1])[order].flatten(0, 1))
+        size = count_rows(inputs)
+        return self._in_parts(
+            [(rows, self._generate(take_rows(inputs, rows.tolist(), size), key)) for key, rows in groups.items()]
+        )
+
+    def _in_parts(self, parts: list[tuple[np.ndarray, Generated]]) -> Generated:
+        """Put together, in the batch's order, what was generated for some of its rows at a time."""
+        each = len(parts[0][1].sequences) // len(parts[0][0])
+        rows = np.argsort(np.concatenate([rows for rows, _ in parts]))
+        order = (rows[:, None] * each + np.arange(each)).ravel()
+        sequences = join_rows([part.sequences for _, part in parts], self.pad_token_id)[order.tolist()]
+        limits = [part.limits for _, part in parts if part.limits is not None]
+        answered = all(part.answers_in_inputs for _, part in parts)
+        return Generated(sequences, None, np.concatenate(limits)[order] if limits else None, answered)
 
     def _generate(self, inputs: Inputs, language: Language) -> Generated:
         if self._layered is not None:
@@ -142,7 +155,10 @@ class Generator:
                         self._layered, self._plan(language), given["input_ids"], given["attention_mask"]
                     )
             self._fall_back(f"it takes input_ids and attention_mask, and the batch has {', '.join(given)}")
-        settings, size = self.settings.with_options(dict(language)), find_batch_size(inputs)
+        settings, size = self.settings.with_options(dict(language)), count_rows(inputs)
+        if self.adapter.decoder_only:
+            return self._continue_prompts(inputs, settings)
+        inputs = self.adapter.in_own_precision(generation_inputs(inputs))
         # Only a batch that was enlarged for the fast decoder is cut.
         step = self.batch_size if self.memory else size
         parts = [take_rows(inputs, slice(start, start + step), size) for start in range(0, size, step)]
@@ -169,34 +185,49 @@ class Generator:
             copies[id(tensor)] = nn.Parameter(on_host, False) if isinstance(tensor, nn.Parameter) else on_host
         return copy.deepcopy(self._model, copies)
 
-    def _call_generate(self, inputs: Inputs, settings: GenerationSettings) -> Tensor:
+    def _continue_prompts(self, inputs: Inputs, settings: GenerationSettings) -> Generated:
+        # Once seen, the layout also settles a batch whose answers are copies of their prompts.
+        self._answers_apart = self._answers_apart or (
+            "labels" in inputs and not holds_answers(inputs, self.pad_token_id)
+        )
+        answered = "labels" in inputs and not self._answers_apart
+        prompts = left_padded_prompts(inputs, self.pad_token_id, answered)
+        limits, size = self._limits_after(prompts, settings), count_rows(prompts)
+        if settings.config.pad_token_id is None:
+            settings = settings.with_options({"pad_token_id": self.pad_token_id})
+        parts = []
+        for limit in np.unique(limits).tolist():
+            rows = np.flatnonzero(limits == limit)
+            part = left_padded_prompts(take_rows(prompts, rows.tolist(), size), self.pad_token_id, with_answers=False)
+            own = settings.with_options({"max_new_tokens": limit})
+            sequences = self._call_generate(part, own, part["input_ids"].shape[1])
+            parts.append((rows, Generated(sequences, None, np.full(len(sequences), limit), answered)))
+        return self._in_parts(parts)
+
+    def _limits_after(self, prompts: Inputs, settings: GenerationSettings) -> np.ndarray:
+        """Each row's own, so that a long prompt does not cut its neighbours' answers short."""
+        lengths, room = prompts["attention_mask"].sum(1).cpu().numpy(), self.adapter.position_limit or sys.maxsize
+        if lengths.max() >= room:
+            raise ValueError(
+                f"A prompt of {lengths.max()} tokens leaves no room in the model's {room} positions: truncate it."
+            )
+        limits = np.minimum(room - lengths, settings.limit or room)
+        # Ranks with sharded weights must make the same calls, and patches of images cannot be told apart by row.
+        whole = self.sharded or any(
+            len(value) != len(lengths) for value in prompts.values() if isinstance(value, Tensor)
+        )
+        return np.full_like(limits, limits.min()) if whole else limits
+
+    def _call_generate(self, inputs: Inputs, settings: GenerationSettings, prompt: int = 0) -> Tensor:
         model = self._model
         if self._backend.fixed_shapes:
             model, inputs = self._host_model, send_to_device(inputs, "cpu")
-        prompt = 0
-        given: Inputs
-        if self.adapter.decoder_only:
-            given = left_padded_prompts(inputs, self.pad_token_id)
-            prompt = given["input_ids"].shape[1]
-            settings = settings.with_options(self._fit_after_prompt(prompt, settings))
-        else:
-            given = self.adapter.in_own_precision(generation_inputs(inputs))
         options = {"synced_gpus": True, **settings.options} if self.sharded else settings.options
         with (
             with_generation_config(base_model(model), copy.deepcopy(settings.config)),
             whole_parameters(model),
             self._backend.autocast(),
         ):
-            output = cast(Model, model).generate(**given, **options)
+            output = cast(Model, model).generate(**inputs, **options)
         sequences = output["sequences"] if isinstance(output, Mapping) else output
         return pad_after_end(sequences[:, prompt:], settings, self.pad_token_id)
-
-    def _fit_after_prompt(self, prompt: int, settings: GenerationSettings) -> Options:
-        options = {"pad_token_id": self.pad_token_id} if settings.config.pad_token_id is None else {}
-        if (room := self.adapter.position_limit) is None or settings.limit is None:
-            return options
-        if prompt >= room:
-            raise ValueError(
-                f"A prompt of {prompt} tokens leaves no room in the model's {room} positions: truncate it."
-            )
-        return {**options, "max_new_tokens": min(settings.limit, room - prompt)}

@@ -1,6 +1,7 @@
 """What ``generate`` is given for a batch: never the answer."""
 
 import torch
+from torch import Tensor
 
 from ..types import IGNORED, Inputs
 
@@ -14,12 +15,28 @@ def generation_inputs(inputs: Inputs) -> Inputs:
     return {name: value for name, value in inputs.items() if name not in dropped}
 
 
-def left_padded_prompts(inputs: Inputs, pad_token_id: int) -> Inputs:
-    """A decoder-only model's inputs up to each row's first label, aligned at the right."""
+def _real_positions(inputs: Inputs, pad_token_id: int) -> Tensor:
+    return inputs["attention_mask"].bool() if "attention_mask" in inputs else inputs["input_ids"] != pad_token_id
+
+
+def holds_answers(inputs: Inputs, pad_token_id: int) -> bool:
+    """Whether a decoder-only model's ``input_ids`` hold the answers too, under the labels, or only the prompts."""
     ids, labels = inputs["input_ids"], inputs.get("labels")
-    prompt = inputs["attention_mask"].bool() if "attention_mask" in inputs else ids != pad_token_id
-    if labels is not None and labels.shape == ids.shape:
-        prompt = prompt & ((labels != IGNORED).cumsum(1) == 0)
+    if labels is None or labels.shape != ids.shape:
+        return False
+    real = _real_positions(inputs, pad_token_id)
+    labelled = real & (labels != IGNORED)
+    same = (labels == ids)[labelled]
+    # Inputs may have been noised. Labels that are the answer alone have no prompt's worth of -100 in every row.
+    masks_prompts = (real & (labelled.cumsum(1) == 0)).any(1).all()
+    return bool(same.all() or (masks_prompts and same.float().mean() > 0.5))
+
+
+def left_padded_prompts(inputs: Inputs, pad_token_id: int, with_answers: bool) -> Inputs:
+    """A decoder-only model's inputs up to each row's answer, aligned at the right."""
+    ids, prompt = inputs["input_ids"], _real_positions(inputs, pad_token_id)
+    if with_answers:
+        prompt = prompt & ((inputs["labels"] != IGNORED).cumsum(1) == 0)
     sizes = prompt.sum(1).tolist()
     if min(sizes) == 0:
         raise ValueError(

@@ -2,6 +2,7 @@
 
 import copy
 import json
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 
 from torch import nn
@@ -12,6 +13,7 @@ from ..models import adapter_for
 from ..models.base import token_ids
 from ..types import Options
 from ..upstream.internals import set_generation_options
+from ..upstream.patches import with_generation_config
 
 _RIVALS = (("max_length", "max_new_tokens"), ("min_length", "min_new_tokens"))
 # Only the sequences come back, so asking for more would cost memory for nothing.
@@ -97,6 +99,16 @@ class GenerationSettings:
     def eos_tokens(self) -> tuple[int, ...]:
         return token_ids(self.config.eos_token_id)
 
+    def describe(self) -> Options:
+        """What a score depends on, as far as JSON can hold it."""
+        options = {**set_generation_options(self.config), **self.options, "max_new_tokens": self.limit}
+        unshown = ("max_length", "lang_to_id", "task_to_id", "alignment_heads", "use_cache")
+        return {
+            name: value if _survives_json(value) else type(value).__name__
+            for name, value in sorted({"num_beams": 1, "do_sample": False, **options}.items())
+            if name not in unshown
+        }
+
     def limit_for(self, model: nn.Module, lengths: Lengths | None) -> int:
         """A limit for a model that has none: twice the longest target, or source if there are no targets."""
         longest = 0 if lengths is None else int(lengths.target.max()) or int(lengths.source.max())
@@ -104,6 +116,25 @@ class GenerationSettings:
         limit = max(limit, 2 * (self.config.min_new_tokens or self.config.min_length or 0))
         room = adapter_for(model).position_limit
         return limit if room is None else min(limit, room - self.prompt_tokens - self.hidden_prompt_tokens)
+
+
+def merged_options(*layers: Options) -> dict[str, object]:
+    """Keyword arguments of ``generate`` as one layer. A limit in one unit displaces an earlier one in the other."""
+    merged: dict[str, object] = {}
+    for layer in layers:
+        given = {name: value for name, value in layer.items() if value is not None or name not in _UNSET_BY_NONE}
+        inner = set_generation_options(given["generation_config"]) if "generation_config" in given else {}
+        displaced = {*inner, *(name for rivals in _RIVALS if {*given, *inner} & {*rivals} for name in rivals)}
+        merged = {name: value for name, value in merged.items() if name not in displaced} | given
+    return merged
+
+
+def generation_config_over_models(model: nn.Module, config: GenerationConfig | None) -> AbstractContextManager[None]:
+    """Within the block, the model's own ``generate`` follows ``config`` too."""
+    if config is None or not (adapter := adapter_for(model)).can_generate:
+        return nullcontext()
+    merged = merge_config(adapter.model.generation_config, set_generation_options(config))
+    return with_generation_config(adapter.model, merged)
 
 
 def config_to_save(model: nn.Module, derived_limit: int | None, *layers: Options) -> GenerationConfig | None:

@@ -10,6 +10,7 @@ from transformers.trainer_pt_utils import LabelSmoother
 
 from ..logs import LogOnce
 from ..models import LayeredAdapter, NotApplicable, adapter_for
+from ..models.wrappers import base_model, is_overridden
 from ..types import IGNORED, Inputs, Nested
 from .lean import lean_adapter, lean_loss
 
@@ -51,14 +52,21 @@ class Objective:
         if labelled and smoother is not None:
             logits = outputs["logits"] if named else outputs[1 if outputs[0].ndim == 0 else 0]
             smoothed = smoother({"logits": logits}, inputs["labels"], shift_labels=self.decoder_only)
-            return Loss(smoothed, outputs.get("loss") if named else None, outputs)
+            return Loss(smoothed, self._of_tokens(model, inputs, outputs), outputs)
         if named and outputs.get("loss") is None:
             raise ValueError(
                 f"The model returned no loss, only {', '.join(outputs)}. It was given {', '.join(inputs)}: "
                 "add the targets as a 'labels' column."
             )
         loss = outputs["loss"] if named else outputs[0]
-        return Loss(loss, loss, outputs)
+        return Loss(loss, self._of_tokens(model, inputs, outputs), outputs)
+
+    def _of_tokens(self, model: nn.Module, inputs: Inputs, outputs: Nested) -> Tensor | None:
+        """For perplexity: the model's loss, without what a router or a subclass adds to it."""
+        if torch.is_grad_enabled() or not isinstance(outputs, Mapping):
+            return None
+        added = any(name.endswith("_loss") for name in outputs) or is_overridden(base_model(model), "forward")
+        return self.unsmoothed(outputs, inputs.get("labels")) if added else outputs.get("loss")
 
     def user_loss(
         self, function: Callable[..., Tensor], model: nn.Module, inputs: Inputs, count: Tensor | int | None

@@ -2,7 +2,8 @@
 
 import re
 import unicodedata
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from importlib.metadata import version
 from importlib.util import find_spec
 from itertools import zip_longest
 from numbers import Real
@@ -26,7 +27,7 @@ class EvaluateModule(Protocol):
 
 class Scores(NamedTuple):
     values: dict[str, float]
-    signature: str | None = None
+    signature: str
 
 
 Scorer = Callable[[Sequence[str], References, str | None], Scores]
@@ -36,20 +37,22 @@ ROUGE_KEYS = ["rouge1", "rouge2", "rougeL", "rougeLsum"]
 _KANA, _HAN = "\u3040-\u30ff", "\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U0003134f"
 _UNSPACED = re.compile(f"[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff{_KANA}{_HAN}]")
 _LANGUAGES = {"zho": "zh", "cmn": "zh", "yue": "zh", "jpn": "ja", "kor": "ko", "eng": "en"}
+_LANGUAGES |= {"chinese": "zh", "japanese": "ja", "korean": "ko", "english": "en"}
 _LANGUAGES |= dict.fromkeys(("th", "tha", "lo", "lao", "my", "mya", "km", "khm"), "unspaced")
 _SENTENCE_END = re.compile(r"(?<=[.!?…؟।])\s+|(?<=[.!?][\"'”’)])\s+|(?<=[。！？])")
 _ABBREVIATION = re.compile(r"(?:^|[\s(.])(?:[A-Z]|Mr|Mrs|Ms|Dr|Prof|St|Jr|Sr|No|vs|e\.g|i\.e)\.$")
 
 
 def target_language(code: str | None, references: References) -> str | None:
-    """From a code such as ``zh_CN`` or ``jpn_Jpan``, or else from a script that needs its own tokeniser."""
-    if code:
-        language = re.split("[-_]", code.lower())[0]
-        return _LANGUAGES.get(language, language)
-    text = "".join("".join(row[0].split()) for row in references[:1000])
+    """From a code such as ``zh_CN`` or ``jpn_Jpan``. A script that needs its own tokeniser wins over any other."""
+    named = re.split("[-_ ]", code.strip().lower())[0] if code else None
+    named = _LANGUAGES.get(named or "", named)
+    if named in ("zh", "ja", "ko", "unspaced"):
+        return named
+    text = "".join("".join(row[0].split()) for row in references)
     unspaced = "".join(_UNSPACED.findall(text))
     if len(unspaced) <= 0.3 * len(text):
-        return None
+        return named
     if len(re.findall(f"[{_KANA}]", unspaced)) > 0.1 * len(unspaced):
         return "ja"
     return "zh" if len(re.findall(f"[{_HAN}]", unspaced)) > 0.5 * len(unspaced) else "unspaced"
@@ -82,9 +85,19 @@ def chrf(predictions: Sequence[str], references: References, language: str | Non
 class UnicodeWords:
     """A ROUGE tokeniser for any script: lower-cased words, or single characters where words have no spaces."""
 
+    def __init__(self, stem: Callable[[str], list[str]] | None) -> None:
+        self._stem = stem
+
     def tokenize(self, text: str) -> list[str]:
         kept = "".join(char if unicodedata.category(char)[0] in "LMN" else " " for char in text.lower())
-        return _UNSPACED.sub(r" \g<0> ", kept).split()
+        words = _UNSPACED.sub(r" \g<0> ", kept).split()
+        return words if self._stem is None else [self._stem(word)[0] if word.isascii() else word for word in words]
+
+
+def _foreign_share(texts: Iterable[str]) -> float:
+    """Of the letters, those outside a-z."""
+    letters = [char.isascii() for text in texts for char in text if char.isalpha()]
+    return 1 - sum(letters) / len(letters) if letters else 0.0
 
 
 def split_sentences(text: str) -> str:
@@ -104,17 +117,23 @@ def rouge(
     from rouge_score.rouge_scorer import RougeScorer
     from rouge_score.tokenizers import DefaultTokenizer
 
+    words = [word for row in references for word in row[0].split()]
+    accented = sum(_foreign_share([word]) > 0 for word in words if not word.isascii())
+    stems = use_stemmer and (language == "en" or (language is None and accented <= max(1, 0.02 * len(words))))
+    own = DefaultTokenizer(stems)
+    any_script = RougeScorer(ROUGE_KEYS, tokenizer=UnicodeWords(own.tokenize if stems else None))
     # rouge-score's own tokeniser, which published English scores use, drops every letter outside a-z.
-    letters = [char for row in references[:1000] for char in row[0] if char.isalpha()]
-    english = language == "en" or (language is None and sum(not c.isascii() for c in letters) <= 0.002 * len(letters))
-    scorer = RougeScorer(ROUGE_KEYS, tokenizer=DefaultTokenizer(use_stemmer) if english else UnicodeWords())
+    english = language == "en" or (language is None and _foreign_share(words) <= 0.002)
+    usual = RougeScorer(ROUGE_KEYS, tokenizer=own) if english else any_script
     rows = [
-        scorer.score_multi([split_sentences(reference) for reference in row], split_sentences(prediction))
+        (any_script if _foreign_share(row) > 0.2 else usual).score_multi(
+            [split_sentences(reference) for reference in row], split_sentences(prediction)
+        )
         for prediction, row in zip(predictions, references, strict=True)
     ]
     values = {key: 100 * sum(row[key].fmeasure for row in rows) / len(rows) for key in ROUGE_KEYS}
-    stemmed = "yes" if english and use_stemmer else "no"
-    return Scores(values, f"ROUGE: F1|tok:{'rouge-score' if english else 'unicode'}|stemmer:{stemmed}")
+    settings = f"tok:{'rouge-score' if english else 'unicode'}|stemmer:{'yes' if stems else 'no'}|sentences:by rule"
+    return Scores(values, f"ROUGE signature: F1|{settings}|version:{version('rouge-score')}")
 
 
 def error_rate(key: str) -> Scorer:
@@ -126,7 +145,8 @@ def error_rate(key: str) -> Scorer:
 
         if any(len(row) > 1 for row in references):
             raise ValueError(f"{key} is defined for one reference a row, but some rows have several.")
-        return Scores({key: 100 * getattr(jiwer, key)([row[0] for row in references], list(predictions))})
+        rate = getattr(jiwer, key)([row[0] for row in references], list(predictions))
+        return Scores({key: 100 * rate}, f"{key.upper()} signature: jiwer|version:{version('jiwer')}")
 
     return score
 
@@ -143,6 +163,7 @@ def from_evaluate(module: EvaluateModule) -> Scorer:
         result = module.compute(predictions=list(predictions), references=given)
         named = result if isinstance(result, dict) else {"score": result}
         numbers = {key: float(value) for key, value in named.items() if isinstance(value, Real)}
-        return Scores({module.name if key == "score" else key: value for key, value in numbers.items()})
+        values = {module.name if key == "score" else key: value for key, value in numbers.items()}
+        return Scores(values, f"{module.name} signature: from evaluate, with its default settings")
 
     return score

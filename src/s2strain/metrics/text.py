@@ -1,6 +1,6 @@
 """A ``compute_metrics`` that decodes the predictions and scores them against references."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, cast
 
@@ -9,21 +9,23 @@ import numpy as np
 from ..logs import LogOnce
 from . import scorers
 from .direction import lower_is_better
+from .references import GivenReferences, Reference, ReferenceChooser, References, check_count, texts_of
 
 if TYPE_CHECKING:
     from transformers import EvalPrediction, PreTrainedTokenizerBase
 
-Reference = str | Sequence[str]
-GivenReferences = str | Sequence[Reference] | Mapping[str, Sequence[Reference]]
 Metric = str | scorers.EvaluateModule
 NAMES = ("bleu", "chrf", "rouge", "wer", "cer")
-REFERENCE_COLUMNS = ("references", "reference", "target")
+_DECODED_AT_ONCE = 256
 
 
-def decode(tokenizer: "PreTrainedTokenizerBase", ids: Iterable[np.ndarray]) -> list[str]:
+def decode(tokenizer: "PreTrainedTokenizerBase", ids: Sequence[np.ndarray] | np.ndarray) -> list[str]:
     """Text from rows of ids, with any -100 left out."""
-    rows = [row[row >= 0].tolist() for row in map(np.asarray, ids)]
-    return [text.strip() for text in tokenizer.batch_decode(rows, skip_special_tokens=True)]
+    texts: list[str] = []
+    for start in range(0, len(ids), _DECODED_AT_ONCE):
+        rows = [row[row >= 0].tolist() for row in map(np.asarray, ids[start : start + _DECODED_AT_ONCE])]
+        texts += (text.strip() for text in tokenizer.batch_decode(rows, skip_special_tokens=True))
+    return texts
 
 
 class TextMetrics:
@@ -34,8 +36,9 @@ class TextMetrics:
         tokenizer: By default the trainer's.
         references: The raw references: the name of a column, a list with one entry for each row, or such lists by the
             name of the evaluation set. An entry is a string or several. By default the column "references",
-            "reference" or "target" if there is one, and else the decoded labels.
-        target_lang: Chooses the tokenisers of BLEU and ROUGE. By default they follow the references' script.
+            "reference" or "target" if there is one, and else the decoded labels. A plain list is one set's: the
+            trainer's ``eval_dataset`` if it fits that, or else the first set that is scored.
+        target_lang: Chooses the tokenisers of BLEU and ROUGE. A script without spaces is recognised without it.
         use_stemmer: Stem English words for ROUGE, as transformers' summarisation example does.
         normalize: Applied to predictions and references before scoring.
     """
@@ -53,33 +56,45 @@ class TextMetrics:
         chosen = cast(list[Metric], [metric for group in groups for metric in group])
         if not chosen:
             raise ValueError(f"Name at least one metric: {', '.join(NAMES)}.")
-        self._scorers = [_scorer(metric, use_stemmer) for metric in chosen]
+        functions = [_scorer(metric, use_stemmer) for metric in chosen]
         self.tokenizer, self.references = tokenizer, references
         self.target_lang, self.normalize = target_lang, normalize
         names = [metric.lower() if isinstance(metric, str) else metric.name for metric in chosen]
+        self._scorers = dict(zip(names, functions, strict=True))
         self.keys = [key for name in names for key in (scorers.ROUGE_KEYS if name == "rouge" else [name])]
         self.main_key: str = "rougeL" if names[0] == "rouge" else names[0]
         self.greater_is_better = not lower_is_better(self.main_key)
         self._log_once = LogOnce()
+        self._chooser = ReferenceChooser(self._log_once)
 
-    def score(self, predictions: Sequence[str], references: Sequence[str | Sequence[str]]) -> dict[str, float]:
-        """Score texts directly. A row has one reference or several. The result has ``keys``."""
+    def score(self, predictions: Sequence[str], references: Sequence[Reference]) -> dict[str, float]:
+        """Score texts directly. A row has one reference or several.
+
+        The result has ``keys``. Rows with only blank references are left out, and counted as ``unscored_rows``.
+        """
+        return self._score(predictions, references)[0]
+
+    def _score(
+        self, predictions: Sequence[str], references: Sequence[Reference]
+    ) -> tuple[dict[str, float], dict[str, str]]:
         if len(predictions) != len(references) or not len(predictions):
             raise ValueError(f"There are {len(predictions)} predictions and {len(references)} references.")
-        rows = [[row] if isinstance(row, str) else [] if row is None else list(row) for row in references]
-        for number, row in enumerate(rows):
-            if not row or not all(isinstance(text, str) for text in row):
-                raise ValueError(f"Row {number} has no reference text, but {references[number]!r}.")
-        if (normalize := self.normalize) is not None:
-            predictions, rows = list(map(normalize, predictions)), [list(map(normalize, row)) for row in rows]
+        normalize = self.normalize or str
+        rows = [texts_of(list(map(normalize, texts_of(row)))) for row in references]
+        kept = [normalize(text) for text, row in zip(predictions, rows, strict=True) if row]
+        values: dict[str, float] = {}
+        signatures = {}
+        rows = [row for row in rows if row]
         language = scorers.target_language(self.target_lang, rows)
-        values = {}
-        for scorer in self._scorers:
-            scores = scorer(predictions, rows, language)
+        for name, scorer in self._scorers.items() if rows else ():
+            scores = scorer(kept, rows, language)
             values.update(scores.values)
-            if scores.signature:
-                self._log_once.info(scores.signature)
-        return values
+            signatures[name] = scores.signature + ("|normalize:yes" if self.normalize else "")
+            self._log_once.info(signatures[name])
+        if unscored := len(references) - len(rows):
+            values["unscored_rows"] = unscored
+            self._log_once.warn(f"{unscored} of {len(references)} rows have no reference, and are not scored.")
+        return values, signatures
 
     def __call__(self, prediction: "EvalPrediction") -> dict[str, float]:
         """Score what a trainer passes to ``compute_metrics``."""
@@ -88,22 +103,38 @@ class TextMetrics:
         tokenizer = self.tokenizer or (texts and texts.tokenizer)
         if tokenizer is None:
             raise ValueError("TextMetrics needs a tokenizer: pass tokenizer=, or processing_class= to the trainer.")
-        ids, labels = prediction.predictions, prediction.label_ids
-        if isinstance(ids, list):
-            ids, labels = [row for batch in ids for row in batch], labels and [row for batch in labels for row in batch]
+        ids, label_ids = prediction.predictions, prediction.label_ids
+        if texts is not None and texts.answers is not None:
+            ids = texts.answers
+        ids, label_ids = (
+            [row for batch in each for row in batch] if isinstance(each, list) else each for each in (ids, label_ids)
+        )
         if isinstance(ids, tuple) or np.asarray(ids[0]).dtype.kind != "i":
             raise ValueError("TextMetrics got logits instead of generated ids: set predict_with_generate=True.")
-        references = self.references if texts is None else texts.raw_references()
-        if isinstance(references, str | Mapping):
-            raise ValueError("References by column or by set need s2strain's trainer. Pass them as a list.")
+        labels = None if label_ids is None else decode(tokenizer, label_ids)
+        references = (
+            self._under_stock(labels) if texts is None else self._chooser.choose(self.references, texts, labels)
+        )
         if references is None:
             if labels is None:
                 return {}
             self._log_once.info("Scoring against decoded labels. For publishable scores, give TextMetrics references.")
-            references = decode(tokenizer, labels)
+            references = References(labels, "the decoded labels")
         # With num_return_sequences, the first sequence of each row is scored.
-        rows = len(references if labels is None else labels)
-        return self.score(decode(tokenizer, ids[:: max(len(ids) // rows, 1)]), references)
+        each, rest = divmod(len(ids), len(references.rows))
+        values, signatures = self._score(decode(tokenizer, ids if rest else ids[::each]), references.rows)
+        if texts is not None:
+            texts.references = references.rows
+            texts.scoring["references"] = references.origin
+            texts.scoring.setdefault("signatures", {}).update(signatures)
+        return values
+
+    def _under_stock(self, labels: list[str] | None) -> References | None:
+        if isinstance(self.references, str | Mapping):
+            raise ValueError("References by column or by set need s2strain's trainer. Pass them as a list.")
+        if self.references is not None and labels is not None:
+            check_count(len(self.references), len(labels), "evaluated")
+        return None if self.references is None else References(self.references, "the given list")
 
 
 def _scorer(metric: Metric, use_stemmer: bool) -> scorers.Scorer:

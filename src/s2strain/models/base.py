@@ -57,6 +57,11 @@ class ModelAdapter:
         return getattr(getattr(self.model, "config", None), "is_encoder_decoder", False)
 
     @property
+    def loss_per_row(self) -> bool:
+        """CTC's loss is not a mean over the labels."""
+        return hasattr(getattr(self.model, "config", None), "ctc_loss_reduction") and not self.can_generate
+
+    @property
     def position_limit(self) -> int | None:
         """The longest sequence that the decoder has position embeddings for."""
         config = getattr(self.model.config, "decoder", None) or self.model.config

@@ -9,6 +9,7 @@ from transformers import PrinterCallback, ProgressCallback, TrainerControl
 from transformers.trainer_utils import has_length
 
 from ..arguments import Seq2SeqTrainingArguments as Arguments
+from ..checkpoints.history import is_closing
 from ..logs import fitted
 from ..state import TrainerState
 from ..training.throughput import THROUGHPUT_KEYS
@@ -111,7 +112,7 @@ class Console(ProgressCallback, PrinterCallback):
         if (prefix := evaluation_prefix(logs)) is not None:
             self.on_evaluate(args, state, control)
             say(fitted(self._evaluation_line(prefix, logs, args, state), sys.stdout))
-        elif "train_runtime" in logs:
+        elif is_closing(logs):
             self.close()
             say(_closing_line(logs, state, digits))
         else:
@@ -150,6 +151,7 @@ class Console(ProgressCallback, PrinterCallback):
         # The loss comes last: it widens as it falls, and would push the other columns along.
         for key, value in sorted(logs.items(), key=lambda item: item[0] == f"{prefix}_loss"):
             dull = key in _NEVER_SHOWN or key.endswith((*_LEFT_TO_THE_FILES, "_gen_limit_ratio"))
+            dull = dull or (key == f"{prefix}_rows" and args.eval_subset_size is None)
             if key == deciding or not dull:
                 cells.append(f"{printable(key.removeprefix(f'{prefix}_'))} {show(value, digits):<{digits + 2}}")
         line = f"{cells[0]} {cells[1]}  {' '.join(cells[2:])}"

@@ -6,13 +6,14 @@ from collections.abc import Iterable
 from itertools import count
 from pathlib import Path
 
-from ..checkpoints.history import read_history
+from ..checkpoints.history import is_closing, read_history
 from ..checkpoints.layout import HISTORY, METRICS, PREDICTIONS
 from ..checkpoints.shelf import Shelf
 from ..files import replace_file
 from ..logs import get_logger, warn
 from ..types import LogLine, TextRecord
 from .records import evaluation_prefix, to_json
+from .summary_file import SummaryFile
 
 FORMAT = 1
 
@@ -22,8 +23,8 @@ class RunFiles:
         self.folder = Path(folder)
         self._latest: LogLine = {}
         self._best: LogLine | None = None
-        # Kept as text, so that a log does not serialise every earlier evaluation again.
-        self._evaluations = ""
+        self._summary = SummaryFile(self.folder)
+        self.scoring: dict[str, LogLine] = {}
         self._opened = False
         self._only_own_evaluations = False
 
@@ -46,6 +47,8 @@ class RunFiles:
         with (self.folder / HISTORY).open("a", encoding="utf-8", newline="\n") as file:
             file.write(to_json(record) + "\n")
         self._write_metrics()
+        if is_closing(record):
+            self._summary.drop_twin()
 
     def set_best(self, best: LogLine) -> None:
         self._join()
@@ -68,7 +71,7 @@ class RunFiles:
                 stored = json.loads((self.folder / METRICS).read_bytes())
                 if stored["format"] != FORMAT:
                     raise ValueError("another format")
-                best = stored["best"]
+                best, self.scoring = stored["best"], stored.get("scoring", {}) | self.scoring
         except (ValueError, KeyError, TypeError):
             self._set_aside([], 0, False, Shelf(self.folder))
             history, best = [], None
@@ -77,18 +80,20 @@ class RunFiles:
         self._opened, self._only_own_evaluations = True, not history
 
     def _load(self, history: list[LogLine], best: LogLine | None) -> None:
-        self._latest, self._best, self._evaluations = {}, best, ""
+        self._latest, self._best, self._summary = {}, best, SummaryFile(self.folder)
         for record in history:
             self._note(record)
 
     def _note(self, record: LogLine) -> None:
         self._latest.update(record)
         if evaluation_prefix(record) is not None:
-            self._evaluations += f"{',' if self._evaluations else ''}\n    {to_json(record)}"
+            self._summary.add_evaluation(to_json(record))
 
     def _write_metrics(self) -> None:
-        head = f'{{\n  "format": {FORMAT},\n  "latest": {to_json(self._latest)},\n  "best": {to_json(self._best)},\n'
-        replace_file(self.folder / METRICS, (head, '  "evaluations": [', self._evaluations, "\n  ]\n}\n"))
+        head = {"format": FORMAT, "latest": self._latest, "best": self._best}
+        head |= {"scoring": self.scoring} if self.scoring else {}
+        lines = "".join(f'  "{key}": {to_json(value)},\n' for key, value in head.items())
+        self._summary.write(f'{{\n{lines}  "evaluations": [')
 
     def _set_aside(self, history: list[LogLine], step: int, resumed: bool, shelf: Shelf) -> None:
         displaced = [

@@ -51,7 +51,9 @@ def evaluation_prefix(logs: LogLine) -> str | None:
     for key in logs:
         if key.endswith("_runtime") and key != "train_runtime":
             return key.removesuffix("_runtime")
-    return "eval" if any(key.startswith("eval_") for key in logs) else None
+    if any(key.startswith("eval_") for key in logs):
+        return "eval"
+    return "train" if "train_runtime" in logs and not {"loss", "total_flos"} & logs.keys() else None
 
 
 def deciding_key(metric_for_best_model: str | None, logs: LogLine) -> str:

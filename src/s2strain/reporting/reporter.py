@@ -16,7 +16,7 @@ from transformers.integrations import TensorBoardCallback, WandbCallback
 
 from ..arguments import Seq2SeqTrainingArguments as Arguments
 from ..backends import Backend
-from ..checkpoints.history import closing_line
+from ..checkpoints.history import closing_line, is_closing
 from ..checkpoints.shelf import Shelf
 from ..logs import LogOnce, get_logger, warn
 from ..state import TrainerState
@@ -34,6 +34,7 @@ _REPLACED = {
     WandbCallback: Wandb,
     TensorBoardCallback: TensorBoard,
 }
+_TOKEN_KEYS = ("tokens_seen", "tokens_per_second", "padding_ratio")
 _PADDING_WORTH_A_HINT = 0.3
 _STEPS_BEFORE_HINT = 10
 
@@ -70,6 +71,9 @@ class Reporter:
         self.meter: ThroughputMeter | None = None
         self._window: tuple[LogLine, float] | None = None
         self._log_once = LogOnce()
+        self.has_tokens = True
+        """False for a model that may read and write no text."""
+        self.scoring: dict[str, LogLine] = {}
         self._first_step = 0
         self._not_from_training = 0
         self._earlier_closing: LogLine | None = None
@@ -123,25 +127,29 @@ class Reporter:
                 logs["epoch"] = state.epoch
             if self._args.include_num_input_tokens_seen != "no":
                 logs["num_input_tokens_seen"] = state.num_input_tokens_seen
-            logs = {**logs, "tokens_seen": state.tokens_seen}
+            logs = {**logs, **self._that_hold({"tokens_seen": state.tokens_seen}, state)}
             # As upstream does, leave out the evaluation before the first step: it has no checkpoint.
             contends = scheduled and state.global_step > self._first_step
             if contends and is_new_best(logs, state.best_evaluation, self._args):
                 state.best_evaluation = {**rounded(logs, 17), "step": state.global_step}
         elif self._repeats_closing(logs, state) and self._earlier_closing is not None:
             logs.update({key: value for key, value in self._earlier_closing.items() if key != "step"})
-        elif "train_runtime" in logs and self.meter is not None:
-            logs.update(self.meter.summary())
+        elif is_closing(logs) and self.meter is not None:
+            logs.update(self._that_hold(self.meter.summary(), state))
             # Upstream multiplies steps by a batch size, which short batches and token budgets make untrue.
             logs["train_samples_per_second"] = self.meter.total.rows / max(logs["train_runtime"], 1e-9)
         elif "loss" in logs and self._window is not None:
             (window, finite_share), self._window = self._window, None
             logs["loss"] = logs["loss"] / finite_share if finite_share > 1e-6 else math.nan
-            logs.update(window, **{FLOS_SERIES: state.total_flos})
+            logs.update(self._that_hold(window, state), **{FLOS_SERIES: state.total_flos})
             if (compilations := self._backend.compilations()) is not None:
                 logs["xla_compilations"] = compilations
                 self._watch_compilations(compilations)
         return logs
+
+    def _that_hold(self, figures: LogLine, state: TrainerState) -> LogLine:
+        counted = self.has_tokens or state.tokens_seen
+        return {key: value for key, value in figures.items() if counted or key not in _TOKEN_KEYS}
 
     def record(self, state: TrainerState) -> None:
         """Round the line that upstream has just added to the history, and write it."""
@@ -153,12 +161,13 @@ class Reporter:
             return
         state.log_history[-1] = rounded(state.log_history[-1], digits)
         if self._args.should_save:
+            self.files.scoring.update(self.scoring)
             self.files.add(state.log_history[-1], rounded(state.best_evaluation, digits))
 
     def _repeats_closing(self, logs: LogLine, state: TrainerState) -> bool:
         """A finished run that is resumed reports its training as it was."""
         earlier = self._earlier_closing
-        return "train_loss" in logs and earlier is not None and earlier["step"] == state.global_step
+        return is_closing(logs) and earlier is not None and earlier["step"] == state.global_step
 
     def has_evaluated(self, state: TrainerState) -> bool:
         """Whether a resumed history holds an evaluation of the current step."""

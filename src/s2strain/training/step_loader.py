@@ -1,17 +1,15 @@
 """One run's way through its training data: takes each step's batches, and knows where it is."""
 
-import zlib
-from collections.abc import Iterator, Mapping, Sized
+from collections.abc import Iterator, Sized
 from itertools import islice
 
-import numpy as np
 from torch import Tensor
 
 from ..arguments import Seq2SeqTrainingArguments
 from ..backends import Backend
 from ..batching.batcher import BatchLimits
 from ..batching.collate import TokenCounter
-from ..batching.lengths import is_stored
+from ..batching.lengths import sampled_checksum
 from ..batching.sampler import DistributedSortishSampler
 from ..batching.stream import SortishStream
 from ..logs import warn
@@ -20,7 +18,6 @@ from ..types import Inputs, Loader, Rows
 from .step import MicroBatch, Step, StepTotals, real_stats
 
 Order = DistributedSortishSampler | SortishStream | None
-_SAMPLED_ROWS = 32
 
 
 def find_order(loader: Loader) -> Order:
@@ -53,16 +50,8 @@ def describe_batches(
 
 
 def _checksum(dataset: Rows | None, order: Order) -> int:
-    checksum = 0
-    if isinstance(order, DistributedSortishSampler):
-        checksum = order.lengths.checksum()
-    if is_stored(dataset) or isinstance(dataset, list | tuple):
-        for number in np.linspace(0, len(dataset) - 1, _SAMPLED_ROWS, dtype=int).tolist():
-            row = dataset[number]
-            for name in ("input_ids", "labels"):
-                if isinstance(row, Mapping) and (ids := np.asarray(row.get(name))).dtype.kind in "iu":
-                    checksum = zlib.crc32(ids.astype("<i8").tobytes(), checksum)
-    return checksum
+    lengths = order.lengths.checksum() if isinstance(order, DistributedSortishSampler) else 0
+    return lengths if (sampled := sampled_checksum(dataset, lengths)) is None else sampled
 
 
 class StepLoader:

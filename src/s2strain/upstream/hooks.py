@@ -78,7 +78,6 @@ HOOKS = (
     Hook("transformers.modeling_utils", "should_save_on_this_rank"),
     Hook("torch.nn.modules.module:Module", "_call_impl", ""),
     # Called.
-    Hook(_TRAINER, "_prepare_input", "data"),
     Hook(_TRAINER, "_remove_unused_columns", "dataset description"),
     Hook(_TRAINER, "_get_collator_with_removed_columns", "data_collator description"),
     Hook(_TRAINER, "_wrap_model", "model training"),

@@ -73,6 +73,11 @@ def computing_loss_with(trainer: Trainer, compute_loss: Callable[..., object]) -
     return shadow(trainer, compute_loss=compute_loss)
 
 
+def inputs_already_prepared(trainer: Trainer) -> Patch:
+    """A subclass's ``_prepare_inputs`` may change a batch, and must see it once."""
+    return shadow(trainer, _prepare_inputs=dict)
+
+
 def without_division_by_accumulation(trainer: Trainer) -> Patch:
     """A micro-batch's loss comes already weighted by its share of the step."""
     return shadow(trainer, current_gradient_accumulation_steps=1)

@@ -1,0 +1,43 @@
+"""What is kept of a batch's generated sequences."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from ..generation.generator import Generator
+from ..generation.sequences import generated_lengths, without_spare_columns
+from ..types import IGNORED, Inputs, Nested
+from .results import Result, to_numpy
+from .step import Outcome
+
+
+def _are_ids(array: Nested) -> bool:
+    return isinstance(array, np.ndarray) and array.ndim == 2 and array.dtype.kind == "i"
+
+
+def with_sequences(result: Result, outcome: Outcome, inputs: Inputs, generator: Generator, has_prompts: bool) -> Result:
+    """Decodable ids that are no wider than the batch's longest row, with their lengths.
+
+    Args:
+        has_prompts: ``prediction_step`` gave a subclass its predictions with the inputs in front.
+    """
+    settings, pad = generator.settings, generator.pad_token_id
+
+    def decodable(ids: np.ndarray) -> np.ndarray:
+        if not _are_ids(ids):
+            return ids
+        # A copy, as a view would keep the spare columns alive.
+        return without_spare_columns(np.where(ids == IGNORED, pad, ids), pad, pad in settings.eos_tokens).copy()
+
+    answers = result.predictions if _are_ids(result.predictions) else None
+    if has_prompts and answers is not None:
+        prompts = to_numpy(inputs["input_ids"]).repeat(max(len(answers) // len(inputs["input_ids"]), 1), 0)
+        intact = np.array_equal(answers[:, : prompts.shape[1]], prompts)
+        result = replace(result, answers=(answers := answers[:, prompts.shape[1] :] if intact else answers))
+    # A subclass that generates by itself has only its result to go by.
+    sequences = answers if outcome.generated is None else to_numpy(outcome.generated.sequences)
+    if sequences is not None:
+        lengths = generated_lengths(np.where(sequences == IGNORED, pad, sequences), settings, pad)
+        limits = outcome.generated.limits if outcome.generated else None
+        result = replace(result, lengths=lengths, cut=lengths >= (settings.limit if limits is None else limits))
+    return result.map(decodable)
