@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -179,9 +180,11 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
         trimmed = self._remove_unused_columns(rows, description=description) if is_arrow(rows) else rows
         collate = collate if is_arrow(rows) else self._get_collator_with_removed_columns(collate, description)
         if not is_training:
-            # No key, since upstream's cache of loaders hands back another set's.
+            # Upstream's own cache of loaders hands back another set's, so it gets no key.
+            key = dataloader_key if self.args.dataloader_persistent_workers else None
             with patches.every_row_in_order(self.args):
-                loader = super()._get_dataloader(dataset, description, batch_size, sampler_fn)
+                build = partial(super()._get_dataloader, dataset, description, batch_size, sampler_fn)
+                loader = self._evaluator.cached_loader(key, rows, build)
             if not self._overrides("_get_eval_sampler"):
                 self._evaluator.register(loader, EvalSet(rows, trimmed, collate, self.data_collator))
             return loader

@@ -183,6 +183,7 @@ def test_the_users_loss_is_the_eval_loss_with_generation_on_or_off(own, mode):
 def test_persistent_workers_score_the_set_that_was_asked_for():
     run = toys.trainer(dataloader_num_workers=1, dataloader_persistent_workers=True)
     for rows in (ROWS[:5], ROWS[5:12]):
+        assert run.get_eval_dataloader(rows) is run.get_eval_dataloader(rows)
         assert run.evaluate(rows)["eval_loss"] == approx(toys.token_mean_loss(toys.model(), rows).item(), rel=1e-5)
 
 

@@ -1,13 +1,14 @@
 """What a trainer remembers from one evaluation to the next, and which one is running."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from weakref import WeakKeyDictionary
 
+from torch.utils.data import DataLoader
 from transformers import TrainingArguments
 
-from ..types import Loader, LogLine
+from ..types import Inputs, Loader, LogLine, Rows
 from .evaluation import Evaluation
 from .schedule import EvalSet
 from .workers import Workers
@@ -29,6 +30,7 @@ class Purpose:
 class Evaluator:
     def __init__(self, args: TrainingArguments) -> None:
         self._args = args
+        self._loaders: dict[str, tuple[Rows, DataLoader[Inputs]]] = {}
         self._workers: dict[str, Workers] = {}
         self.scoring: dict[str, LogLine] = {}
         """For each prefix, what its last evaluation's scores depend on."""
@@ -47,6 +49,14 @@ class Evaluator:
         """For a result file: ``metrics``, and what those of each prefix among them depend on."""
         found = {f"{prefix}_scoring": notes for prefix, notes in self.scoring.items() if f"{prefix}_runtime" in metrics}
         return {**metrics, **found}
+
+    def cached_loader(self, key: str | None, rows: Rows, build: Callable[[], DataLoader[Inputs]]) -> DataLoader[Inputs]:
+        """The last loader under ``key`` if it was for these ``rows``, so that a subclass's loop keeps its workers."""
+        if key is None:
+            return build()
+        if key not in self._loaders or self._loaders[key][0] is not rows:
+            self._loaders[key] = rows, build()
+        return self._loaders[key][1]
 
     def register(self, loader: Loader, data: EvalSet) -> None:
         """An evaluation that gets this very loader may sort and batch ``data`` in its own way."""
