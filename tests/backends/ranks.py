@@ -102,6 +102,13 @@ def evaluation():
         name: summary(run.evaluation_loop(loader, "", metric_key_prefix="test")) for name, loader in loaders.items()
     }
     results |= {"list": summary(run.predict(ROWS)), "stream": summary(run.predict(toys.Stream(ROWS)))}
+    built = toys.OnTheFly(ROWS)
+    results["built"] = {**summary(run.predict(built)), "read": built.read}
+    texts = [
+        {**row, "target": toys.text(ids) + " w4"} for row, ids in zip(ROWS, run.predict(ROWS).predictions, strict=True)
+    ]
+    scoring = toys.trainer(compute_metrics=s2strain.TextMetrics("chrf"), **GENERATE)
+    results["chrf"] = [scoring.evaluate(kind(texts))["eval_chrf"] for kind in (list, toys.OnTheFly, toys.Stream)]
     results["several"] = summary(run.predict(ROWS, num_beams=2, num_return_sequences=2))
     results["one row"] = summary(run.predict(ROWS[:1]))
     results["logits"] = (
@@ -243,6 +250,7 @@ def sharded():
     local = sum(parameter.to_local().numel() for parameter in net.parameters())
     return {
         "before": before,
+        "built": toys.trimmed(run.predict(toys.OnTheFly(ROWS[:1]), num_beams=2).predictions),
         "loss": toys.logged(run, "loss"),
         "after": summary(run.predict(ROWS[:1], num_beams=2)),
         "share": local / net.num_parameters(),

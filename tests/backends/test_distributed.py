@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+import sacrebleu
 import torch
 import toys
 from pytest import approx
@@ -66,6 +67,17 @@ def test_every_row_once_in_order_with_the_same_metrics_on_both_ranks(launch, cas
     assert first["metrics"]["test_loss"] == approx(toys.token_mean_loss(toys.model(), rows).item(), rel=1e-5)
 
 
+def test_ranks_share_the_building_of_rows_whose_references_travel_with_them(launch):
+    first, second = results(launch[0], "evaluation")
+    expected = toys.generated(toys.model(), ROWS, max_length=9)
+    assert first["built"]["ids"] == second["built"]["ids"] == expected
+    assert sorted(first["built"]["read"] + second["built"]["read"]) == list(range(len(ROWS)))
+    texts = list(map(toys.text, expected))
+    assert (
+        first["chrf"] == second["chrf"] == [sacrebleu.corpus_chrf(texts, [[f"{text} w4" for text in texts]]).score] * 3
+    )
+
+
 def test_logits_come_back_in_order(launch):
     expected = [[*ids, toys.PAD, toys.PAD][1] for ids in toys.generated(toys.model(), ROWS, max_length=2)]
     assert [result["logits"] for result in results(launch[0], "evaluation")] == [expected] * 2
@@ -114,7 +126,7 @@ def test_sharded_weights_train_and_generate(launch):
     for result in results(launch[0], "sharded"):
         assert result["share"] == approx(0.5) and result["before"]["ids"] == before
         assert result["loss"] == approx([loss.item()], rel=1e-5)
-        assert result["after"]["ids"] == toys.generated(net, ROWS[:1], max_length=9, num_beams=2)
+        assert result["built"] == result["after"]["ids"] == toys.generated(net, ROWS[:1], max_length=9, num_beams=2)
         assert result["after"]["metrics"]["test_loss"] == approx(toys.token_mean_loss(net, ROWS[:1]).item(), rel=1e-4)
     assert launch[1].stderr.count("falls back to model.generate: the weights are sharded") == 1
 

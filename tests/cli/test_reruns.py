@@ -9,6 +9,7 @@ from pathlib import Path
 
 import project
 import pytest
+import torch
 import toys
 import transformers as hf
 from project import DEV, all_weights, files, history, loss_of, read, saved, train
@@ -18,6 +19,7 @@ import s2strain
 from s2strain.cli import keys
 from s2strain.cli.config import load_config
 from s2strain.cli.job import JOB_KEYS
+from s2strain.cli.trainer import JobTrainer
 
 
 @pytest.fixture(autouse=True)
@@ -403,3 +405,15 @@ def test_another_test_file_keeps_the_earlier_ones_results():
     assert files("out/earlier-runs/1") == {
         name: before[name] for name in ("generated_predictions.txt", "test_results.json")
     }
+
+
+def test_a_step_that_fp16_skips_is_no_divergence(monkeypatch):
+    def with_a_scaler(self, *args, make=JobTrainer.__init__):
+        make(self, *args)
+        # accelerate makes one only on an accelerator. This scale overflows until it has been halved a few times.
+        self.accelerator.native_amp, self.accelerator.scaler = True, torch.amp.GradScaler("cpu", init_scale=2.0**22)
+
+    project.save_model("bart")
+    monkeypatch.setattr(JobTrainer, "__init__", with_a_scaler)
+    steps = train("--fp16 --logging_steps 1")
+    assert history()[0]["grad_norm"] is None and steps[1] == steps[2] != steps[20]

@@ -145,3 +145,33 @@ def test_rows_whose_labels_are_all_ignored_weigh_nothing(lean):
     run.train()
     assert (toys.logged(run, "loss")[0], toys.logged(run, "grad_norm")[0]) == by_hand(toys.model())
     assert not toys.logged(run, "nonfinite_losses")
+
+
+def test_a_filler_weighs_nothing():
+    class OneOfTwoRanks(s2strain.Seq2SeqTrainer):
+        def get_train_dataloader(self):
+            return torch.utils.data.DataLoader(ROWS, batch_sampler=sampler, collate_fn=toys.collate)
+
+    samplers = [s2strain.DistributedSortishSampler(ROWS, 6, num_replicas=2, rank=rank) for rank in range(2)]
+    sampler = next(each for each in samplers if any(map(each.is_filler, range(2))))
+    (real,) = ([ROWS[row] for row in batch] for step, batch in enumerate(sampler) if not sampler.is_filler(step))
+    loss = toys.token_mean_loss(net := toys.model(), real)
+    assert first_step(toys.model(), 8, cls=OneOfTwoRanks) == approx(
+        (loss.item(), toys.gradient_norm(net, loss)), rel=1e-4
+    )
+
+
+def test_virtual_tokens_make_both_fast_paths_fall_back(said):
+    import peft
+
+    net = peft.get_peft_model(
+        toys.model(), peft.PromptTuningConfig(task_type="SEQ_2_SEQ_LM", num_virtual_tokens=2)
+    ).eval()
+    run = toys.trainer(net, predict_with_generate=True, per_device_eval_batch_size=1)
+    batches = [toys.collate([row]) for row in ROWS[:3]]
+    expected = [
+        toys.trimmed(net.generate(input_ids=b["input_ids"], attention_mask=b["attention_mask"], max_length=6))[0]
+        for b in batches
+    ]
+    assert toys.trimmed(run.predict(ROWS[:3], max_length=6).predictions) == expected
+    assert len(said("adds virtual tokens")) == 2
