@@ -24,9 +24,9 @@ from .batching.checks import check_data, missing_column
 from .batching.lengths import GivenLengths, is_arrow
 from .checkpoints.layout import EARLIER_RUNS
 from .checkpoints.run_folder import RunFolder
-from .evaluation.evaluation import Evaluation
+from .evaluation.evaluation import Setup
 from .evaluation.evaluator import Evaluator
-from .evaluation.schedule import CountedLoader, EvalSet
+from .evaluation.schedule import EvalSet
 from .evaluation.scoring import ComputeMetrics, search_objective, timings
 from .evaluation.step import LossFunction, Scorer, StepOutput
 from .generation.settings import config_to_save, generation_config_over_models, merged_options
@@ -108,7 +108,8 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
             compute_metrics = TextMetrics(cast(EvaluateModule, compute_metrics))
         self.generation_kwargs, self.train_lengths = dict(generation_kwargs or {}), train_lengths
         self._backend = choose_backend(args, lambda: self.accelerator.autocast())
-        self._reporter, self._evaluator, self._log_once = Reporter(args, self._backend), Evaluator(args), LogOnce()
+        self._log_once = LogOnce()
+        self._reporter, self._evaluator = Reporter(args, self._backend), Evaluator(args, self._log_once)
         self._run = TrainingRun(args, self._backend, RunFolder(args.output_dir, args, self._backend))
         self._gen_kwargs = {}
         inherited: Options = {
@@ -181,13 +182,10 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
         collate = collate if is_arrow(rows) else self._get_collator_with_removed_columns(collate, description)
         if not is_training:
             # Upstream's own cache of loaders hands back another set's, so it gets no key.
-            key = dataloader_key if self.args.dataloader_persistent_workers else None
+            build = partial(super()._get_dataloader, dataset, description, batch_size, sampler_fn)
+            data = EvalSet(rows, trimmed, collate, self.data_collator)
             with patches.every_row_in_order(self.args):
-                build = partial(super()._get_dataloader, dataset, description, batch_size, sampler_fn)
-                loader = self._evaluator.cached_loader(key, rows, build)
-            if not self._overrides("_get_eval_sampler"):
-                self._evaluator.register(loader, EvalSet(rows, trimmed, collate, self.data_collator))
-            return loader
+                return self._evaluator.loader(dataloader_key, data, build, not self._overrides("_get_eval_sampler"))
         batcher = self._batcher()
         limits = batcher.limits(batch_size, self.is_in_train)
         if self.args.sortish_sampler and not self._overrides("_get_train_sampler"):
@@ -221,13 +219,11 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
             self.is_in_train = False
 
     def _rehearse_evaluation(self) -> None:
-        """Find the faults that would otherwise show at the first evaluation, perhaps hours in."""
         evaluates = self.args.eval_strategy != "no" or self.args.eval_on_start
         # A search drops the model between its trials.
         if evaluates and self.model is not None and not self._overrides("evaluate", "get_eval_dataloader"):
-            for prefix, rows in preflight.evaluation_sets(self.eval_dataset, self.data_collator).items():
-                data = EvalSet(rows, rows, self.data_collator, self.data_collator)
-                self._new_evaluation(data, self.args.prediction_loss_only, prefix).rehearse(self.compute_metrics)
+            sets = preflight.evaluation_sets(self.eval_dataset, self.data_collator)
+            self._evaluator.rehearse(self._eval_setup(), sets)
 
     def set_initial_training_values(
         self, args: TrainingArguments, dataloader: DataLoader[Inputs]
@@ -273,9 +269,8 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
             return [], None
         if self._has_stock_loss() and self.label_names == ["labels"] and "labels" not in step.current.inputs:
             raise missing_column("labels", "training", list(step.current.inputs))
-        step.labels_as_counted = not self._overrides(
-            "compute_loss", "training_step", "_prepare_inputs", "get_batch_samples"
-        )
+        may_change_labels = "compute_loss", "training_step", "_prepare_inputs", "get_batch_samples"
+        step.labels_as_counted = not self._overrides(*may_change_labels)
         return [batch.inputs for batch in step.batches], step.num_items
 
     def training_step(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Count = None) -> Tensor:
@@ -354,9 +349,8 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
     # Loss
 
     def _new_objective(self) -> Objective:
-        obstacle = preflight.lean_loss_obstacle(
-            self.args, self.model, self.is_fsdp_enabled or self.is_deepspeed_enabled
-        )
+        shards = self.is_fsdp_enabled or self.is_deepspeed_enabled
+        obstacle = preflight.lean_loss_obstacle(self.args, self.model, shards)
         lean = self.args.lean_loss and not self._backend.fixed_shapes
         return Objective(adapter_for(self.model).decoder_only, lean, obstacle, self._log_once)
 
@@ -471,14 +465,9 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
         limits = {"max_length": self.args.generation_max_length, "num_beams": self.args.generation_num_beams}
         return {"generation_config": self._generation_config}, limits, self.generation_kwargs
 
-    def _new_evaluation(self, data: EvalSet | None = None, loss_only: bool = False, prefix: str = "eval") -> Evaluation:
-        subset = self.args.eval_subset_size if self._evaluator.purpose.scheduled else None
-        own, workers = (
-            (self._overrides("prediction_step"), not self._has_stock_loss()),
-            self._evaluator.workers_for(prefix),
-        )
-        layers = self._generation_layers()
-        return Evaluation(self._batcher(), self._log_once, workers, data, layers, loss_only, subset, *own, prefix)
+    def _eval_setup(self) -> Setup:
+        own = self._overrides("prediction_step"), not self._has_stock_loss()
+        return Setup(self._batcher(), self._generation_layers(), self.compute_metrics, self.eval_dataset, *own)
 
     def evaluation_loop(
         self,
@@ -506,19 +495,13 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
             nothing = cast(DataLoader[Inputs], NoBatches(dataloader))
             preparation = super().evaluation_loop(nothing, description, loss_only, None, prefix).metrics
             model = self._wrap_model(self.model, training=False)
-            evaluation = self._new_evaluation(self._evaluator.data_behind(dataloader), loss_only, prefix)
-            evaluation.check(self.compute_metrics, self._gen_kwargs)
+            evaluation = self._evaluator.new(self._eval_setup(), dataloader, loss_only, prefix)
+            evaluation.check(self._gen_kwargs)
             if self.compute_metrics is not None and self.preprocess_logits_for_metrics is None:
                 evaluation.warn_of_large_logits()
             texts = evaluation.generates and self._reporter.wants_texts(handler.callbacks, evaluation.batcher.tokenizer)
-            schedule = evaluation.schedule(dataloader, self._gen_kwargs)
-            handler.eval_dataloader = dataloader if schedule.size is None else CountedLoader(dataloader, schedule.size)
-            with self._evaluator.running(evaluation):
-                keep = self._evaluator.purpose.needs_predictions
-                output = evaluation.run(
-                    schedule, step, after_batch, self.compute_metrics, self.eval_dataset, texts, keep
-                )
-            handler.eval_dataloader, self._reporter.scoring = dataloader, self._evaluator.scoring
+            output = self._evaluator.run(evaluation, dataloader, self._gen_kwargs, step, after_batch, handler, texts)
+            self._reporter.scoring = self._evaluator.scoring
             if texts:
                 self._reporter.report_texts(evaluation.records, prefix, self.state, self.model, handler.callbacks)
         return output._replace(metrics={**(output.metrics or {}), **(self._backend.gather(preparation)[0] or {})})
@@ -532,12 +515,9 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
         **gen_kwargs: object,
     ) -> StepOutput:
         """One batch's mean loss, its generated ids or logits, and its labels. Must not wait for other ranks."""
-        evaluation = self._evaluator.current or self._new_evaluation(loss_only=prediction_loss_only)
-        batch = {
-            name: value
-            for name, value in self._prepare_inputs(cast(dict[str, Any], inputs)).items()
-            if value is not None
-        }
+        evaluation = self._evaluator.current or self._evaluator.new(self._eval_setup(), None, prediction_loss_only)
+        prepared = self._prepare_inputs(cast(dict[str, Any], inputs))
+        batch = {name: value for name, value in prepared.items() if value is not None}
 
         def upstream(loss_only: bool, wrap: Callable[[LossFunction], LossFunction]) -> StepOutput:
             compute_loss = wrap(with_item_count(self.compute_loss))
@@ -599,11 +579,9 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Save the model with the run's generation options, so that a plain ``generate`` does as evaluation did."""
-        evaluated = self.args.predict_with_generate or self._generation_config is not None
-        config = (
-            config_to_save(self.model, self._evaluator.derived_limit, *self._generation_layers()) if evaluated else None
-        )
-        target = output_dir or self.args.output_dir
+        target, config = output_dir or self.args.output_dir, None
+        if self.args.predict_with_generate or self._generation_config is not None:
+            config = config_to_save(self.model, self._evaluator.derived_limit, *self._generation_layers())
         with self._run.folder.keeping_finished_model(target), ready_to_save(self.model, config, target, self.args):
             super().save_model(output_dir, _internal_call)
 

@@ -52,29 +52,42 @@ class _BatchInProgress:
     generated: Generated | None = None
 
 
-@dataclass
-class Evaluation:
-    """
+@dataclass(frozen=True)
+class Setup:
+    """What an evaluation takes from the trainer, as that stands when it begins.
+
     Args:
-        data: ``None`` for a loader that the user built.
         layers: Generation options, from the weakest to the strongest.
-        subset: Score only this many rows, the same ones each time.
         own_step: The user overrides ``prediction_step``, so it gets stock's layout.
         own_loss: The user has a loss of their own. As with ``own_step``, batches are no larger than they asked for.
     """
 
     batcher: Batcher
+    layers: tuple[Options, ...]
+    compute_metrics: ComputeMetrics | None
+    eval_dataset: Rows | dict[str, Rows] | None
+    own_step: bool
+    own_loss: bool
+
+
+@dataclass
+class Evaluation:
+    """
+    Args:
+        data: ``None`` for a loader that the user built.
+        subset: Score only this many rows, the same ones each time.
+    """
+
+    setup: Setup
     log_once: LogOnce
     workers: Workers
     data: EvalSet | None
-    layers: tuple[Options, ...]
-    loss_only: bool = False
-    subset: int | None = None
-    own_step: bool = False
-    own_loss: bool = False
-    prefix: str = "eval"
+    loss_only: bool
+    subset: int | None
+    prefix: str
 
     def __post_init__(self) -> None:
+        self.batcher = self.setup.batcher
         self.model, self.args, self.backend = self.batcher.model, self.batcher.args, self.batcher.backend
         self.generates = self.args.predict_with_generate and not self.loss_only
         self.batch_size: int = self.args.eval_batch_size * self.backend.devices_per_process
@@ -83,7 +96,7 @@ class Evaluation:
         self._languages = Languages(source, self.batcher.adapter, self.batcher.tokenizer) if source else None
         self._batch = _BatchInProgress()
         self._generator: tuple[Options, Generator] | None = None
-        self._shows_prompts = self.own_step and self.batcher.adapter.decoder_only
+        self._shows_prompts = self.setup.own_step and self.batcher.adapter.decoder_only
         self.texts: EvalTexts | None = None
         self.derived_limit: int | None = None
         self.added_keys: set[str] = set()
@@ -102,7 +115,7 @@ class Evaluation:
     def _sharder(self, generator: Generator | None = None) -> EvalSharder:
         # Logits, and whatever a user's preprocessing makes of them, need not have a row for each row to sort back.
         sorts = (self.generates or self.loss_only) and self.args.eval_do_concat_batches
-        enlarges = generator is not None and not (self.own_step or self.own_loss)
+        enlarges = generator is not None and not (self.setup.own_step or self.setup.own_loss)
         sizing = generator.rows_in_batch if generator and enlarges else lambda _: self.batch_size
         in_order = not sorts or self.args.batch_eval_metrics
         return EvalSharder(
@@ -138,7 +151,7 @@ class Evaluation:
             known, generator = self._generator
             if known.keys() == options.keys() and all(known[name] is options[name] for name in known):
                 return generator
-        settings = GenerationSettings.resolve(self.model, *self.layers, options)
+        settings = GenerationSettings.resolve(self.model, *self.setup.layers, options)
         if settings.limit is None:
             limit = self.derived_limit = settings.limit_for(self.model, self._lengths)
             settings = settings.with_options({"max_new_tokens": limit})
@@ -205,13 +218,11 @@ class Evaluation:
         schedule: Schedule,
         step: Callable[[Inputs], StepOutput],
         after_batch: Callable[[], None],
-        compute_metrics: ComputeMetrics | None,
-        eval_dataset: Rows | dict[str, Rows] | None,
         keep_texts: bool,
         keep_predictions: bool,
     ) -> EvalLoopOutput:
         """``step`` is ``prediction_step`` on a collated batch. Every rank gets the same output."""
-        args, include = self.args, self.args.include_for_metrics
+        args, include, compute_metrics = self.args, self.args.include_for_metrics, self.setup.compute_metrics
         input_name = getattr(self.model, "main_input_name", "input_ids") if "inputs" in include else None
         input_name = input_name or ("input_ids" if keep_texts else None)
         can_split = not is_sharded(self.model) and not self.backend.fixed_shapes
@@ -238,7 +249,7 @@ class Evaluation:
             raise ValueError("The evaluation data gave no rows. Check its file and any filter applied to it.")
         whole = self._join(results)
         shown = whole if args.eval_do_concat_batches else scoring.as_batches(results)
-        self.texts = texts = self._texts(whole, eval_dataset)
+        self.texts = texts = self._texts(whole)
         scorable = shown.labels is not None or isinstance(compute_metrics, TextMetrics)
         if compute_metrics is not None and not in_rounds and shown.predictions is not None and scorable:
             metrics = compute_metrics(scoring.as_prediction(shown, include, texts, texts.row_numbers))
@@ -268,12 +279,12 @@ class Evaluation:
     def _row_numbers(self, places: np.ndarray) -> np.ndarray:
         return places if self._chosen is None else self._chosen[places]
 
-    def _texts(self, result: Result, eval_dataset: Rows | dict[str, Rows] | None) -> EvalTexts:
+    def _texts(self, result: Result) -> EvalTexts:
         count, data = len(result.rows), self.data
         numbers = np.arange(count) if data is None else self._row_numbers(result.rows)
         size = None if count == self.subset else count
         size = size if data is None or data.streamed else len(data.indexed)
-        return EvalTexts(self.batcher.tokenizer, data, result, numbers, size, eval_dataset, self.prefix)
+        return EvalTexts(self.batcher.tokenizer, data, result, numbers, size, self.setup.eval_dataset, self.prefix)
 
     def _with_own_metrics(self, metrics: LogLine | None, result: Result) -> LogLine:
         users = scoring.prefixed(metrics, self.prefix)
@@ -283,18 +294,19 @@ class Evaluation:
         self.added_keys = set(ours)
         return {**loss, **users, **ours, **loss}
 
-    def check(self, compute_metrics: ComputeMetrics | None, options: Options) -> None:
+    def check(self, options: Options) -> None:
         """Raise what would otherwise go wrong only in or after the loop."""
         if self.generates:
-            GenerationSettings.resolve(self.model, *self.layers, options).config.validate()
-        if isinstance(compute_metrics, TextMetrics) and not self.loss_only:
+            GenerationSettings.resolve(self.model, *self.setup.layers, options).config.validate()
+        if isinstance(compute_metrics := self.setup.compute_metrics, TextMetrics) and not self.loss_only:
             if not self.generates:
                 raise ValueError("TextMetrics scores generated text: set predict_with_generate=True.")
             list_for_set(compute_metrics.references, self.prefix)
 
-    def rehearse(self, compute_metrics: ComputeMetrics | None) -> None:
+    def rehearse(self) -> None:
         """As ``check``, before training, where it is worth building a row and the set is the trainer's own."""
-        self.check(compute_metrics, {})
+        self.check({})
+        compute_metrics = self.setup.compute_metrics
         if not isinstance(compute_metrics, TextMetrics) or self.loss_only or (data := self.data) is None:
             return
         if isinstance(given := compute_metrics.references, str):

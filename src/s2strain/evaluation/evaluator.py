@@ -6,11 +6,15 @@ from dataclasses import dataclass, replace
 from weakref import WeakKeyDictionary
 
 from torch.utils.data import DataLoader
-from transformers import TrainingArguments
+from transformers.trainer_callback import CallbackHandler
+from transformers.trainer_utils import EvalLoopOutput
 
-from ..types import Inputs, Loader, LogLine, Rows
-from .evaluation import Evaluation
-from .schedule import EvalSet
+from ..arguments import Seq2SeqTrainingArguments
+from ..logs import LogOnce
+from ..types import Inputs, Loader, LogLine, Options, Rows
+from .evaluation import Evaluation, Setup
+from .schedule import CountedLoader, EvalSet
+from .step import StepOutput
 from .workers import Workers
 
 
@@ -28,8 +32,8 @@ class Purpose:
 
 
 class Evaluator:
-    def __init__(self, args: TrainingArguments) -> None:
-        self._args = args
+    def __init__(self, args: Seq2SeqTrainingArguments, log_once: LogOnce) -> None:
+        self._args, self._log_once = args, log_once
         self._loaders: dict[str, tuple[Rows, DataLoader[Inputs]]] = {}
         self._workers: dict[str, Workers] = {}
         self.scoring: dict[str, LogLine] = {}
@@ -42,28 +46,67 @@ class Evaluator:
         """The last length limit that had to be derived from the data."""
         self._sets: WeakKeyDictionary[Loader, EvalSet] = WeakKeyDictionary()
 
-    def workers_for(self, prefix: str) -> Workers:
-        return self._workers.setdefault(prefix, Workers(self._args, persistent=prefix.startswith("eval")))
+    def new(self, setup: Setup, loader: Loader | None, loss_only: bool, prefix: str = "eval") -> Evaluation:
+        data = next((data for known, data in self._sets.items() if known is loader), None)
+        return self._evaluation(setup, data, loss_only, prefix)
+
+    def _evaluation(self, setup: Setup, data: EvalSet | None, loss_only: bool, prefix: str) -> Evaluation:
+        subset = self._args.eval_subset_size if self.purpose.scheduled else None
+        workers = self._workers.setdefault(prefix, Workers(self._args, persistent=prefix.startswith("eval")))
+        return Evaluation(setup, self._log_once, workers, data, loss_only, subset, prefix)
+
+    def rehearse(self, setup: Setup, sets: dict[str, Rows]) -> None:
+        """Find the faults that would otherwise show at the first evaluation, perhaps hours in."""
+        collator = setup.batcher.collator
+        for prefix, rows in sets.items():
+            data = EvalSet(rows, rows, collator, collator)
+            self._evaluation(setup, data, self._args.prediction_loss_only, prefix).rehearse()
+
+    def run(
+        self,
+        evaluation: Evaluation,
+        loader: Loader,
+        options: Options,
+        step: Callable[[Inputs], StepOutput],
+        after_batch: Callable[[], None],
+        handler: CallbackHandler,
+        keep_texts: bool,
+    ) -> EvalLoopOutput:
+        schedule = evaluation.schedule(loader, options)
+        handler.eval_dataloader = loader if schedule.size is None else CountedLoader(loader, schedule.size)
+        before, self.current = self.current, evaluation
+        try:
+            output = evaluation.run(schedule, step, after_batch, keep_texts, self.purpose.needs_predictions)
+        finally:
+            self.current, handler.eval_dataloader = before, loader
+        if evaluation.scoring:
+            self.scoring[evaluation.prefix] = evaluation.scoring
+        self.added_keys |= evaluation.added_keys
+        self.derived_limit = evaluation.derived_limit or self.derived_limit
+        return output
 
     def with_scoring(self, metrics: LogLine) -> LogLine:
         """For a result file: ``metrics``, and what those of each prefix among them depend on."""
         found = {f"{prefix}_scoring": notes for prefix, notes in self.scoring.items() if f"{prefix}_runtime" in metrics}
         return {**metrics, **found}
 
-    def cached_loader(self, key: str | None, rows: Rows, build: Callable[[], DataLoader[Inputs]]) -> DataLoader[Inputs]:
-        """The last loader under ``key`` if it was for these ``rows``, so that a subclass's loop keeps its workers."""
-        if key is None:
-            return build()
-        if key not in self._loaders or self._loaders[key][0] is not rows:
-            self._loaders[key] = rows, build()
-        return self._loaders[key][1]
+    def loader(
+        self, key: str | None, data: EvalSet, build: Callable[[], DataLoader[Inputs]], may_sort: bool
+    ) -> DataLoader[Inputs]:
+        """With persistent workers, the last loader under ``key`` if it was for the same rows.
 
-    def register(self, loader: Loader, data: EvalSet) -> None:
-        """An evaluation that gets this very loader may sort and batch ``data`` in its own way."""
-        self._sets[loader] = data
-
-    def data_behind(self, loader: Loader) -> EvalSet | None:
-        return next((data for known, data in self._sets.items() if known is loader), None)
+        Args:
+            may_sort: An evaluation that gets this very loader may sort and batch ``data`` in its own way.
+        """
+        if key is None or not self._args.dataloader_persistent_workers:
+            loader = build()
+        elif key in self._loaders and self._loaders[key][0] is data.raw:
+            loader = self._loaders[key][1]
+        else:
+            self._loaders[key] = data.raw, (loader := build())
+        if may_sort:
+            self._sets[loader] = data
+        return loader
 
     @contextmanager
     def with_purpose(self, **changes: bool) -> Iterator[None]:
@@ -72,15 +115,3 @@ class Evaluator:
             yield
         finally:
             self.purpose = before
-
-    @contextmanager
-    def running(self, evaluation: Evaluation) -> Iterator[None]:
-        before, self.current = self.current, evaluation
-        try:
-            yield
-        finally:
-            self.current = before
-        if evaluation.scoring:
-            self.scoring[evaluation.prefix] = evaluation.scoring
-        self.added_keys |= evaluation.added_keys
-        self.derived_limit = evaluation.derived_limit or self.derived_limit
