@@ -18,6 +18,9 @@ Made from the docstrings by `scripts/api_reference.py`.
 `s2strain.trainer`, `s2strain.arguments`, `s2strain.state` and `s2strain.metrics`; a callback's `on_samples`; and every
 option, config key, command, log key and file in this manual. All other modules are private and may move. What a class
 inherits from transformers is in that library's reference.
+
+In the signatures, `Rows` is any data set, indexed or streamed; `Inputs` a collated batch; `Options` keyword arguments;
+`LogLine` a dict of metrics; and `Reference` a string, a list of them, or `None`.
 """
 SECTIONS = ("Args", "Attributes", "Raises", "Returns")
 

@@ -406,3 +406,17 @@ def test_removing_either_of_upstreams_displays_silences_ours(display, capsys):
 def test_a_training_log_with_upstreams_token_count_is_no_closing_line(capsys):
     toys.trainer(None, ROWS, logging_steps=1, include_num_input_tokens_seen=True, **STEPS).train()
     assert capsys.readouterr().out.count("Trained to step") == 1
+
+
+def test_evaluation_loop_gets_its_options_by_name():
+    described = []
+
+    class Own(s2strain.Seq2SeqTrainer):
+        def evaluation_loop(self, dataloader, **named):
+            described.append(named["description"])
+            return super().evaluation_loop(dataloader, **named)
+
+    run = toys.trainer(toys.model(), toys.rows(4), toys.rows(4), cls=Own)
+    run.evaluate()
+    run.predict(toys.rows(4))
+    assert described == ["Evaluation", "Prediction"]

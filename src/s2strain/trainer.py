@@ -60,7 +60,8 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
 
     Args:
         args: s2strain's arguments or upstream's, which then gain the added options with their defaults.
-        compute_metrics: As upstream's; or a ``TextMetrics``, or a metric from ``evaluate.load``.
+        compute_metrics: As upstream's; or a ``TextMetrics``, or a metric from ``evaluate.load``. Its argument also has
+            ``row_numbers``, the places in the data set of the rows that it holds.
         generation_kwargs: Options for ``generate`` at every evaluation, such as ``prefix_allowed_tokens_fn``.
         train_lengths: One length, or one (source, target) pair, for each training row. Saves measuring a data set
             that builds its rows on the fly.
@@ -454,11 +455,15 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
     ) -> tuple[EvalLoopOutput, LogLine]:
         # Subclasses that generate by themselves read the options from these two places.
         self._gen_kwargs, began = merged_options(*self._generation_layers()[1:], options), time.time()
+        # By name, as upstream passes them.
+        named: Options = {
+            "description": description, "prediction_loss_only": loss_only, "ignore_keys": ignore_keys,
+            "metric_key_prefix": prefix,
+        }  # fmt: skip
         with generation_config_over_models(self.model, self._generation_config):
-            output = self.evaluation_loop(
-                loader, description, prediction_loss_only=loss_only, ignore_keys=ignore_keys, metric_key_prefix=prefix
-            )
+            output = self.evaluation_loop(loader, **named)
         speed = timings(prefix, began, output.num_samples or 0, self.args, self._backend)
+        self._evaluator.remember_scoring(prefix, speed)
         return output, {**(output.metrics or {}), **speed}
 
     def _generation_layers(self) -> tuple[Options, ...]:
@@ -573,7 +578,7 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
             say(metrics_table(split, metrics, self.args.metric_digits))
 
     def save_metrics(self, split: str, metrics: LogLine, combined: bool = True) -> None:
-        super().save_metrics(split, self._evaluator.with_scoring(rounded(metrics, self.args.metric_digits)), combined)
+        super().save_metrics(split, rounded(self._evaluator.with_scoring(metrics), self.args.metric_digits), combined)
 
     # Checkpoints
 

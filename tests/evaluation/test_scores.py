@@ -46,6 +46,89 @@ def test_a_wrapped_metric_keeps_its_references(references):
     assert copier(lambda p: {**metrics(p), "x": 1}, rows).evaluate()["eval_bleu"] == LONGER_BLEU != 100
 
 
+@pytest.mark.parametrize("references", [LONGER, {"eval": LONGER, "test": sources(OTHER)}, "gold"])
+@pytest.mark.parametrize("as_lists", [False, True])
+def test_a_wrapper_may_make_a_prediction_of_its_own(references, as_lists):
+    metrics = TextMetrics("bleu", references=references)
+
+    def wrapper(given):
+        ids = given.predictions.tolist() if as_lists else given.predictions.copy()
+        return metrics(hf.EvalPrediction(ids, given.label_ids))
+
+    run = copier(wrapper, [{**row, "gold": text} for row, text in zip(DEV, LONGER, strict=True)])
+    assert run.evaluate()["eval_bleu"] == LONGER_BLEU
+    other = [{**row, "gold": text} for row, text in zip(OTHER, sources(OTHER), strict=True)]
+    assert run.predict(other).metrics["test_bleu"] == approx(100)
+
+
+def test_lists_by_name_follow_the_set_and_not_the_default_prefix():
+    doubled = [f"{text} {text}" for text in sources(OTHER)]
+    doubled_bleu = approx(sacrebleu.corpus_bleu(sources(OTHER), [doubled]).score)
+    run = copier(TextMetrics("bleu", references={"eval": LONGER, "test": doubled, "plain": sources(DEV)}), DEV)
+    assert run.evaluate(OTHER)["eval_bleu"] == doubled_bleu and run.predict(DEV).metrics["test_bleu"] == LONGER_BLEU
+    assert run.evaluate(metric_key_prefix="plain")["plain_bleu"] == approx(100)
+    with pytest.raises(ValueError, match="is another set's"):
+        run.evaluate([{"input_ids": row["input_ids"]} for row in OTHER])
+    run = copier(TextMetrics("bleu", references={"a": LONGER, "b": doubled}), {"a": DEV, "b": OTHER})
+    assert run.evaluate("b")["eval_bleu"] == run.evaluate()["eval_b_bleu"] == doubled_bleu
+
+
+@pytest.mark.parametrize("kind", ["list", "arrow", "stream"])
+@pytest.mark.parametrize("joined", [True, False])
+def test_a_collator_may_sort_its_rows(kind, joined):
+    rows, pad = copy_rows(12, column="references"), hf.DataCollatorForSeq2Seq(toys.tokenizer())
+    data = rows if kind == "list" else datasets.Dataset.from_list(rows)
+    data = data.to_iterable_dataset() if kind == "stream" else data
+    run = copier(TextMetrics("bleu"), per_device_eval_batch_size=4, eval_do_concat_batches=joined)
+    run.data_collator = lambda batch: pad(sorted(batch, key=lambda row: int(row["labels"][0])))
+    output = run.predict(data)
+    assert output.metrics["test_bleu"] == approx(100)
+    ids = output.predictions if joined else [row for batch in output.predictions for row in batch]
+    assert toys.tokenizer().batch_decode(ids, skip_special_tokens=True) == sources(rows)
+
+
+def test_references_in_another_order_than_the_rows_are_refused(said):
+    rows = copy_rows(12)
+    texts = sources(rows)
+    with pytest.raises(ValueError, match=r"another order than the eval rows: row 10 .* of row 11"):
+        copier(TextMetrics("bleu", references=[*texts[:10], texts[11], texts[10]]), rows).evaluate()
+    stream = datasets.Dataset.from_list(rows).to_iterable_dataset().shuffle(seed=1)
+    with pytest.raises(ValueError, match="another order"):
+        copier(TextMetrics("bleu", references=texts), stream).evaluate()
+    copier(TextMetrics("bleu", references=texts), stream.remove_columns("labels")).evaluate()
+    assert said("nothing shows that they are in the order")
+    # Labels that are classes repeat, and may differ from the references without being another row's.
+    classes = [{"input_ids": [5 + row % 2, toys.EOS], "labels": [5 + row % 2, toys.EOS]} for row in range(6)]
+    assert copier(TextMetrics("chrf", references=sources(classes)[::-1]), classes).evaluate()["eval_chrf"] < 100
+
+
+def test_a_sampler_of_the_users_is_named_as_why_a_column_cannot_be_read():
+    run = copier(TextMetrics("bleu", references="gold"), copy_rows(4, column="gold"))
+    run._get_eval_sampler = torch.utils.data.RandomSampler
+    with pytest.raises(ValueError, match="sampler of your own"):
+        run.evaluate()
+
+
+def test_a_saved_score_keeps_its_own_settings():
+    options = {"eval_strategy": "steps", "eval_steps": 1, "save_steps": 1, "metric_for_best_model": "bleu"}
+    run = copier(TextMetrics("bleu"), DEV, max_steps=2, save_strategy="steps", **options)
+    run.train()
+    folder = Path(run.args.output_dir)
+    run.train(resume_from_checkpoint=True)
+    short, long = (run.evaluate(max_new_tokens=limit) for limit in (3, 30))
+    for name, metrics, limit in ("short", short, 3), ("long", long, 30):
+        run.save_metrics(name, metrics)
+        saved = json.loads((folder / f"{name}_results.json").read_text())
+        assert saved["eval_scoring"]["generation"]["max_new_tokens"] == limit
+    summary = json.loads((folder / "metrics.json").read_text())
+    assert summary["scoring"]["eval"]["generation"]["max_new_tokens"] == 30
+    assert summary["best_scoring"]["generation"].get("max_new_tokens") not in (3, 30)
+
+
+def test_an_empty_cell_of_pandas_is_no_reference():
+    assert TextMetrics("chrf").score(["a b", "c"], ["a b", math.nan]) == {"chrf": approx(100), "unscored_rows": 1}
+
+
 @pytest.mark.parametrize("given_to_trainer", [True, False])
 def test_a_list_of_references_is_one_sets(given_to_trainer, said):
     run = copier(TextMetrics("bleu", references=LONGER), DEV if given_to_trainer else None)
@@ -53,7 +136,7 @@ def test_a_list_of_references_is_one_sets(given_to_trainer, said):
         run.evaluate(DEV)
     assert run.predict(OTHER).metrics["test_bleu"] == approx(100) and said("is another set's")
     assert run.predict(datasets.Dataset.from_list(DEV)).metrics["test_bleu"] == LONGER_BLEU
-    with pytest.raises(ValueError, match=r"is another set's.*references=\{'test'"):
+    with pytest.raises(ValueError, match=r"is another set's.*metric_key_prefix"):
         run.predict([{"input_ids": row["input_ids"]} for row in OTHER])
 
 

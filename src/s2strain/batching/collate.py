@@ -11,6 +11,7 @@ from accelerate.utils import send_to_device
 from transformers.trainer_pt_utils import find_batch_size
 
 from ..types import IGNORED, Collator, Inputs, Row
+from .row_order import marks_of_rows, order_in_batch
 
 
 class BatchStats(NamedTuple):
@@ -30,11 +31,13 @@ class Batch(UserDict[str, Any]):
     """A collator's output with its stats. Not a ``dict``, since loaders rebuild those and would lose the stats."""
 
     stats: BatchStats | None = None
+    order: list[int] | None = None
+    """If the collator reordered its rows, which of them each row of the batch is."""
 
     @classmethod
-    def of(cls, inputs: Inputs, stats: BatchStats) -> "Batch":
+    def of(cls, inputs: Inputs, stats: BatchStats, order: list[int] | None = None) -> "Batch":
         batch = cls()
-        batch.data, batch.stats = cast(dict[str, Any], inputs), stats
+        batch.data, batch.stats, batch.order = cast(dict[str, Any], inputs), stats, order
         return batch
 
     def to(self, device: torch.device, non_blocking: bool = False) -> "Batch":
@@ -95,6 +98,7 @@ class Collate:
     Args:
         needs_targets: The model fails on a row without labels, as mBART does.
         reshape: Pads a batch further, for devices that compile each shape.
+        tracks_order: Notice a collator that sorts its rows, so that each result can be matched to its row.
     """
 
     collator: Collator
@@ -102,6 +106,7 @@ class Collate:
     needs_targets: bool = False
     max_tokens: int | None = None
     reshape: Callable[[Inputs], Inputs] | None = None
+    tracks_order: bool = False
 
     def __call__(self, rows: list[Row]) -> Inputs:
         if self.needs_targets and any(map(lacks_targets, rows)):
@@ -109,6 +114,8 @@ class Collate:
                 "A row has no target tokens (its labels are empty or all -100), and this model takes the decoder's "
                 "first token from them. Filter such rows out."
             )
+        pad = self.counter.pad_token_id
+        given = marks_of_rows(rows, pad) if self.tracks_order else {}
         inputs = self.collator(rows)
         if not isinstance(inputs, Mapping):
             return inputs
@@ -122,10 +129,11 @@ class Collate:
                 f"{self.max_tokens}: its rows came out longer than they were measured. Pass their padded lengths as "
                 "train_lengths, or pad only to the longest row."
             )
+        order = order_in_batch(given, inputs, pad)
         if self.reshape is not None:
             inputs = self.reshape(inputs)
             stats = stats._replace(padded_tokens=self.counter.count(inputs).padded_tokens)
-        return Batch.of(inputs, stats)
+        return Batch.of(inputs, stats, order)
 
 
 def count_rows(inputs: Inputs) -> int:

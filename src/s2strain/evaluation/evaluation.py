@@ -30,7 +30,7 @@ from .schedule import EvalBatch, EvalSet, EvalSharder, Schedule, foreign_schedul
 from .scoring import ComputeMetrics
 from .sequences import with_sequences
 from .step import Outcome, Scorer, StepOutput
-from .texts import EvalTexts
+from .texts import EvalTexts, name_among
 from .workers import Workers
 
 _LARGE_LOGITS = 2**30
@@ -111,6 +111,10 @@ class Evaluation:
         return (
             np.arange(len(self.data.indexed)) if self.subset is None else _subset(len(self.data.indexed), self.subset)
         )
+
+    @cached_property
+    def _set_name(self) -> str | None:
+        return None if self.data is None else name_among(self.setup.eval_dataset, self.data.raw)
 
     def _sharder(self, generator: Generator | None = None) -> EvalSharder:
         # Logits, and whatever a user's preprocessing makes of them, need not have a row for each row to sort back.
@@ -204,7 +208,7 @@ class Evaluation:
         if data is None:
             return foreign_schedule(loader, batcher.counter, self.backend, sharder.in_step)
         buckets = batcher.buckets(self._lengths, self.batch_size)
-        collate = batcher.collate(data.collate, buckets)
+        collate = replace(batcher.collate(data.collate, buckets), tracks_order=True)
         if self._chosen is None or self._lengths is None:
             measure = batcher.length_reader(data.collate).measure_rows
             return streamed_schedule(data, self.subset, measure, sharder, collate, self._languages)
@@ -248,11 +252,11 @@ class Evaluation:
         if not results:
             raise ValueError("The evaluation data gave no rows. Check its file and any filter applied to it.")
         whole = self._join(results)
-        shown = whole if args.eval_do_concat_batches else scoring.as_batches(results)
+        shown = whole if args.eval_do_concat_batches else scoring.as_batches([self._join([one]) for one in results])
         self.texts = texts = self._texts(whole)
         scorable = shown.labels is not None or isinstance(compute_metrics, TextMetrics)
         if compute_metrics is not None and not in_rounds and shown.predictions is not None and scorable:
-            metrics = compute_metrics(scoring.as_prediction(shown, include, texts, texts.row_numbers))
+            metrics = scoring.score_whole(compute_metrics, shown, include, texts)
         metrics = self._with_own_metrics(metrics, whole)
         self.scoring = {
             **texts.scoring,
@@ -284,7 +288,9 @@ class Evaluation:
         numbers = np.arange(count) if data is None else self._row_numbers(result.rows)
         size = None if count == self.subset else count
         size = size if data is None or data.streamed else len(data.indexed)
-        return EvalTexts(self.batcher.tokenizer, data, result, numbers, size, self.setup.eval_dataset, self.prefix)
+        return EvalTexts(
+            self.batcher.tokenizer, data, result, numbers, size, self.setup.eval_dataset, self._set_name, self.prefix
+        )
 
     def _with_own_metrics(self, metrics: LogLine | None, result: Result) -> LogLine:
         users = scoring.prefixed(metrics, self.prefix)
@@ -301,7 +307,7 @@ class Evaluation:
         if isinstance(compute_metrics := self.setup.compute_metrics, TextMetrics) and not self.loss_only:
             if not self.generates:
                 raise ValueError("TextMetrics scores generated text: set predict_with_generate=True.")
-            list_for_set(compute_metrics.references, self.prefix)
+            list_for_set(compute_metrics.references, self.prefix, self._set_name)
 
     def rehearse(self) -> None:
         """As ``check``, before training, where it is worth building a row and the set is the trainer's own."""
@@ -312,7 +318,7 @@ class Evaluation:
         if isinstance(given := compute_metrics.references, str):
             first: Row = next(iter(data.stream), {}) if data.streamed else data.indexed[0]
             check_column(given, [*(data.raw.column_names if is_arrow(data.raw) else ()), *first])
-        elif (listed := list_for_set(given, self.prefix)) is not None and not data.streamed:
+        elif (listed := list_for_set(given, self.prefix, self._set_name)) is not None and not data.streamed:
             check_count(len(listed), len(data.indexed), self.prefix)
 
     def warn_of_large_logits(self) -> None:

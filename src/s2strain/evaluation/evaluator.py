@@ -38,6 +38,7 @@ class Evaluator:
         self._workers: dict[str, Workers] = {}
         self.scoring: dict[str, LogLine] = {}
         """For each prefix, what its last evaluation's scores depend on."""
+        self._scoring_by_runtime: dict[tuple[str, float], LogLine] = {}
         self.purpose = Purpose()
         self.current: Evaluation | None = None
         self.added_keys: set[str] = set()
@@ -79,16 +80,24 @@ class Evaluator:
             output = evaluation.run(schedule, step, after_batch, keep_texts, self.purpose.needs_predictions)
         finally:
             self.current, handler.eval_dataloader = before, loader
-        if evaluation.scoring:
+        if not evaluation.scoring:
+            self.scoring.pop(evaluation.prefix, None)
+        elif evaluation.scoring != self.scoring.get(evaluation.prefix):
             self.scoring[evaluation.prefix] = evaluation.scoring
         self.added_keys |= evaluation.added_keys
         self.derived_limit = evaluation.derived_limit or self.derived_limit
         return output
 
+    def remember_scoring(self, prefix: str, timings: LogLine) -> None:
+        """The time that an evaluation took tells its metrics from those of others, whenever they are saved."""
+        if prefix in self.scoring:
+            self._scoring_by_runtime[f"{prefix}_runtime", timings[f"{prefix}_runtime"]] = self.scoring[prefix]
+
     def with_scoring(self, metrics: LogLine) -> LogLine:
-        """For a result file: ``metrics``, and what those of each prefix among them depend on."""
-        found = {f"{prefix}_scoring": notes for prefix, notes in self.scoring.items() if f"{prefix}_runtime" in metrics}
-        return {**metrics, **found}
+        """For a result file: ``metrics``, and what those of each evaluation among them depend on."""
+        runtimes = ((key, value) for key, value in metrics.items() if isinstance(value, float))
+        known = {key: notes for key, value in runtimes if (notes := self._scoring_by_runtime.get((key, value)))}
+        return {**metrics, **{f"{key.removesuffix('_runtime')}_scoring": notes for key, notes in known.items()}}
 
     def loader(
         self, key: str | None, data: EvalSet, build: Callable[[], DataLoader[Inputs]], may_sort: bool

@@ -11,7 +11,7 @@ from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard
 from torch.utils.data import DistributedSampler, IterableDataset
 
 from ..backends import Backend
-from ..batching.collate import BatchStats, Collate, TokenCounter, take_rows
+from ..batching.collate import Batch, BatchStats, Collate, TokenCounter, take_rows
 from ..batching.lengths import Lengths, is_stored
 from ..batching.stream import windows
 from ..generation.languages import Languages, rows_by_language
@@ -128,6 +128,8 @@ class CountedLoader:
 
 
 def _eval_batch(batch: Inputs, rows: np.ndarray, counter: TokenCounter, languages: list[Language] | None) -> EvalBatch:
+    if isinstance(batch, Batch) and batch.order is not None:
+        rows = rows[batch.order]
     own = None if languages is None else [languages[row] for row in (rows.tolist() or [0])]
     return EvalBatch(*counter.open(batch), rows, own)
 
@@ -145,9 +147,9 @@ def collated_window(
     """Batches of rows that are in memory. Their texts travel with them, taken before a collator can pop them."""
     for group in groups:
         own = [rows[row] for row in group.tolist()]
-        texts = [_texts_of(row) for row in own]
+        texts = {place: _texts_of(row) for place, row in zip(group.tolist(), own, strict=True)}
         batch = _eval_batch(collate(own or rows[:1]), group, collate.counter, languages)
-        yield batch._replace(rows=places[group], texts=texts)
+        yield batch._replace(rows=places[batch.rows], texts=[texts[place] for place in batch.rows.tolist()])
 
 
 def indexed_schedule(

@@ -10,7 +10,7 @@ from transformers import EvalPrediction, TrainingArguments
 from transformers.trainer_utils import denumpify_detensorize, speed_metrics
 
 from ..backends import Backend
-from ..metrics.text import TextMetrics
+from ..metrics.text import ROWS_BEING_SCORED, TextMetrics
 from ..types import LogLine, Nested
 from .results import ARRAY_FIELDS, Result
 from .texts import EvalTexts
@@ -39,6 +39,14 @@ def as_prediction(
     )
     vars(prediction).update(texts=texts, row_numbers=row_numbers)
     return prediction
+
+
+def score_whole(compute_metrics: ComputeMetrics, result: Result, include: list[str], texts: EvalTexts) -> LogLine:
+    before = ROWS_BEING_SCORED.set(texts)
+    try:
+        return compute_metrics(as_prediction(result, include, texts, texts.row_numbers))
+    finally:
+        ROWS_BEING_SCORED.reset(before)
 
 
 def as_batches(results: list[Result]) -> Result:

@@ -26,6 +26,13 @@ def _identity(rows: Rows) -> object:
     )
 
 
+def name_among(eval_dataset: Rows | dict[str, Rows] | None, rows: Rows) -> str | None:
+    """The name of ``rows`` in a trainer's ``eval_dataset``; "eval" if they are all of it."""
+    sets = eval_dataset if isinstance(eval_dataset, dict) else {} if eval_dataset is None else {"eval": eval_dataset}
+    same = [name for name, known in sets.items() if known is rows]
+    return next(iter(same or [name for name, known in sets.items() if _identity(known) == _identity(rows)]), None)
+
+
 @dataclass
 class EvalTexts:
     """``TextMetrics`` gets this with the predictions, and leaves here what it scored them with.
@@ -43,6 +50,7 @@ class EvalTexts:
     row_numbers: np.ndarray
     set_size: int | None
     eval_dataset: Rows | dict[str, Rows] | None
+    set_name: str | None
     prefix: str
     references: Sequence[Reference] | None = None
     scoring: LogLine = field(default_factory=dict)
@@ -55,6 +63,18 @@ class EvalTexts:
     @cached_property
     def identity(self) -> object:
         return self.prefix if self.data is None else _identity(self.data.raw)
+
+    @property
+    def own_loader(self) -> bool:
+        return self.data is None
+
+    @property
+    def streamed(self) -> bool:
+        return self.data is not None and self.data.streamed
+
+    @property
+    def sequences(self) -> int:
+        return len(self.result.predictions)
 
     def rival_set_has(self, rows: int) -> bool:
         rival = self.eval_dataset

@@ -1,7 +1,9 @@
 """Which texts a row's prediction is scored against: its own references, or none with a reason."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -12,6 +14,9 @@ Reference = str | Sequence[str] | None
 GivenReferences = str | Sequence[Reference] | Mapping[str, Sequence[Reference]]
 REFERENCE_COLUMNS = ("references", "reference", "target")
 _COMPARED_ROWS = 200
+# What `evaluate` and `predict` use for any set, so they say little about which one it is.
+_DEFAULT_PREFIXES = ("eval", "test")
+_OWN_LOADER = "A loader or sampler of your own does not say which rows it gave"
 
 
 class ScoredRows(Protocol):
@@ -31,6 +36,17 @@ class ScoredRows(Protocol):
     def identity(self) -> object:
         """Equal for two evaluations of one set."""
 
+    @property
+    def set_name(self) -> str | None:
+        """Its name in the trainer's ``eval_dataset``, or "eval" if it is the only one there."""
+
+    @property
+    def own_loader(self) -> bool:
+        """The user's loader or sampler chose the rows, so only their batches are known."""
+
+    @property
+    def streamed(self) -> bool: ...
+
     def column_names(self) -> Sequence[str]: ...
 
     def column(self, name: str) -> list[Reference]: ...
@@ -46,17 +62,26 @@ class References(NamedTuple):
 
 def texts_of(reference: Reference) -> list[str]:
     """A blank is no reference: as the shortest one, it would switch off BLEU's brevity penalty."""
-    texts = [reference] if isinstance(reference, str) else [] if reference is None else reference
-    if not hasattr(texts, "__iter__") or not all(isinstance(text, str | None) for text in texts):
-        raise ValueError(f"A row has no reference text, but {reference!r}.")
-    return [text for text in texts if text and text.strip()]
+    texts = [reference] if isinstance(reference, str) or _is_missing(reference) else reference
+    if not isinstance(texts, Iterable) or not all(isinstance(text, str) or _is_missing(text) for text in texts):
+        raise ValueError(f"A row has no reference text, but {reference!r}. A reference is a string or a list of them.")
+    return [text for text in texts if isinstance(text, str) and text.strip()]
+
+
+def _is_missing(value: object) -> bool:
+    # pandas reads an empty cell as NaN.
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def _plain(text: str) -> str:
+    return "".join(text.casefold().split())
 
 
 def likeness(references: Sequence[Reference], labels: Sequence[str], shift: int = 0) -> float:
     """The mean share of each row's label trigrams that its references have. Labels may be cut short."""
 
     def trigrams(text: str) -> set[str]:
-        plain = "".join(text.casefold().split())
+        plain = _plain(text)
         return {plain[start : start + 3] for start in range(max(len(plain) - 2, 1))}
 
     shares = []
@@ -67,14 +92,39 @@ def likeness(references: Sequence[Reference], labels: Sequence[str], shift: int 
     return float(np.mean(shares)) if shares else 1.0
 
 
-def list_for_set(given: GivenReferences | None, prefix: str) -> Sequence[Reference] | None:
-    """The list that was given for the set whose name ends ``prefix``, or for any set."""
-    if not isinstance(given, Mapping):
-        return None if isinstance(given, str) else given
+def check_order(references: References, labels: Sequence[str], prefix: str) -> None:
+    """Refuse references that are word for word the labels of other rows. Texts that repeat show nothing."""
+    texts = [set(map(_plain, texts_of(reference))) for reference in references.rows]
+    plain = list(map(_plain, labels))
+    as_reference, as_label = Counter(text for own in texts for text in own), Counter(plain)
+    strays = [
+        row
+        for row, label in enumerate(plain)
+        if as_reference[label] == as_label[label] == 1 and label not in texts[row]
+    ]
+    if len(strays) > 1:
+        other = next(row for row, own in enumerate(texts) if plain[strays[0]] in own)
+        raise ValueError(
+            f"The references from {references.origin} are in another order than the {prefix} rows: row {strays[0]} has "
+            f"the label {labels[strays[0]][:80]!r}, which is the reference of row {other}. Do not shuffle the "
+            "evaluation data, or keep each row's references in its own 'references' column."
+        )
+
+
+def _key_for(given: Mapping[str, object], prefix: str, set_name: str | None) -> str:
+    if set_name is not None and set_name in given and prefix in _DEFAULT_PREFIXES:
+        return set_name
     name = max((name for name in given if f"_{prefix}".endswith(f"_{name}")), key=len, default=None)
     if name is None:
         raise ValueError(f"TextMetrics has references for {', '.join(given)}, and none for {prefix}.")
-    return given[name]
+    return name
+
+
+def list_for_set(given: GivenReferences | None, prefix: str, set_name: str | None = None) -> Sequence[Reference] | None:
+    """The list that was given for the set of this name, or whose name ends ``prefix``, or for any set."""
+    if isinstance(given, Mapping):
+        return given[_key_for(given, prefix, set_name)]
+    return None if isinstance(given, str) else given
 
 
 def check_count(references: int, rows: int, prefix: str) -> None:
@@ -105,54 +155,89 @@ def own_references(rows: ScoredRows) -> References | None:
     return None
 
 
+def _matches(listed: Sequence[Reference], labels: list[str] | None) -> bool:
+    """Whether the labels show that the list is for their rows."""
+    if labels is None or len(listed) != len(labels):
+        return False
+    values = list(listed)
+    return likeness(values, labels) > (likeness(values, labels, shift=1) + 0.4 if len(labels) > 1 else 0.8)
+
+
 @dataclass
 class ReferenceChooser:
-    """Remembers which set a plain list of references was first used for."""
+    """Remembers which set each list of references was first used for."""
 
     log_once: LogOnce
-    _list: object = None
-    _owner: object = None
+    _owners: list[tuple[object, object]] = field(default_factory=list)
 
     def choose(self, given: GivenReferences | None, rows: ScoredRows, labels: list[str] | None) -> References | None:
         """``None`` if there is nothing but ``labels``, the decoded ones, to score against."""
-        listed, found = list_for_set(given, rows.prefix), None
         if isinstance(given, str):
-            check_column(given, rows.column_names())
-            found = References(rows.column(given), f"the column {given!r}")
-        elif listed is not None and (isinstance(given, Mapping) or self._is_for(listed, rows, labels)):
-            check_count(len(listed), rows.set_size or max(len(listed), len(rows.row_numbers)), rows.prefix)
-            values = list(listed)
-            found = References([values[row] for row in rows.row_numbers.tolist()], "the given list")
+            found: References | None = self._from_column(given, rows)
+        elif given is not None and (listed := self._list_for(given, rows, labels)) is not None:
+            found = self._from_list(listed, rows, labels)
         else:
             found = own_references(rows)
-            if listed is not None:
+            if given is not None:
                 self._refuse_or_warn(rows.prefix, found is not None or labels is not None)
+            elif rows.own_loader:
+                self.log_once.info(f"{_OWN_LOADER}, so no column of references is read.")
         if found is not None:
             self.log_once.info(f"The references are taken from {found.origin}.")
-            if labels is not None and likeness(found.rows, labels) < 0.5:
-                self.log_once.warn(
-                    f"The references from {found.origin} are unlike the labels: the first {rows.prefix} row has "
-                    f"{str(found.rows[0])[:80]!r} and {labels[0][:80]!r}. If they are not these rows' references, the "
-                    "scores mean nothing: give TextMetrics the right column as references=.",
-                    topic=f"unlike {found.origin} {rows.prefix}",
-                )
+            if labels is not None:
+                self._compare(found, labels, rows.prefix)
         return found
 
-    def _is_for(self, listed: Sequence[Reference], rows: ScoredRows, labels: list[str] | None) -> bool:
-        if self._list is listed and self._owner == rows.identity:
-            return True
-        if self._list is not listed and not rows.rival_set_has(len(listed)):
-            self._list, self._owner = listed, rows.identity
-            return True
-        # Another set has first claim, so only the labels can show that the list is this one's after all.
-        if labels is None or len(listed) != len(labels):
-            return False
+    @staticmethod
+    def _from_column(name: str, rows: ScoredRows) -> References:
+        if rows.own_loader:
+            raise ValueError(f"{_OWN_LOADER}, so the column {name!r} cannot be read. Let the trainer make the loader.")
+        check_column(name, rows.column_names())
+        return References(rows.column(name), f"the column {name!r}")
+
+    def _from_list(self, listed: Sequence[Reference], rows: ScoredRows, labels: list[str] | None) -> References:
+        check_count(len(listed), rows.set_size or max(len(listed), len(rows.row_numbers)), rows.prefix)
+        if labels is None and (rows.streamed or rows.own_loader):
+            self.log_once.warn(
+                f"The {rows.prefix} rows come from a stream or a loader of yours and have no labels, so nothing shows "
+                "that they are in the order of the list of references. If they are shuffled, the scores mean nothing."
+            )
         values = list(listed)
-        return likeness(values, labels) > (likeness(values, labels, shift=1) + 0.4 if len(labels) > 1 else 0.8)
+        return References([values[row] for row in rows.row_numbers.tolist()], "the given list")
+
+    def _compare(self, found: References, labels: list[str], prefix: str) -> None:
+        check_order(found, labels, prefix)
+        if likeness(found.rows, labels) < 0.5:
+            self.log_once.warn(
+                f"The references from {found.origin} are unlike the labels: the first {prefix} row has the reference "
+                f"{str(found.rows[0])[:80]!r} and the label {labels[0][:80]!r}. If they are not these rows' "
+                "references, the scores mean nothing: give TextMetrics the right ones as references=.",
+                topic=f"unlike {found.origin} {prefix}",
+            )
+
+    def _list_for(
+        self, given: Sequence[Reference] | Mapping[str, Sequence[Reference]], rows: ScoredRows, labels: list[str] | None
+    ) -> Sequence[Reference] | None:
+        if not isinstance(given, Mapping):
+            return given if self._claims(given, rows, rivals=True) or _matches(given, labels) else None
+        key = _key_for(given, rows.prefix, rows.set_name)
+        if key not in _DEFAULT_PREFIXES or self._claims(given[key], rows, rivals=key == "eval"):
+            return given[key]
+        return next((listed for listed in (given[key], *given.values()) if _matches(listed, labels)), None)
+
+    def _claims(self, listed: Sequence[Reference], rows: ScoredRows, rivals: bool) -> bool:
+        """With ``rivals``, the trainer's ``eval_dataset`` has first claim to a list that fits it."""
+        for known, owner in self._owners:
+            if known is listed:
+                return owner == rows.identity
+        if rivals and rows.rival_set_has(len(listed)):
+            return False
+        self._owners.append((listed, rows.identity))
+        return True
 
     def _refuse_or_warn(self, prefix: str, has_own: bool) -> None:
         cause = f"The list of references that TextMetrics has is another set's, not the {prefix} set's"
-        cure = f"To use a list for this set, pass references={{{prefix!r}: [...]}}."
+        cure = "To use a list for this set, name both: references={'news': [...]} and metric_key_prefix='news'."
         if not has_own:
             raise ValueError(f"{cause}, whose rows have no references or labels of their own. {cure}")
         self.log_once.warn(f"{cause}, so its rows are scored against their own. {cure}")

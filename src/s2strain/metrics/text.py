@@ -1,12 +1,14 @@
 """A ``compute_metrics`` that decodes the predictions and scores them against references."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 from functools import partial
 from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
 from ..logs import LogOnce
+from ..types import Nested
 from . import scorers
 from .direction import lower_is_better
 from .references import GivenReferences, Reference, ReferenceChooser, References, check_count, texts_of
@@ -14,9 +16,13 @@ from .references import GivenReferences, Reference, ReferenceChooser, References
 if TYPE_CHECKING:
     from transformers import EvalPrediction, PreTrainedTokenizerBase
 
+    from ..evaluation.texts import EvalTexts
+
 Metric = str | scorers.EvaluateModule
 NAMES = ("bleu", "chrf", "rouge", "wer", "cer")
 _DECODED_AT_ONCE = 256
+ROWS_BEING_SCORED: ContextVar["EvalTexts | None"] = ContextVar("rows being scored", default=None)
+"""Set while s2strain's trainer calls ``compute_metrics``, which may hand ``TextMetrics`` a prediction of its own."""
 
 
 def decode(tokenizer: "PreTrainedTokenizerBase", ids: Sequence[np.ndarray] | np.ndarray) -> list[str]:
@@ -34,10 +40,10 @@ class TextMetrics:
     Args:
         metrics: Any of "bleu", "chrf", "rouge", "wer" and "cer", or metrics from ``evaluate.load``.
         tokenizer: By default the trainer's.
-        references: The raw references: the name of a column, a list with one entry for each row, or such lists by the
-            name of the evaluation set. An entry is a string or several. By default the column "references",
-            "reference" or "target" if there is one, and else the decoded labels. A plain list is one set's: the
-            trainer's ``eval_dataset`` if it fits that, or else the first set that is scored.
+        references: The raw references: the name of a column, a list with one entry for each row, or a dict of such
+            lists by the set's name in ``eval_dataset`` or by ``metric_key_prefix``. An entry is a string or several. By
+            default the column "references", "reference" or "target" if there is one, and else the decoded labels. A
+            plain list is one set's: the trainer's ``eval_dataset`` if it fits that, or else the first that is scored.
         target_lang: Chooses the tokenisers of BLEU and ROUGE. A script without spaces is recognised without it.
         use_stemmer: Stem English words for ROUGE, as transformers' summarisation example does.
         normalize: Applied to predictions and references before scoring.
@@ -70,7 +76,7 @@ class TextMetrics:
     def score(self, predictions: Sequence[str], references: Sequence[Reference]) -> dict[str, float]:
         """Score texts directly. A row has one reference or several.
 
-        The result has ``keys``. Rows with only blank references are left out, and counted as ``unscored_rows``.
+        Rows with only blank references are left out, and counted as ``unscored_rows``.
         """
         return self._score(predictions, references)[0]
 
@@ -97,23 +103,22 @@ class TextMetrics:
         return values, signatures
 
     def __call__(self, prediction: "EvalPrediction") -> dict[str, float]:
-        """Score what a trainer passes to ``compute_metrics``."""
-        # Under s2strain's trainer the prediction knows its data set and tokenizer; stock's does not.
-        texts = getattr(prediction, "texts", None)
-        tokenizer = self.tokenizer or (texts and texts.tokenizer)
+        """Score what a trainer passes to ``compute_metrics``, or an ``EvalPrediction`` made from it, row for row."""
+        given: EvalTexts | None = getattr(prediction, "texts", None)
+        texts = given or ROWS_BEING_SCORED.get()
+        tokenizer = self.tokenizer or (texts.tokenizer if texts else None)
         if tokenizer is None:
             raise ValueError("TextMetrics needs a tokenizer: pass tokenizer=, or processing_class= to the trainer.")
         ids, label_ids = prediction.predictions, prediction.label_ids
-        if texts is not None and texts.answers is not None:
+        if texts is not None and texts.answers is not None and (given or ids is texts.result.predictions):
             ids = texts.answers
-        ids, label_ids = (
-            [row for batch in each for row in batch] if isinstance(each, list) else each for each in (ids, label_ids)
-        )
+        ids, label_ids = _rows_of(ids), _rows_of(label_ids)
         if isinstance(ids, tuple) or np.asarray(ids[0]).dtype.kind != "i":
             raise ValueError("TextMetrics got logits instead of generated ids: set predict_with_generate=True.")
         labels = None if label_ids is None else decode(tokenizer, label_ids)
+        texts = texts if texts is not None and texts.sequences == len(ids) else None
         references = (
-            self._under_stock(labels) if texts is None else self._chooser.choose(self.references, texts, labels)
+            self._of_unknown_rows(labels) if texts is None else self._chooser.choose(self.references, texts, labels)
         )
         if references is None:
             if labels is None:
@@ -129,12 +134,21 @@ class TextMetrics:
             texts.scoring.setdefault("signatures", {}).update(signatures)
         return values
 
-    def _under_stock(self, labels: list[str] | None) -> References | None:
+    def _of_unknown_rows(self, labels: list[str] | None) -> References | None:
         if isinstance(self.references, str | Mapping):
-            raise ValueError("References by column or by set need s2strain's trainer. Pass them as a list.")
+            raise ValueError(
+                "References by column or by set need s2strain's trainer, and all the rows that it gave "
+                "compute_metrics. Pass them as a list."
+            )
         if self.references is not None and labels is not None:
             check_count(len(self.references), len(labels), "evaluated")
         return None if self.references is None else References(self.references, "the given list")
+
+
+def _rows_of(ids: Nested) -> Nested:
+    """``eval_do_concat_batches=False`` gives a list of batches."""
+    in_batches = isinstance(ids, list) and ids and np.ndim(ids[0]) > 1
+    return [row for batch in ids for row in batch] if in_batches else ids
 
 
 def _scorer(metric: Metric, use_stemmer: bool) -> scorers.Scorer:

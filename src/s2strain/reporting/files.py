@@ -3,8 +3,10 @@
 import json
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
+from typing import cast
 
 from ..checkpoints.history import is_closing, read_history
 from ..checkpoints.layout import HISTORY, METRICS, PREDICTIONS
@@ -25,11 +27,13 @@ class RunFiles:
         self._best: LogLine | None = None
         self._summary = SummaryFile(self.folder)
         self.scoring: dict[str, LogLine] = {}
+        self.best_scoring: LogLine | None = None
         self._opened = False
         self._only_own_evaluations = False
 
     def start(self, history: list[LogLine], best: LogLine | None, step: int, resumed: bool, shelf: Shelf) -> None:
         """Begin a call of ``train`` with the history of its state. What that displaces is moved aside, not deleted."""
+        self.best_scoring = self._stored_scoring_of(best)
         if self._only_own_evaluations and not resumed:
             history = read_history(self.folder)
         else:
@@ -52,7 +56,7 @@ class RunFiles:
 
     def set_best(self, best: LogLine) -> None:
         self._join()
-        self._best = best
+        self._best, self.best_scoring = best, self._stored_scoring_of(best)
         self._write_metrics()
 
     def write_predictions(self, prefix: str, step: int, rows: Iterable[TextRecord]) -> Path:
@@ -72,12 +76,19 @@ class RunFiles:
                 if stored["format"] != FORMAT:
                     raise ValueError("another format")
                 best, self.scoring = stored["best"], stored.get("scoring", {}) | self.scoring
+                self.best_scoring = stored.get("best_scoring")
         except (ValueError, KeyError, TypeError):
             self._set_aside([], 0, False, Shelf(self.folder))
             history, best = [], None
         self._load(history, best)
         replace_file(self.folder / HISTORY, (to_json(record) + "\n" for record in history))
         self._opened, self._only_own_evaluations = True, not history
+
+    def _stored_scoring_of(self, best: LogLine | None) -> LogLine | None:
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            if best and (stored := json.loads((self.folder / METRICS).read_bytes()))["best"]["step"] == best["step"]:
+                return cast(LogLine, stored["best_scoring"])
+        return None
 
     def _load(self, history: list[LogLine], best: LogLine | None) -> None:
         self._latest, self._best, self._summary = {}, best, SummaryFile(self.folder)
@@ -92,6 +103,7 @@ class RunFiles:
     def _write_metrics(self) -> None:
         head = {"format": FORMAT, "latest": self._latest, "best": self._best}
         head |= {"scoring": self.scoring} if self.scoring else {}
+        head |= {"best_scoring": self.best_scoring} if self._best and self.best_scoring else {}
         lines = "".join(f'  "{key}": {to_json(value)},\n' for key, value in head.items())
         self._summary.write(f'{{\n{lines}  "evaluations": [')
 

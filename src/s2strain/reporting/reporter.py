@@ -121,7 +121,7 @@ class Reporter:
 
     def complete(self, logs: LogLine, state: TrainerState, scheduled: bool) -> LogLine:
         """The line to log. A training line is completed in place, where an overridden ``log`` can see it."""
-        if evaluation_prefix(logs) is not None:
+        if (prefix := evaluation_prefix(logs)) is not None:
             # The caller's dict is what `evaluate` returns and a search sums, so it gets no counter.
             if state.epoch is not None:
                 logs["epoch"] = state.epoch
@@ -132,6 +132,7 @@ class Reporter:
             contends = scheduled and state.global_step > self._first_step
             if contends and is_new_best(logs, state.best_evaluation, self._args):
                 state.best_evaluation = {**rounded(logs, 17), "step": state.global_step}
+                self.files.best_scoring = self.scoring.get(prefix)
         elif self._repeats_closing(logs, state) and self._earlier_closing is not None:
             logs.update({key: value for key, value in self._earlier_closing.items() if key != "step"})
         elif is_closing(logs) and self.meter is not None:
