@@ -18,7 +18,7 @@ from transformers.trainer_utils import BestRun, EvalLoopOutput, PredictionOutput
 from .arguments import Seq2SeqTrainingArguments, complete_arguments
 from .backends import choose_backend
 from .batching.batcher import Batcher
-from .batching.checks import check_data, missing_column
+from .batching.checks import check_data, missing_column, warn_of_unknown_labels
 from .batching.lengths import GivenLengths, is_arrow
 from .checkpoints.layout import EARLIER_RUNS
 from .checkpoints.run_folder import RunFolder
@@ -184,6 +184,7 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
                 self._evaluator.register(loader, EvalSet(rows, trimmed, collate))
             return loader
         batcher = self._batcher()
+        warn_of_unknown_labels(rows, batcher.tokenizer, self._log_once)
         limits = batcher.limits(batch_size, self.is_in_train)
         if self.args.sortish_sampler and not self._overrides("_get_train_sampler"):
             loader, self._run.order = batcher.sortish_loader(rows, trimmed, collate, limits)

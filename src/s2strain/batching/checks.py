@@ -1,14 +1,20 @@
 """Faults in a data set that can be named before any work is done."""
 
+import random
 from collections.abc import Iterable, Mapping, Sequence, Sized
 from typing import cast
 
 import numpy as np
-from transformers import DataCollatorForSeq2Seq, DataCollatorWithPadding
+from torch import Tensor
+from transformers import DataCollatorForSeq2Seq, DataCollatorWithPadding, PreTrainedTokenizerBase
 
+from ..data.unknown import REPORTED, UnknownTokens
+from ..logs import LogOnce
 from ..types import Collator, Row, Rows
 from ..upstream.internals import arrow_row_numbers
 from .lengths import is_stored, list_lengths
+
+_ROWS_SAMPLED = 500
 
 
 def check_data(dataset: Rows, name: str, collator: Collator, required: Sequence[str] = ()) -> None:
@@ -31,6 +37,37 @@ def check_data(dataset: Rows, name: str, collator: Collator, required: Sequence[
             f"Row {empty[0]} of the {name} data set has no target tokens: its labels are empty (rows like it: "
             f"{len(empty)}). Filter such rows out, or end every target with the EOS token."
         )
+
+
+def warn_of_unknown_labels(dataset: Rows, tokenizer: PreTrainedTokenizerBase | None, log_once: LogOnce) -> None:
+    """From a sample of the training rows, if they are stored."""
+    if tokenizer is None or not log_once.is_new("unknown labels"):
+        return
+    labels: Iterable[object]
+    if is_stored(dataset) and "labels" in dataset.column_names and dataset not in REPORTED:
+        labels = dataset.with_format(None, columns=["labels"])[_spread(len(dataset))]["labels"]
+    elif isinstance(dataset, list | tuple):
+        labels = (row.get("labels") for at in _spread(len(dataset)) if isinstance(row := dataset[at], Mapping))
+    else:
+        return
+    # A collator of the user's may take labels that are text.
+    rows = (ids.tolist() if isinstance(ids, np.ndarray | Tensor) else ids for ids in labels)
+    ignored, unknown = (-100, tokenizer.pad_token_id), UnknownTokens()
+    unknown.add(
+        tokenizer,
+        [
+            [token for token in ids if type(token) is int and token not in ignored]
+            for ids in rows
+            if isinstance(ids, list)
+        ],
+    )
+    if warning := unknown.warning("The training data", "target"):
+        log_once.warn(warning)
+
+
+def _spread(count: int) -> list[int]:
+    # Not at even steps, which could miss one language of a corpus that alternates. The global seed is left alone.
+    return sorted(random.Random(0).sample(range(count), min(count, _ROWS_SAMPLED)))
 
 
 def missing_column(column: str, name: str, columns: Sequence[str]) -> ValueError:

@@ -4,20 +4,21 @@ import difflib
 import inspect
 import json
 import re
+import reprlib
 import typing
 from dataclasses import fields
 from enum import Enum
 from functools import cache
 from pathlib import Path
 from types import NoneType, UnionType
-from typing import Any, NamedTuple
+from typing import Any
 
 import yaml
 
 from ..arguments import Seq2SeqTrainingArguments
-from ..data.text import open_text
 from ..files import replace_file
-from .job import Job
+from .config_text import Entry, Plain, read_entries, read_value
+from .job import JOB_KEYS, Job
 
 FORMAT = 1
 Values = dict[str, Any]
@@ -25,15 +26,6 @@ Values = dict[str, Any]
 _ALIASES = {"text_column": "source_column", "summary_column": "target_column", "num_beams": "generation_num_beams"}
 _BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 _NULLS = ("", "~", "null", "Null", "NULL", "None")
-
-
-class _Plain(str):
-    """A scalar as it was written, without quotes."""
-
-
-class Entry(NamedTuple):
-    value: object
-    where: str
 
 
 @cache
@@ -50,23 +42,13 @@ def _types() -> dict[str, object]:
     return {**known, **wider, "generation_config": dict | str | None, "format": int}
 
 
-def _from_node(node: yaml.Node | None) -> object:
-    if isinstance(node, yaml.MappingNode):
-        return {str(key.value): _from_node(value) for key, value in node.value}
-    if isinstance(node, yaml.SequenceNode):
-        return [_from_node(item) for item in node.value]
-    if node is None:
-        return _Plain()
-    return node.value if getattr(node, "style", None) else _Plain(node.value)
-
-
 def _guess(value: object) -> object:
     """For values inside a mapping, whose types are not known."""
     if isinstance(value, dict):
         return {key: _guess(item) for key, item in value.items()}
     if isinstance(value, list):
         return [_guess(item) for item in value]
-    if not isinstance(value, _Plain):
+    if not isinstance(value, Plain):
         return value
     if value in _NULLS or value.lower() in ("true", "false"):
         return _BOOLEANS.get(value.lower())
@@ -76,30 +58,6 @@ def _guess(value: object) -> object:
         except ValueError:
             pass
     return str(value)
-
-
-def _read_file(path: str) -> list[tuple[str, Entry]]:
-    with open_text(path) as file:
-        text = file.read()
-    if path.lower().endswith(".json"):
-        try:
-            # On to the YAML reader, which keeps repeated keys for the check below.
-            json.loads(text)
-            text = re.sub(r'"(?:[^"\\]|\\.)*"', lambda m: json.dumps(json.loads(m[0]), ensure_ascii=False), text)
-            text = text.replace("\t", " ")
-        except json.JSONDecodeError as error:
-            raise ValueError(f"{path}, line {error.lineno}: not JSON: {error.msg}.") from error
-    try:
-        root = yaml.compose(text, yaml.BaseLoader)
-    except yaml.YAMLError as error:
-        line = f", line {mark.line + 1}" if (mark := getattr(error, "problem_mark", None)) else ""
-        raise ValueError(f"{path}{line}: not YAML: {getattr(error, 'problem', error)}.") from error
-    if not isinstance(root, yaml.MappingNode):
-        raise ValueError(f"{path} must hold lines of the form `key: value`.")
-    return [
-        (str(key.value), Entry(_from_node(value), f"{path}, line {key.start_mark.line + 1}"))
-        for key, value in root.value
-    ]
 
 
 def _read_flags(flags: list[str], types: dict[str, object]) -> list[tuple[str, Entry]]:
@@ -114,17 +72,17 @@ def _read_flags(flags: list[str], types: dict[str, object]) -> list[tuple[str, E
     entries = []
     for flag, *words in groups:
         key = flag.replace("-", "_")
-        value: Any = [_Plain(word) for word in words]
+        value: Any = [Plain(word) for word in words]
         if not words:
             negated = key not in types and key.removeprefix("no_") in types
             key, value = (key.removeprefix("no_"), False) if negated else (key, True)
         elif len(words) == 1:
             value = value[0]
-            if value.startswith(("{", "[")) and {dict, list} & set(_choices(types.get(key))):
-                try:
-                    value = _from_node(yaml.compose(words[0], yaml.BaseLoader))
-                except yaml.YAMLError as error:
-                    raise ValueError(f"--{flag}: {words[0]!r} is neither JSON nor YAML.") from error
+            choices = _choices(types.get(_ALIASES.get(key, key)))
+            # A file or a column may have brackets in its name.
+            is_name = key in JOB_KEYS | {*_ALIASES} and str in choices and not re.fullmatch(r"""\[.*[,"'].*\]""", value)
+            if value.startswith(("{", "[")) and {dict, list} & set(choices) and not is_name:
+                value = read_value(value, f"--{flag}")
         entries.append((key, Entry(value, f"--{flag}")))
     return entries
 
@@ -136,7 +94,7 @@ def _choices(annotation: object) -> list[object]:
 
 def _convert(value: object, annotation: object) -> object:
     choices = _choices(annotation)
-    if isinstance(value, _Plain) and value in _NULLS:
+    if isinstance(value, Plain) and value in _NULLS:
         if NoneType in choices:
             return None
         if value == "" and choices == [str]:
@@ -144,7 +102,7 @@ def _convert(value: object, annotation: object) -> object:
         raise ValueError("set")
     if isinstance(value, dict) and dict in choices:
         return _guess(value)
-    if isinstance(value, list) and list in choices:
+    if isinstance(value, list) and list in choices and all(isinstance(item, str) for item in value):
         return [str(item) for item in value]
     if isinstance(value, bool) and bool in choices:
         return value
@@ -194,7 +152,7 @@ def check_key(key: str, where: str) -> str:
 
 def load_config(path: str, flags: list[str]) -> Values:
     types, values = _types(), {}
-    for entries, repeats_allowed in ((_read_file(path), False), (_read_flags(flags, types), True)):
+    for entries, repeats_allowed in ((read_entries(path), False), (_read_flags(flags, types), True)):
         seen: dict[str, str] = {}
         for given, (value, where) in entries:
             key = check_key(given, where)
@@ -204,7 +162,11 @@ def load_config(path: str, flags: list[str]) -> Values:
             try:
                 values[key] = _convert(value, types[key])
             except ValueError as error:
-                shown = "has no value" if value is True or value == "" else f"is {value!r}"
+                shown = (
+                    "has no value"
+                    if value is True or value == ""
+                    else f"is {repr(value) if isinstance(value, str) else reprlib.repr(value)}"
+                )
                 raise ValueError(f"{where}: {key} must be {error}, but {shown}.") from error
     if (found := values.pop("format", FORMAT)) != FORMAT:
         raise ValueError(f"{path} has format {found}, and this is format {FORMAT}: upgrade s2strain.")

@@ -20,18 +20,29 @@ class Job:
     trust_remote_code: bool = _key(False, "Run the model repository's own code.")
     cache_dir: str | None = _key(None, "For downloads and tokenised data.")
 
-    train_file: str | None = _key(None, ".jsonl, .json, .csv, .tsv or .parquet; or sources line by line.")
-    validation_file: str | None = _key(None, "As train_file.")
-    test_file: str | None = _key(None, "As train_file; references are optional.")
-    train_target_file: str | None = _key(None, "Targets line by line, beside train_file.")
-    validation_target_file: str | None = _key(None, "Targets line by line, beside validation_file.")
-    test_target_file: str | None = _key(None, "Targets line by line, beside test_file.")
+    train_file: str | list[str] | None = _key(
+        None, ".jsonl, .json, .csv, .tsv, .xlsx or .parquet; or sources line by line. Also .gz, a pattern or a list."
+    )
+    validation_file: str | list[str] | None = _key(None, "As train_file.")
+    test_file: str | list[str] | None = _key(None, "As train_file; references are optional.")
+    train_target_file: str | list[str] | None = _key(None, "Targets line by line, beside train_file.")
+    validation_target_file: str | list[str] | None = _key(
+        None, "Beside validation_file; a list for several references."
+    )
+    test_target_file: str | list[str] | None = _key(None, "As validation_target_file, beside test_file.")
     encoding: str | None = _key(None, "Of text files. Default: UTF-8, UTF-16 or Windows-1252, as found.")
+    has_header: bool | None = _key(None, "Whether a table whose columns are given by number starts with a header.")
+    delimiter: str | None = _key(None, "Between a table's cells: one character, or tab. Default: as found.")
+    tsv_quoting: bool | None = _key(None, "Whether quotes in a TSV wrap cells or are text. Default: as the file shows.")
+    sheet: str | None = _key(None, "Of a workbook. Default: the one that has the columns.")
+    plain_text: bool = _key(False, "Read text files line by line even if they look like a table or JSON.")
     dataset_name: str | None = _key(None, "A data set on the Hub or in a folder, for the splits without a file.")
     dataset_config_name: str | None = _key(None, "Its configuration.")
     demo_data: bool = _key(False, "Use made-up travel bookings instead of files.")
-    source_column: str | None = _key(None, "Default: source. Also spelt text_column.")
-    target_column: str | None = _key(None, "Default: target. Also spelt summary_column.")
+    source_column: str | None = _key(None, "A name, or a number from 0. Default: source. Also spelt text_column.")
+    target_column: str | list[str] | None = _key(
+        None, "As source_column; a list for several references. Default: target. Also spelt summary_column."
+    )
     source_lang: str | None = _key(None, "For 'translation' rows and multilingual tokenizers.")
     target_lang: str | None = _key(None, "As source_lang; also chooses the metrics' tokenisers.")
     forced_bos_token: str | None = _key(None, "First generated token. Default: target_lang, if the model needs it.")
@@ -72,6 +83,12 @@ class Job:
                 raise ValueError(f"{option.name} must be at least 1, but is {value}.")
             if option.name.endswith("dropout") and value is not None and not 0 <= value < 1:
                 raise ValueError(f"{option.name} must be at least 0 and below 1, but is {value}.")
+            if value == [] and option.name.endswith(("_file", "_column")):
+                raise ValueError(f"{option.name} is an empty list. Name at least one, or set it to null.")
+        if self.delimiter in ("tab", r"\t"):
+            self.delimiter = "\t"
+        if self.delimiter is not None and (len(self.delimiter) != 1 or self.delimiter in '" \r\n'):
+            raise ValueError(f"delimiter must be one character such as ; or the word tab, but is {self.delimiter!r}.")
         for split in ("train", "validation", "test"):
             if getattr(self, f"{split}_target_file") and not getattr(self, f"{split}_file"):
                 raise ValueError(f"{split}_target_file needs {split}_file, with the sources line by line.")

@@ -73,7 +73,7 @@ _KEYS = {
     Effect.SELECTION: "load_best_model_at_end metric_for_best_model greater_is_better",
     Effect.READING: """
         train_file train_target_file encoding dataset_name dataset_config_name demo_data source_column target_column
-        max_train_samples
+        has_header delimiter tsv_quoting sheet plain_text max_train_samples
     """,
     Effect.BATCHES: """
         source_prefix source_lang target_lang max_source_length max_target_length seed data_seed

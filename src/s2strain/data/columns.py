@@ -2,18 +2,23 @@
 
 import difflib
 import re
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+import reprlib
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import NamedTuple
 
-from .text import MAX_ROW_CHARACTERS, check_decoded, too_large
+from .text import MAX_ROW_CHARACTERS, Remarks, check_decoded, too_large
 
 
 class Pair(NamedTuple):
     source: str
     references: list[str] | None
     """``None`` where the data has no targets."""
+
+
+Pairs = Iterator[Pair | None]
+"""``None`` stands for an empty row."""
 
 
 @lru_cache(maxsize=1024)
@@ -32,18 +37,31 @@ def find(names: Iterable[str], wanted: str, where: str) -> str | None:
 
 @dataclass(frozen=True)
 class Columns:
+    """``every_target`` is off for training, which needs only the first of several."""
+
     source: str | None = None
-    target: str | None = None
+    target: str | list[str] | None = None
     source_lang: str | None = None
     target_lang: str | None = None
     target_required: bool = True
+    every_target: bool = True
+    remarks: Remarks = field(default_factory=dict, repr=False, compare=False)
+
+    def _named(self, side: str) -> list[str]:
+        named = getattr(self, side)
+        return [] if named is None else [named] if isinstance(named, str) else named
 
     def _candidates(self, side: str) -> list[str]:
-        if (named := getattr(self, side)) is not None:
-            return [named]
         language = getattr(self, f"{side}_lang")
         # mBART's en_XX is en in most data sets.
-        return [side, *([language, language.split("_")[0]] if language else [])]
+        return self._named(side)[:1] or [side, *([language, language.split("_")[0]] if language else [])]
+
+    @property
+    def numbers(self) -> list[int] | None:
+        """The places of the source and the targets, if all that are named are numbers."""
+        named = [*self._named("source"), *self._named("target")]
+        numbered = self.source is not None and all(re.fullmatch("[0-9]{1,4}", name) for name in named)
+        return [int(name) for name in named] if numbered else None
 
     def locate(self, names: Iterable[str], side: str, where: str) -> str | None:
         names = list(names)
@@ -51,33 +69,56 @@ class Columns:
 
     def needed(self, names: list[str], where: str) -> list[str]:
         """The columns to load, as others may hold images or sound. All of them, where ``pair`` must look further."""
-        source, target = (self.locate(names, side, where) for side in ("source", "target"))
-        if source is None or (target is None and self.target_required):
+        if self.locate(names, "source", where) is None:
             return names
-        return [name for name in names if name in (source, target)]
+        chosen = self.choose(names, where)
+        return [name for name in names if name in chosen]
 
-    def missing(self, names: Iterable[str], side: str, where: str, key: str = "column") -> ValueError:
-        names, wanted = [name[:40] for name in names], self._candidates(side)[0]
+    def missing(self, names: Iterable[str], side: str, where: str, key: str = "column", wanted: str = "") -> str:
+        names, wanted = [name[:40] for name in names], wanted or self._candidates(side)[0]
         near = difflib.get_close_matches(wanted, names, n=1)
-        return ValueError(
-            f"{where}: no column {wanted!r} among {names[:20]}. "
-            + (f"Did you mean {side}_{key}: {near[0]}?" if near else f"Name the right one with {side}_{key}.")
+        return f"{where}: no column {wanted!r} among {names[:20]}. " + (
+            f"Did you mean {side}_{key}: {near[0]}?" if near else f"Name the right one with {side}_{key}."
         )
+
+    def choose(self, names: Iterable[str], where: str, key: str = "column") -> list[str]:
+        """The source's name, then the targets'."""
+        names = list(names)
+        if (source := self.locate(names, "source", where)) is None:
+            raise ValueError(self.missing(names, "source", where, key))
+        if (target := self.locate(names, "target", where)) is None:
+            if self.target_required:
+                raise ValueError(self.missing(names, "target", where, key))
+            # A test set may have no references, so this is no error.
+            if "target" not in self.remarks and (self.target or self.target_lang or _near_target(tuple(names))):
+                self.remarks["target"] = f"{self.missing(names, 'target', where, key)} Without it there are no scores."
+            return [source]
+        chosen = [source, target]
+        for wanted in self._named("target")[1:]:
+            if (found := find(names, wanted, where)) is not None:
+                chosen.append(found)
+            elif self.every_target:
+                raise ValueError(self.missing(names, "target", where, key, wanted))
+        return chosen
 
     def pair(self, row: object, where: str) -> Pair:
         if not isinstance(row, Mapping):
-            raise ValueError(f"{where}: expected an object with named fields, but found {str(row)[:40]!r}.")
-        key, source = "column", self.locate(row, "source", where)
-        if source is None and isinstance(inner := row.get(find(row, "translation", where)), Mapping):
-            row, key, source = inner, "lang", self.locate(inner, "source", where)
-        if source is None:
-            raise self.missing(row, "source", where, key)
-        if (target := self.locate(row, "target", where)) is None:
-            if self.target_required:
-                raise self.missing(row, "target", where, key)
-            return Pair(_text(row[source], source, where), None)
-        targets = row[target] if isinstance(row[target], list) else [row[target]]
-        return Pair(_text(row[source], source, where), [_text(each, target, where) for each in targets])
+            raise ValueError(f"{where}: expected an object with named fields, but found {reprlib.repr(row)[:40]}.")
+        key, nested = "column", self.locate(row, "source", where) is None
+        if nested and isinstance(inner := row.get(find(row, "translation", where)), Mapping):
+            row, key = inner, "lang"
+        source, *targets = self.choose(row, where, key)
+        references = [
+            _text(each, name, where)
+            for name in targets
+            for each in (row[name] if isinstance(row[name], list) else [row[name]])
+        ]
+        return Pair(_text(row[source], source, where), references if targets else None)
+
+
+@lru_cache(maxsize=64)
+def _near_target(names: tuple[str, ...]) -> bool:
+    return bool(difflib.get_close_matches("target", names, n=1))
 
 
 def _text(value: object, column: str, where: str) -> str:

@@ -3,88 +3,119 @@
 import json
 import re
 from collections.abc import Iterator
-from typing import TextIO
+from contextlib import suppress
+from itertools import chain
+from typing import NamedTuple
 
-from .text import MAX_ROW_CHARACTERS, open_text, read_lines, too_large
+import ijson
+from ijson.backends.python import EOF, Lexer, parse_value
 
+from .text import MAX_ROW_CHARACTERS, DataFile, too_large
+
+MAX_DEPTH = 500
 _DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str)
-# An array of objects, alone or as a field of one object whose earlier fields are plain values.
-_ARRAY = re.compile(r'\s*(?:\[|\{(?:\s*"[^"]*"\s*:\s*(?:"[^"]*"|[\w.+-]+)\s*,)*\s*"[^"]*"\s*:\s*\[(?=\s*\{))')
 _CHUNK = 2**16
+_STEPS = {"start_map": 1, "start_array": 1, "end_map": -1, "end_array": -1}
+Rows = Iterator[tuple[int, object]]
 
 
-def read_json(path: str, encoding: str | None) -> Iterator[tuple[int, object]]:
-    """Each row with its line number, or ``None`` for an empty line. The content tells the layout, not the name."""
-    with open_text(path, encoding) as file:
-        head = file.read(_CHUNK)
-        by_line = (
-            len(re.findall(r"^\{.*\}[ \t\r]*$", head.replace("\r", "\n"), re.MULTILINE)) > 1 and head.lstrip()[0] == "{"
-        )
-        if not by_line and (start := _ARRAY.match(head)) and not (path.lower().endswith("l") and "{" in start[0]):
-            yield from _Array(path, file, head, start.end()).rows()
-            return
-    for number, line in enumerate(read_lines(path, encoding), 1):
+class Event(NamedTuple):
+    kind: str
+    value: object
+    line: int
+    offset: int
+    depth: int
+    """How many arrays and objects are open after it."""
+
+
+def read_json(file: DataFile) -> Rows:
+    """Each row with its line number, or ``None`` for an empty line."""
+    with file.open_text() as text:
+        head = text.read(_CHUNK).strip()
+    if head.startswith("[") or (head and file.suffix == ".json" and not re.match(r"\{.*\}[ \t]*[\r\n]\s*\{", head)):
+        yield from _document_rows(file)
+        return
+    for number, line in enumerate(file.lines(), 1):
         try:
             yield number, _DECODER.decode(line) if line.strip() else None
         except (json.JSONDecodeError, RecursionError) as error:
-            raise _broken(path, number, error) from error
+            raise _broken(file, number, error) from error
 
 
-def _broken(path: str, line: int, error: object) -> ValueError:
+def _broken(file: DataFile, line: int, error: object) -> ValueError:
     return ValueError(
-        f"{path}, line {line}: not JSON ({getattr(error, 'msg', error)}). "
+        f"{file.path}, line {line}: not JSON ({str(getattr(error, 'msg', error))[:80]}). "
         "The file must hold one object on each line, or one array of objects."
     )
 
 
-class _Array:
-    def __init__(self, path: str, file: TextIO, text: str, start: int) -> None:
-        self._path, self._file, self._text, self._at = path, file, text, start
-        self._line = 1 + text.count("\n", 0, start)
-        self._wrapped = "{" in text[:start]
+def read_events(file: DataFile) -> Iterator[Event]:
+    """ijson's lexer and parser, joined here since its ready-made pipelines retype 1e5, refuse NaN and know no lines."""
+    lexemes, events = ijson.sendable_list(), ijson.sendable_list()
+    lexer, parser = Lexer(lexemes), parse_value(events, multivalue=True, use_float=False)
+    line, depth, waiting, word = 1, 0, 0, ""
+    with file.open_text() as text:
+        try:
+            for piece in chain(iter(lambda: text.readline(_CHUNK), ""), " "):
+                # The lexer lets go of its text only when a part ends between two values.
+                for part in filter(None, piece.rpartition("}")):
+                    lexer.send(part)
+                if (waiting := 0 if lexemes else waiting + len(piece)) > MAX_ROW_CHARACTERS:
+                    raise too_large(f"{file.path}, line {line}")
+                for offset, lexeme in lexemes:
+                    # NaN and Infinity come in parts.
+                    if (word := word + lexeme.strip("\x1a\ufeff")) in ("", "N", "Na", "I", "-", "-I"):
+                        continue
+                    parser.send((offset, word if word[0] in '"[]{},:' else json.dumps(_DECODER.decode(word))))
+                    word = ""
+                    for kind, value in events:
+                        if (depth := depth + _STEPS.get(kind, 0)) > MAX_DEPTH:
+                            raise _broken(file, line, f"nested more than {MAX_DEPTH} deep")
+                        yield Event(kind, value, line, offset, depth)
+                    events.clear()
+                lexemes.clear()
+                line += piece.endswith(("\n", "\r"))
+            lexer.close()
+            if depth or word:
+                parser.send(EOF)
+        except (ijson.JSONError, json.JSONDecodeError) as error:
+            raise _broken(file, line, error) from error
+        finally:
+            # Closed within a string it raises, which would hide the first error.
+            with suppress(ijson.JSONError):
+                lexer.close()
 
-    def _read_more(self) -> bool:
-        more = self._file.read(max(_CHUNK, len(self._text) - self._at))
-        self._text, self._at = self._text[self._at :] + more, 0
-        return bool(more)
 
-    def _advance(self, to: int) -> None:
-        self._line += self._text.count("\n", self._at, to)
-        self._at = to
+def _value(file: DataFile, first: Event, events: Iterator[Event]) -> object:
+    builder, outside = ijson.ObjectBuilder(), first.depth - _STEPS.get(first.kind, 0)
+    for event in chain([first], events):
+        if event.offset - first.offset > MAX_ROW_CHARACTERS:
+            raise too_large(f"{file.path}, line {first.line}")
+        builder.event(event.kind, event.value)
+        if event.depth == outside:
+            break
+    return builder.value
 
-    def _peek(self) -> str:
-        """The next character that is not a space; empty at the end."""
-        while True:
-            while self._at < len(self._text) and self._text[self._at].isspace():
-                self._advance(self._at + 1)
-            if self._at < len(self._text) or not self._read_more():
-                return self._text[self._at : self._at + 1]
 
-    def _value(self) -> object:
-        while True:
-            try:
-                value, end = _DECODER.raw_decode(self._text, self._at)
-            except RecursionError as error:
-                raise _broken(self._path, self._line, "nested too deeply") from error
-            except json.JSONDecodeError as error:
-                line = self._line + self._text.count("\n", self._at, error.pos)
-                cut_short = error.pos > len(self._text) - 16 or error.msg.startswith("Unterminated")
-                if cut_short and len(self._text) - self._at > MAX_ROW_CHARACTERS:
-                    raise too_large(f"{self._path}, line {self._line}") from error
-                if not (cut_short and self._read_more()):
-                    raise _broken(self._path, line, error) from error
-            else:
-                self._advance(end)
-                return value
-
-    def rows(self) -> Iterator[tuple[int, object]]:
-        while self._peek() != "]":
-            yield self._line, self._value()
-            if self._peek() == ",":
-                self._advance(self._at + 1)
-            elif self._peek() != "]":
-                raise _broken(self._path, self._line, "expected ',' or ']'")
-        self._advance(self._at + 1)
-        rest = self._peek() and self._text[self._at :] + self._file.read(_CHUNK)
-        if re.search(r"\[\s*\{", rest) if self._wrapped else rest.strip("\x1a"):
-            raise _broken(self._path, self._line, "more rows follow the first array")
+def _document_rows(file: DataFile) -> Rows:
+    """The items of the one array, which may be a field of an object. Without one, the objects themselves."""
+    events, found = read_events(file), False
+    for first in events:
+        if found:
+            raise _broken(file, first.line, "more rows follow the first array")
+        held = [first]
+        while held[-1].depth:
+            event = next(events)
+            is_item = held[-1].kind == "start_array" and held[-1].depth == 1
+            if is_item or (held[-1].kind, held[-1].depth, event.kind) == ("start_array", 2, "start_map"):
+                if found:
+                    raise _broken(file, event.line, "more rows follow the first array")
+                found, inside = True, held[-1].depth
+                while event.kind != "end_array" or event.depth >= inside:
+                    yield event.line, _value(file, event, events)
+                    event = next(events)
+            elif not found and event.offset - first.offset > MAX_ROW_CHARACTERS:
+                raise too_large(f"{file.path}, line {first.line}")
+            held[0 if found else len(held) :] = [event]
+        if not found:
+            yield first.line, _value(file, first, iter(held[1:]))

@@ -1,106 +1,118 @@
-"""CSV and TSV. Every cell stays the text that it is."""
+"""From a table's rows of cells to pairs: the header, or columns by number."""
 
-import csv
-import re
-from collections.abc import Callable, Iterator
-from itertools import islice
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
 
-from .columns import Columns, Pair
-from .text import MAX_ROW_CHARACTERS, read_lines, too_large
+from .columns import Columns, Pair, Pairs
+from .text import MAX_ROW_CHARACTERS, too_large
 
-_DELIMITERS = ",;\t|"
-_LINES_ABOVE_HEADER = 30
-_QUOTED = re.compile(r'"[^"]*(?:""[^"]*)*"')
-Lines = Callable[[], Iterator[str]]
+LINES_ABOVE_HEADER = 30
 Records = Iterator[tuple[int, list[str]]]
+"""Each row's cells, with the number of its first line."""
 
 
-def _find_header(path: str, lines: Iterator[str], columns: Columns) -> tuple[int, str, list[str]]:
-    """The first line that names the columns, whatever title stands above it: its number, delimiter and names."""
-    tabbed = path.lower().endswith(".tsv")
-    delimiters = "\t,;|" if tabbed else _DELIMITERS
-    partial: tuple[int, str, list[str]] | None = None
-    widest: tuple[int, list[str]] = (1, [])
-    for number, line in enumerate(islice(lines, _LINES_ABOVE_HEADER), 1):
-        for delimiter in sorted(delimiters, key=lambda mark: mark not in line):
-            names = next(
-                csv.reader([line.replace("\r", " ").replace("\0", "")], delimiter=delimiter, skipinitialspace=True), []
-            )
-            where = f"{path}, line {number}"
-            if columns.locate(names, "source", where) is not None:
-                if columns.locate(names, "target", where) is not None:
-                    return number, delimiter, names
-                partial = partial or (number, delimiter, names)
-            # For the message if no line names the columns. Commas in a TSV's rows are no sign of a header.
-            if min(len(names), 2) > min(len(widest[1]), 2) and not (tabbed and delimiter != "\t" and number > 1):
-                widest = number, names
-    if partial is not None and not columns.target_required:
-        return partial
-    if partial is not None:
-        raise columns.missing(partial[2], "target", f"{path}, line {partial[0]}")
-    raise (
-        columns.missing(widest[1], "source", f"{path}, line {widest[0]}")
-        if widest[1]
-        else ValueError(f"{path} is empty.")
-    )
+@dataclass(frozen=True)
+class TableSpec:
+    """The fields are the config keys of the same names."""
+
+    has_header: bool | None = None
+    delimiter: str | None = None
+    tsv_quoting: bool | None = None
+    sheet: str | None = None
+    plain_text: bool = False
 
 
-def _quoted_records(path: str, lines: Iterator[str], first: int, delimiter: str, spaced: bool) -> Records:
-    reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=spaced)
-    number = first
-    try:
-        for cells in reader:
-            yield number, cells
-            number = first + reader.line_num
-    except csv.Error as error:
-        if "field limit" in str(error):
-            raise too_large(f"{path}, line {number}") from error
+class Line(NamedTuple):
+    """One way to read a line at the top of a table."""
+
+    number: int
+    cells: list[str]
+    delimiter: str = ""
+
+
+class Unreadable(str):
+    """In place of a cell, why it has no text. An error only in a column that is used."""
+
+
+def is_blank(cells: Iterable[str]) -> bool:
+    return not any(map(str.strip, cells))
+
+
+def find_header(top: list[Line], columns: Columns, place: str) -> Line | None:
+    """The first line that names the source and the target, or else the first that names the source."""
+    named = [line for line in top if columns.locate(line.cells, "source", f"{place} {line.number}") is not None]
+    whole = (line for line in named if columns.locate(line.cells, "target", f"{place} {line.number}") is not None)
+    return next(whole, named[0] if named else None)
+
+
+def header_or_numbers(top: list[Line], columns: Columns, spec: TableSpec, place: str) -> Line | None:
+    """``None`` where columns go by number. ``top`` has no blank lines, and ``place`` is the like of "a.csv, line"."""
+    if (numbers := columns.numbers) is None:
+        if spec.has_header is False:
+            raise ValueError(f"{place} 1: without a header, source_column and target_column must be numbers, from 0.")
+        if (header := find_header(top, columns, place)) is not None:
+            return header
+        shown = next((line for line in top if len(line.cells) > 1), top[0])
         raise ValueError(
-            f"{path}, line {number}: cannot be read as CSV ({error}). A cell with a quote or a line break in it must "
-            "be in quotes, with its own quotes doubled."
-        ) from error
-
-
-def _tab_quoting(body: Lines, width: int, header_quoted: bool) -> bool:
-    """Whether a TSV uses quotes as spreadsheets do. In most, a quote is text, and must not swallow the next rows."""
-    ragged, doubled, stray = False, header_quoted, False
-    for line in body():
-        cells = line[:-1].split("\t")
-        # Only a quoted tab or line break excuses a line with another number of cells.
-        ragged = ragged or ('"' in line and (len(cells) < width or any(map(str.strip, cells[width:]))))
-        for cell in cells if '"' in line else ():
-            if _QUOTED.fullmatch(cell):
-                doubled = doubled or '""' in cell
-            elif '"' in cell:
-                stray = True
-    return ragged or (doubled and not stray)
-
-
-def read_table(path: str, encoding: str | None, columns: Columns) -> Iterator[Pair | None]:
-    """``None`` stands for an empty row."""
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
-    top, delimiter, names = _find_header(path, read_lines(path, encoding), columns)
-    header = next(islice(read_lines(path, encoding), top - 1, None))
-
-    def body() -> Iterator[str]:
-        return islice(read_lines(path, encoding), top, None)
-
-    records: Records
-    if delimiter == "\t" and not _tab_quoting(body, len(names), header.startswith('"')):
-        records = ((number, line[:-1].split("\t")) for number, line in enumerate(body(), top + 1))
-    else:
-        records = _quoted_records(path, body(), top + 1, delimiter, spaced=f"{delimiter} " in header)
-    located = [name for side in ("source", "target") if (name := columns.locate(names, side, path)) is not None]
-    places = {name: names.index(name) for name in located}
-    named = max(place for place, name in enumerate(names) if name.strip()) + 1
-    for number, cells in records:
-        where = f"{path}, line {number}"
-        if not any(map(str.strip, cells)) or cells == names:
-            yield None
-        elif len(cells) <= max(places.values()) or any(map(str.strip, cells[named:])):
-            raise ValueError(
-                f"{where}: {len(cells)} cell(s), but the header has {named}. "
-                f"A text with {delimiter!r} or a line break in it must be in quotes."
+            columns.missing(shown.cells, "source", f"{place} {shown.number}")
+            + " If the file has no header, give numbers: source_column: 0 and target_column: 1."
+        )
+    # Numbers are names too: pandas writes the header 0,1, and a column may be called 2024.
+    header = None if spec.has_header is False else find_header(top, columns, place)
+    if header is not None and max(numbers) >= max(len(line.cells) for line in top):
+        return header
+    if (
+        header is not None
+        and header.number == top[0].number
+        and {*map(str, numbers)} <= {*map(str.strip, header.cells)}
+    ):
+        if spec.has_header is None:
+            columns.remarks["header"] = (
+                f"{place} {header.number} is read as a header. If it is a row, set has_header: false."
             )
+        return header
+    if len(numbers) == 1 and columns.target_required:
+        raise ValueError(f"{place} 1: source_column is a number, so give target_column as a number too.")
+    return None
+
+
+def _pair(cells: list[str], places: list[int], where: str) -> Pair:
+    source, *targets = texts = [cells[place] for place in places]
+    for text in texts:
+        if isinstance(text, Unreadable):
+            raise ValueError(f"{where}: {text}")
+        if len(text) > MAX_ROW_CHARACTERS:
+            raise too_large(where)
+    return Pair(source, targets or None)
+
+
+def named_pairs(records: Records, header: Line, columns: Columns, place: str, cure: str) -> Pairs:
+    """``records`` are those below the header. A row may lack cells that are not used."""
+    names = header.cells
+    places = [names.index(name) for name in columns.choose(names, f"{place} {header.number}")]
+    width = max(at for at, name in enumerate(names) if name.strip()) + 1
+    for number, cells in records:
+        if is_blank(cells) or cells == names:
+            yield None
+        elif len(cells) <= max(places) or (cure and not is_blank(cells[width:])):
+            raise ValueError(f"{place} {number}: {len(cells)} cell(s), but the header has {width}. {cure}")
         else:
-            yield columns.pair({name: cells[place] for name, place in places.items()}, where)
+            yield _pair(cells, places, f"{place} {number}")
+
+
+def numbered_pairs(records: Records, places: list[int], spec: TableSpec, place: str, cure: str) -> Pairs:
+    """With no header to go by, every row must be as wide as the first. ``cure`` is empty where cells cannot slip."""
+    width = 0
+    for number, cells in records:
+        if is_blank(cells):
+            yield None
+            continue
+        is_first, width = not width, width or len(cells)
+        if width <= max(places):
+            raise ValueError(f"{place} {number}: there is no column {max(places)} among {width}. Numbers start at 0.")
+        if cure and (len(cells) < width or not is_blank(cells[width:])):
+            raise ValueError(f"{place} {number}: {len(cells)} cell(s), but the first row has {width}. {cure}")
+        is_header = is_first and {cells[at].strip().casefold() for at in places[:2]} == {"source", "target"}
+        if not (is_first and (is_header if spec.has_header is None else spec.has_header)):
+            yield _pair(cells, places, f"{place} {number}")

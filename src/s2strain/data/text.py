@@ -1,68 +1,35 @@
-"""Text files in whatever encoding and line ending they were saved with."""
+"""A file's bytes and lines, however it was compressed and encoded."""
 
 import codecs
+import io
+import lzma
+import os
 import re
+import zlib
 from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
-from typing import TextIO
+from typing import BinaryIO, TextIO
 
-from ..logs import LogOnce
+import charset_normalizer
+from fsspec.core import OpenFile
+from fsspec.implementations.local import LocalFileSystem
+from fsspec.utils import infer_compression
 
 # About 1,500 printed pages. Without a limit, a file with no line breaks would fill the memory.
 MAX_ROW_CHARACTERS = 5_000_000
-_BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
+_BLOCK = 2**20
+_ARCHIVE = re.compile(
+    rb"(?s)PK\x03\x04|\x1f\x8b|\xd0\xcf\x11\xe0|\x28\xb5\x2f\xfd|\xfd7zXZ|BZh.1AY&SY|.{257}ustar[ \0]+\0"
 )
-_CHUNK = 2**20
-_UNDECODED = re.compile("[\udc80-\udcff]")
-_log_once = LogOnce()
+Remarks = dict[str, str]
+"""Warnings by topic. They are stored with the tokenised rows, so that a rerun repeats them."""
 
 
 def too_large(where: str) -> ValueError:
     return ValueError(f"{where}: a row has more than {MAX_ROW_CHARACTERS:,} characters, which is the limit. Split it.")
-
-
-def _find_encoding(path: str) -> str:
-    with open(path, "rb") as file:
-        head = file.read(4096)
-    for mark, encoding in _BOMS:
-        if head.startswith(mark):
-            return encoding
-    if head.startswith((b"PK\x03\x04", b"\x1f\x8b", b"\xd0\xcf\x11\xe0")):
-        raise ValueError(f"{path} is a workbook or an archive, not text. Unpack it, or save it as CSV (UTF-8).")
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    if max(even, odd) > len(head) // 8:
-        return "utf-16-le" if odd > even else "utf-16-be"
-    # The first text that is not ASCII decides; a later byte that disagrees is reported with its line.
-    with open(path, encoding="utf-8", errors="surrogateescape", newline="") as text:
-        sample = next((chunk for chunk in iter(lambda: text.read(_CHUNK), "") if not chunk.isascii()), "")
-    undecoded = len(_UNDECODED.findall(sample))
-    if undecoded <= sum(not char.isascii() for char in sample) / 2:
-        return "utf-8"
-    # Western text has accents here and there; runs of them mean another script, whose code page cannot be guessed.
-    if sum(map(len, re.findall("[\udc80-\udcff]{3,}", sample))) > undecoded / 3:
-        raise ValueError(f"{path} is neither UTF-8 nor Western text. Set `encoding`, such as cp1251 or shift_jis.")
-    _log_once.warn(f"{path} is not UTF-8, so it is read as Windows-1252. Set `encoding` if its accents come out wrong.")
-    return "cp1252"
-
-
-def open_text(path: str, encoding: str | None = None) -> TextIO:
-    """Lines end at LF, or at CR in a file that has no LF, and never at U+2028 or the like."""
-    if not Path(path).is_file():
-        raise FileNotFoundError(f"There is no file {path}.")
-    try:
-        encoding = codecs.lookup(encoding).name if encoding else _find_encoding(path)
-    except LookupError as error:
-        raise ValueError(f"There is no encoding {encoding!r}. Try utf-8, utf-16 or cp1252.") from error
-    encoding = "utf-8-sig" if encoding == "utf-8" else encoding
-    with open(path, encoding=encoding, errors="replace", newline="") as file:
-        head = file.read(_CHUNK)
-    newline = "\r" if "\r" in head and "\n" not in head else "\n"
-    return open(path, encoding=encoding, errors="surrogateescape", newline=newline)
 
 
 def check_decoded(text: str, where: str) -> None:
@@ -73,19 +40,92 @@ def check_decoded(text: str, where: str) -> None:
         )
 
 
-def read_lines(path: str, encoding: str | None) -> Iterator[str]:
-    """Each line with a plain LF at its end."""
-    number = 0
-    with open_text(path, encoding) as file:
+@dataclass
+class DataFile:
+    path: str
+    encoding: str | None = None
+    remarks: Remarks = field(default_factory=dict)
+
+    @property
+    def _compression(self) -> str | None:
+        # Of a zip archive, fsspec would read the first member and drop the others.
+        return None if self.path.lower().endswith(".zip") else infer_compression(self.path)
+
+    @property
+    def suffix(self) -> str:
+        """That of the file once it is unpacked."""
+        return Path(Path(self.path).stem if self._compression else self.path).suffix.lower()
+
+    @contextmanager
+    def open_bytes(self) -> Iterator[BinaryIO]:
+        if not Path(self.path).is_file():
+            raise FileNotFoundError(f"There is no file {self.path}.")
         try:
+            with OpenFile(LocalFileSystem(), os.path.abspath(self.path), compression=self._compression) as file:
+                yield file
+        except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
+            raise ValueError(f"{self.path} is cut short, damaged or not what its name says: {error}") from error
+
+    def _sample(self) -> bytes:
+        """The first block that is more than ASCII, ending between two characters."""
+        with self.open_bytes() as file:
+            blocks = iter(lambda: file.read(_BLOCK), b"")
+            block = next((block for block in blocks if not block.isascii() or b"\0" in block), b"")
+        whole = re.match(rb"(?s)(?:....)*(?<=[\0-\x7f]{2})", block) if len(block) == _BLOCK else None
+        return whole[0] if whole else block
+
+    @cached_property
+    def _codec(self) -> str:
+        if self.encoding:
+            try:
+                return codecs.lookup(self.encoding).name
+            except LookupError as error:
+                raise ValueError(f"There is no encoding {self.encoding!r}. Try utf-8, utf-16 or cp1252.") from error
+        if _ARCHIVE.match(sample := self._sample()):
+            raise ValueError(
+                f"{self.path} is a workbook or an archive, not text. Give it its own suffix, or unpack it."
+            )
+        # The library judges by how text looks, so it would take odd UTF-8, or UTF-8 with one bad byte, for another.
+        text, wide = sample.decode("utf-8", "surrogateescape"), sample.count(0) > len(sample) // 16
+        if not wide and 2 * len(re.findall("[\udc80-\udcff]", text)) <= len(re.findall("[^\0-\x7f]", text)):
+            return "utf-8"
+        choices = ["utf_16", "utf_32", *(["utf_16_le", "utf_16_be"] if wide else ["cp1252"])]
+        match = charset_normalizer.from_bytes(sample, cp_isolation=choices, threshold=1000).best()
+        # Most bytes are letters in every code page, but no Western word has four accents in a row.
+        if match is None or (match.encoding == "cp1252" and re.search(rb"[\xc0-\xff]{4}|[\x80-\xff]{12}", sample)):
+            raise ValueError(
+                f"{self.path} is neither Unicode nor Western text, or is cut short. "
+                "Set `encoding`, such as cp1251 or shift_jis."
+            )
+        if match.encoding == "cp1252":
+            example = re.findall(".{0,15}[^\0-\x7f].{0,15}", str(match))[0].strip()
+            self.remarks["encoding"] = (
+                f"{self.path} is not UTF-8, so it is read as Windows-1252: {example!r}. Set `encoding` if that is wrong."
+            )
+        return match.encoding
+
+    @contextmanager
+    def open_text(self) -> Iterator[TextIO]:
+        """Lines end at LF, or at CR in a file that has no LF, and never at U+2028 or the like."""
+        codec = "utf-8-sig" if self._codec == "utf-8" else self._codec
+        with self.open_bytes() as file:
+            head = file.read(4 * _BLOCK).decode(codec, "replace")
+        newline = "\r" if "\r" in head and "\n" not in head else "\n"
+        with self.open_bytes() as file, io.TextIOWrapper(file, codec, "surrogateescape", newline) as text:
+            try:
+                yield text
+            except UnicodeError as error:
+                raise ValueError(f"{self.path} is not valid {codec}. Is it cut short? Or set `encoding`.") from error
+
+    def lines(self) -> Iterator[str]:
+        """Each line with a plain LF at its end."""
+        with self.open_text() as file:
             for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 3), ""), 1):
                 # Files joined with `cat` have a byte order mark in the middle.
                 line = line.rstrip("\r\n").removeprefix("\ufeff")
                 if len(line) > MAX_ROW_CHARACTERS:
-                    raise too_large(f"{path}, line {number}")
-                check_decoded(line, f"{path}, line {number}")
+                    raise too_large(f"{self.path}, line {number}")
+                check_decoded(line, f"{self.path}, line {number}")
                 # DOS programs end a file with Ctrl-Z.
                 if line != "\x1a":
                     yield line + "\n"
-        except UnicodeError as error:
-            raise ValueError(f"{path}, after line {number}: not valid {file.encoding}. Is it cut short?") from error

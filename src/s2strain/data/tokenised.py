@@ -18,12 +18,13 @@ from tqdm import tqdm
 from transformers import PreTrainedTokenizerBase
 
 from ..files import replace_file, replacing
-from ..logs import get_logger
+from ..logs import get_logger, warn
 from .columns import Pair
 from .sources import Source
+from .unknown import REPORTED, UnknownTokens
 
 # Part of the cache's key: raise it when the same input would give other rows.
-_CACHE_VERSION = 2
+_CACHE_VERSION = 3
 _ROWS_AT_ONCE = 1000
 _CHARACTERS_AT_ONCE = 2_000_000
 # Opening the file reads each block's header and the pages around it. Small blocks would bring in the whole file.
@@ -53,6 +54,8 @@ class _Notes(NamedTuple):
     counts: dict[str, int]
     checksum: int
     size: int
+    unknown_shares: str
+    warnings: list[str]
 
 
 def load_tokenised(
@@ -71,7 +74,11 @@ def load_tokenised(
             replace_file(path.with_suffix(".json"), [json.dumps(written._asdict())])
             dataset, notes = _open(path)
     remarks = [f"{count:,} {what}" for what, count in notes.counts.items() if count]
-    get_logger().info(f"{source.name}: {len(dataset):,} rows; {'; '.join(remarks) or 'none truncated or skipped'}.")
+    told = "; ".join(remarks) or "none truncated or skipped"
+    get_logger().info(f"{source.name}: {len(dataset):,} rows; {told}; unknown tokens: {notes.unknown_shares}.")
+    for warning in notes.warnings:
+        warn(warning)
+    REPORTED.add(dataset)
     return Tokenised(dataset, notes.checksum)
 
 
@@ -129,7 +136,9 @@ def _groups(items: Iterable[T], size: Callable[[T], int], room: int, most: int |
     yield from [group] if group else []
 
 
-def _encode(tokenizer: PreTrainedTokenizerBase, side: str, texts: list[str], limit: int) -> tuple[pa.Array, int]:
+def _encode(
+    tokenizer: PreTrainedTokenizerBase, side: str, texts: list[str], limit: int, unknown: UnknownTokens
+) -> tuple[pa.Array, int]:
     """The ids, and how many rows were truncated. One token more than the limit shows which."""
 
     def ids(texts: list[str], most: int) -> list[list[int]]:
@@ -139,17 +148,24 @@ def _encode(tokenizer: PreTrainedTokenizerBase, side: str, texts: list[str], lim
     long = [number for number, row in enumerate(rows) if len(row) > limit]
     for number, row in zip(long, ids([texts[number] for number in long], limit) if long else [], strict=True):
         rows[number] = row
+    unknown.add(tokenizer, rows, texts)
     return pa.array(rows, pa.list_(pa.int32())), len(long)
 
 
 def _batch(
-    chunk: list[Pair], tokenizer: PreTrainedTokenizerBase, how: Tokenising, counts: Counter[str]
+    chunk: list[Pair],
+    tokenizer: PreTrainedTokenizerBase,
+    how: Tokenising,
+    counts: Counter[str],
+    unknown: dict[str, UnknownTokens],
 ) -> pa.RecordBatch:
     columns = {}
-    columns["input_ids"], cut = _encode(tokenizer, "text", [how.prefix + pair.source for pair in chunk], how.max_source)
+    sources = [how.prefix + pair.source for pair in chunk]
+    columns["input_ids"], cut = _encode(tokenizer, "text", sources, how.max_source, unknown["source"])
     counts[f"source(s) truncated to {how.max_source} tokens"] += cut
     if references := [pair.references for pair in chunk if pair.references]:
-        columns["labels"], cut = _encode(tokenizer, "text_target", [each[0] for each in references], how.max_target)
+        targets = [each[0] for each in references]
+        columns["labels"], cut = _encode(tokenizer, "text_target", targets, how.max_target, unknown["target"])
         counts[f"target(s) truncated to {how.max_target} tokens"] += cut
     if how.keep_texts:
         columns["source"] = pa.array([pair.source for pair in chunk], pa.string())
@@ -169,13 +185,14 @@ def _add_to_checksum(checksum: int, batch: pa.RecordBatch) -> int:
 def _write(source: Source, tokenizer: PreTrainedTokenizerBase, how: Tokenising, path: Path) -> _Notes:
     counts: Counter[str] = Counter()
     pairs = islice(_usable(source, how.keep_all, counts), how.max_rows)
+    unknown = {"source": UnknownTokens(), "target": UnknownTokens()}
     writer, checksum = None, 0
     with (
         pa.OSFile(str(path), "wb") as file,
         tqdm(pairs, "Tokenising", unit=" rows", delay=2, leave=False, disable=None) as shown,
     ):
         chunks = _groups(shown, _characters, _CHARACTERS_AT_ONCE, _ROWS_AT_ONCE)
-        batches = (_batch(chunk, tokenizer, how, counts) for chunk in chunks)
+        batches = (_batch(chunk, tokenizer, how, counts, unknown) for chunk in chunks)
         for group in _groups(batches, lambda batch: batch.nbytes, _BYTES_IN_A_BLOCK):
             writer = writer or pa.ipc.new_stream(file, group[0].schema)
             writer.write_table(pa.Table.from_batches(group).combine_chunks())
@@ -186,4 +203,6 @@ def _write(source: Source, tokenizer: PreTrainedTokenizerBase, how: Tokenising, 
             skipped = "; ".join(f"{count:,} {what}" for what, count in counts.items())
             raise ValueError(f"{source.name} has no usable rows{f' ({skipped})' if skipped else ''}.")
         writer.close()
-    return _Notes(dict(counts), checksum, path.stat().st_size)
+    shares = ", ".join(f"{tokens.share} of {side}s" for side, tokens in unknown.items() if tokens.total)
+    warnings = [*source.remarks.values(), *(tokens.warning(source.name, side) for side, tokens in unknown.items())]
+    return _Notes(dict(counts), checksum, path.stat().st_size, shares or "0%", list(filter(None, warnings)))

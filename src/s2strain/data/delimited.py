@@ -1,0 +1,148 @@
+"""CSV and TSV. Every cell stays the text that it is."""
+
+import csv
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
+
+from .columns import Columns, Pairs
+from .tables import (
+    LINES_ABOVE_HEADER,
+    Line,
+    Records,
+    TableSpec,
+    header_or_numbers,
+    is_blank,
+    named_pairs,
+    numbered_pairs,
+)
+from .text import MAX_ROW_CHARACTERS, DataFile, too_large
+
+_DELIMITERS = ",;\t|"
+_QUOTING_KEY = "Set tsv_quoting: false if quotes are text, or true if they wrap cells as in a spreadsheet's export."
+
+
+def top_lines(file: DataFile, spec: TableSpec) -> list[Line]:
+    """The first lines that are not blank, each split at every delimiter that it may have."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
+    marks = spec.delimiter or (_DELIMITERS if file.suffix == ".csv" else "\t,;|")
+    return [
+        Line(
+            number,
+            next(csv.reader([line.replace("\r", " ").replace("\0", "")], delimiter=mark, skipinitialspace=True)),
+            mark,
+        )
+        for number, line in enumerate(islice(file.lines(), LINES_ABOVE_HEADER), 1)
+        if line.strip()
+        for mark in [mark for mark in marks if mark in line] + [mark for mark in marks if mark not in line][:1]
+    ]
+
+
+def read_delimited(file: DataFile, columns: Columns, spec: TableSpec) -> Pairs:
+    place = f"{file.path}, line"
+    if not (top := top_lines(file, spec)):
+        raise ValueError(f"{file.path} is empty, or starts with {LINES_ABOVE_HEADER} empty lines.")
+    # Commas in a TSV's rows are no sign of a header.
+    top = [line for line in top if file.suffix != ".tsv" or _may_head_a_tsv(line, top[0], columns, place, spec)]
+    header, numbers = header_or_numbers(top, columns, spec, place), columns.numbers or []
+    mark = header.delimiter if header else spec.delimiter or _only_delimiter(file, max(numbers))
+    above, written = (header.number, next(islice(file.lines(), header.number - 1, None))) if header else (0, "")
+    quoted = mark != "\t" or spec.tsv_quoting
+    if quoted is None:
+        quoted = _is_quoted(file, above, len(header.cells) if header else 0, written.startswith('"'))
+    lines = islice(file.lines(), above, None)
+    records = _quoted(file, lines, above + 1, mark, f"{mark} " in written) if quoted else _plain(lines, above + 1)
+    cure = f"A text with {mark!r} or a line break in it must be in quotes."
+    if header is None:
+        yield from numbered_pairs(records, numbers, spec, place, cure)
+    else:
+        yield from named_pairs(records, header, columns, place, cure)
+
+
+def _may_head_a_tsv(line: Line, first: Line, columns: Columns, place: str, spec: TableSpec) -> bool:
+    tabbed = line.delimiter == (spec.delimiter or "\t") or line.number == first.number
+    return tabbed or columns.locate(line.cells, "source", f"{place} {line.number}") is not None
+
+
+def _only_delimiter(file: DataFile, last_column: int) -> str:
+    """Of a table without a header: a tab, or in a .csv file the one that gives its first rows one width."""
+    if file.suffix != ".csv":
+        return "\t"
+    widths: dict[str, int] = {}
+    for mark in _DELIMITERS:
+        with suppress(ValueError):
+            records = islice(_quoted(file, file.lines(), 1, mark), LINES_ABOVE_HEADER)
+            (widths[mark],) = {len(cells) for _, cells in records if not is_blank(cells)}
+    if len(fitting := [mark for mark, width in widths.items() if width > max(last_column, 1)]) > 1:
+        raise ValueError(f"{file.path}, line 1: its cells could end at any of {fitting}. Say which with `delimiter`.")
+    return fitting[0] if fitting else ","
+
+
+def _plain(lines: Iterator[str], first: int) -> Records:
+    return ((number, line[:-1].split("\t")) for number, line in enumerate(lines, first))
+
+
+def _quoted(file: DataFile, lines: Iterator[str], first: int, delimiter: str, spaced: bool = False) -> Records:
+    reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=spaced)
+    number = first
+    try:
+        for cells in reader:
+            yield number, cells
+            number = first + reader.line_num
+    except csv.Error as error:
+        if "field limit" in str(error):
+            raise too_large(f"{file.path}, line {number}") from error
+        raise ValueError(
+            f"{file.path}, line {number}: cannot be read as CSV ({error}). A cell with a quote or a line break in it "
+            "must be in quotes, with its own quotes doubled." + (f" {_QUOTING_KEY}" if delimiter == "\t" else "")
+        ) from error
+
+
+def _fits(cells: list[str], width: int) -> bool:
+    return is_blank(cells) or (len(cells) >= width and is_blank(cells[width:]))
+
+
+def _is_quoted(file: DataFile, above: int, width: int, header_quoted: bool) -> bool:
+    """TSV has two conventions, so the file is read in both. ``width`` is 0 without a header."""
+
+    def body() -> Iterator[str]:
+        return islice(file.lines(), above, None)
+
+    opens, plain_fits, plain_width = False, True, width
+    for _, cells in _plain(body(), 0):
+        plain_width = plain_width or (0 if is_blank(cells) else len(cells))
+        opens = opens or any(cell.startswith('"') for cell in cells)
+        plain_fits = plain_fits and (_fits(cells, plain_width) or (width > 0 and '"' not in "".join(cells)))
+    if not opens:
+        return False
+    # The first line with: a cell that holds a tab or a line break; an escaped quote; such a row of another width.
+    joined = escaped = misfit = 0
+    lines, bare_quotes, all_quoted = body(), False, True
+    try:
+        for number, cells in _quoted(file, body(), above + 1, "\t"):
+            text = "".join(cells)
+            written = "".join(islice(lines, text.count("\n") + 1))
+            wrapped = {cell: '"' + cell.replace('"', '""') + '"' in written for cell in cells if cell}
+            width = width or (0 if is_blank(cells) else len(cells))
+            joins = "\t" in text or "\n" in text
+            joined, misfit = joined or number * joins, misfit or number * (joins and not _fits(cells, width))
+            escaped = escaped or number * ('"' in text or "\r" in text)
+            bare_quotes = bare_quotes or any('"' in cell and not done for cell, done in wrapped.items())
+            all_quoted = all_quoted and all(wrapped.values())
+    except ValueError:
+        if plain_fits:
+            return False
+        raise
+    if plain_fits and (bare_quotes or misfit):
+        return False
+    if not misfit and (header_quoted or (all_quoted and not above) or (joined and not plain_fits)):
+        return True
+    if joined:
+        raise ValueError(
+            f"{file.path}, line {misfit or joined}: a quote here may be text, or may join cells or lines. {_QUOTING_KEY}"
+        )
+    if escaped and not bare_quotes:
+        file.remarks["quoting"] = (
+            f'{file.path}, line {escaped}: "" in a quoted cell is read as one quote. {_QUOTING_KEY}'
+        )
+    return bool(escaped) and not bare_quotes

@@ -1,0 +1,96 @@
+"""Which reader a file gets, and the two plainest: text line by line, and Parquet."""
+
+import json
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from itertools import islice, zip_longest
+
+from .columns import Columns, Pair, Pairs, find
+from .delimited import read_delimited, top_lines
+from .json_rows import read_json
+from .tables import LINES_ABOVE_HEADER, TableSpec, find_header
+from .text import DataFile
+from .workbook import read_workbook
+
+_LAYOUTS = {".json": "JSON", ".jsonl": "JSON", ".ndjson": "JSON", ".csv": "a table", ".tsv": "a table"}
+_AS_TEXT = "If each whole line is a source, set plain_text: true."
+
+
+def read_file(file: DataFile, targets: Sequence[DataFile], columns: Columns, spec: TableSpec) -> Pairs:
+    if file.suffix in (".parquet", ".xlsx") and not targets:
+        return _read_parquet(file, columns) if file.suffix == ".parquet" else read_workbook(file, columns, spec)
+    layout = None if targets else _LAYOUTS.get(file.suffix)
+    layout = layout or (None if spec.plain_text else _layout_by_content(file, columns, spec, bool(targets)))
+    if targets and layout:
+        raise ValueError(f"{file.path} holds {layout}, which cannot be paired with {targets[0].path}. {_AS_TEXT}")
+    if layout == "JSON":
+        return (
+            None if row is None else columns.pair(row, f"{file.path}, line {line}") for line, row in read_json(file)
+        )
+    if layout:
+        return read_delimited(file, columns, spec)
+    if targets or not columns.target_required:
+        return _read_lines([file, *targets])
+    raise ValueError(
+        f"{file.path}: expected .jsonl, .json, .csv, .tsv, .xlsx or .parquet. If it holds sources line by line, name "
+        "the targets' file too, with train_target_file or validation_target_file."
+    )
+
+
+def _layout_by_content(file: DataFile, columns: Columns, spec: TableSpec, paired: bool) -> str | None:
+    """For a file whose name says nothing, so that a header and references are never taken for sources."""
+    lines, place = [line for line in islice(file.lines(), LINES_ABOVE_HEADER) if line.strip()], f"{file.path}, line"
+    names: list[str] = []
+    with suppress(ValueError, RecursionError, IndexError):
+        # Only the keys of the first object matter, and an array's text goes on after it.
+        row, _ = json.JSONDecoder().raw_decode("".join(lines).lstrip("[ \t\n"))
+        names = list(row) if isinstance(row, dict) else []
+    if columns.locate(names, "source", f"{place} 1") or find(names, "translation", f"{place} 1"):
+        return "JSON"
+    top = top_lines(file, spec)
+    header = None if columns.numbers else find_header(top, columns, place)
+    if header and (columns.locate(header.cells, "target", place) or (header.delimiter == "\t" and header.cells[1:])):
+        if header.number == top[0].number or columns.target_required:
+            return "a table"
+        raise ValueError(f"{place} {header.number} looks like a table's header. Name the file .tsv or .csv. {_AS_TEXT}")
+    tabs = [line.strip().count(spec.delimiter or "\t") for line in lines]
+    if paired or not any(tabs):
+        return None
+    if columns.numbers:
+        return "a table"
+    if all(tabs):
+        raise ValueError(
+            f"{place} {top[0].number} and those after it have cells like a table's. Name its columns, or without a "
+            f"header number them: source_column: 0 and target_column: 1. {_AS_TEXT}"
+        )
+    return None
+
+
+def _read_lines(files: list[DataFile]) -> Pairs:
+    """The sources, then one file for each reference."""
+    for lines in zip_longest(*(file.lines() for file in files)):
+        if None not in lines:
+            yield Pair(lines[0][:-1], [line[:-1] for line in lines[1:]] or None)
+        elif any(line and line.strip() for line in lines):
+            (few, shorter), *_, (many, longer) = sorted((sum(1 for _ in file.lines()), file.path) for file in files)
+            raise ValueError(
+                f"{longer} has {many:,} lines, but {shorter} has only {few:,}. Paired files must match line for line."
+            )
+
+
+def numbered_rows(rows: Iterable[object], name: str, columns: Columns) -> Pairs:
+    return (columns.pair(row, f"{name}, row {number}") for number, row in enumerate(rows, 1))
+
+
+def _read_parquet(file: DataFile, columns: Columns) -> Pairs:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    try:
+        # By default pyarrow loads a row group at once, and keeps every group that it has loaded.
+        with file.open_bytes() as stream, pq.ParquetFile(stream, pre_buffer=False, buffer_size=2**20) as table:
+            names = columns.needed(table.schema_arrow.names, file.path)
+            batches = table.iter_batches(128, columns=names, use_threads=False)
+            yield from numbered_rows((row for batch in batches for row in batch.to_pylist()), file.path, columns)
+    except pa.ArrowException as error:
+        raise ValueError(f"{file.path} is not a whole Parquet file: {error}") from error
