@@ -1,6 +1,7 @@
 """Peak memory for the command line to read and tokenise each kind of file, as its rows grow. Needs Linux."""
 
 import argparse
+import gzip
 import json
 import multiprocessing
 import tempfile
@@ -16,7 +17,7 @@ import pyarrow.parquet as pq
 from s2strain.data.sources import DataSpec, find_source
 from s2strain.data.tokenised import Tokenising, load_tokenised
 
-LAYOUTS = ("jsonl", "json", "csv", "tsv", "parquet", "paired", "dataset")
+LAYOUTS = ("jsonl", "jsonl.gz", "json", "csv", "tsv", "xlsx", "parquet", "paired", "dataset")
 
 
 def write(layout, count, folder):
@@ -29,14 +30,24 @@ def write(layout, count, folder):
             while group := list(islice(rows, 2**20)):
                 writer.write_table(pa.Table.from_pylist(group))
         return {"dataset_name": str(folder)} if layout == "dataset" else {"train_file": str(path)}
-    with path.open("w") as file:
+    if layout == "xlsx":
+        import xlsxwriter
+
+        # As Excel does, it keeps the texts in one list. openpyxl writes them into the cells.
+        with xlsxwriter.Workbook(path) as book:
+            sheet = book.add_worksheet()
+            sheet.write_row(0, 0, ["source", "target"])
+            for number, row in enumerate(rows, 1):
+                sheet.write_row(number, 0, row.values())
+        return {"train_file": str(path)}
+    with (gzip.open if layout == "jsonl.gz" else open)(path, "wt") as file:
         if layout == "paired":
             with (folder / "targets").open("w") as targets:
                 for row in rows:
                     file.write(row["source"] + "\n")
                     targets.write(row["target"] + "\n")
             return {"train_file": str(path), "train_target_file": targets.name}
-        if layout == "jsonl":
+        if layout.startswith("jsonl"):
             file.writelines(json.dumps(row) + "\n" for row in rows)
         elif layout == "json":
             file.writelines(("," if number else "[") + json.dumps(row) for number, row in enumerate(rows))

@@ -1,7 +1,14 @@
+import bz2
 import csv
+import datetime
+import gzip
 import io
 import json
+import lzma
 import random
+import re
+import tracemalloc
+import zipfile
 from pathlib import Path
 
 import pyarrow as pa
@@ -9,20 +16,29 @@ import pyarrow.parquet as pq
 import pytest
 import toys
 
-from s2strain.data import json_rows, text, tokenised
-from s2strain.data.columns import Columns
-from s2strain.data.sources import DataSpec, find_source, read_file
+from s2strain.data import json_rows, text, tokenised, workbook
+from s2strain.data.sources import DataSpec, find_source
 
 PAIRS = [("NA", "null"), ("007", "1.50"), ('She said "no", twice; really', "Café – déjà vu"), ("two\nlines", "a\ttab")]
 ROWS = [{"source": source, "target": target} for source, target in PAIRS]
+NUMBERS = {"source_column": "0", "target_column": "1"}
 
 
-def read(name, content, paired=None, encoding=None, **columns):
+def read(name, content, paired=None, split="validation", **keys):
     for path, data in ((name, content), ("targets.txt", paired)):
         if data is not None:
             Path(path).write_bytes(data.encode() if isinstance(data, str) else data)
-    pairs = read_file(name, paired and "targets.txt", encoding, Columns(**columns))
-    return [(pair.source, *(pair.references or ())) for pair in pairs if pair is not None]
+    return rows_of(
+        source_of(split, **{f"{split}_file": name, f"{split}_target_file": paired and "targets.txt"}, **keys)
+    )
+
+
+def source_of(split="validation", **keys):
+    return find_source(DataSpec(**keys), split)
+
+
+def rows_of(source):
+    return [(pair.source, *(pair.references or ())) for pair in source.read() if pair is not None]
 
 
 def table(delimiter=",", header=("source", "target"), above=(), **options):
@@ -68,11 +84,9 @@ def test_other_layouts():
     assert read("a.parquet", None) == PAIRS
     nested = json_lines({"translation": {"en": source, "ro": target}} for source, target in PAIRS)
     assert read("a.jsonl", nested, source_lang="en_XX", target_lang="ro") == PAIRS
-    assert read("a.csv", table(header=("text", "summary")), source="text", target="summary") == PAIRS
+    assert read("a.csv", table(header=("text", "summary")), source_column="text", target_column="summary") == PAIRS
     assert read("a.jsonl", '{"source": 1.50, "target": ["a", "b"]}') == [("1.50", "a", "b")]
-    assert (
-        read("a.csv", "source\nx\n", target_required=False) == read("a.txt", "x\n", target_required=False) == [("x",)]
-    )
+    assert read("a.csv", "source\nx\n", split="test") == read("a.txt", "x\n", split="test") == [("x",)]
     assert read("a.csv", "source,target\nПривет,мир\n".encode("cp1251"), encoding="cp1251") == [("Привет", "мир")]
 
 
@@ -81,7 +95,7 @@ def test_a_parquet_file_is_not_held_whole(group):
     texts = [random.Random(row).randbytes(500).hex() for row in range(20_000)]
     pq.write_table(pa.table({"source": texts, "target": [""] * len(texts)}), "a.parquet", row_group_size=group)
     before = pa.total_allocated_bytes()
-    for pair, expected in zip(read_file("a.parquet", None, None, Columns()), texts, strict=True):
+    for pair, expected in zip(source_of(validation_file="a.parquet").read(), texts, strict=True):
         assert pair.source == expected
         assert pa.total_allocated_bytes() - before < Path("a.parquet").stat().st_size / 2
 
@@ -151,6 +165,15 @@ def test_quotes_in_a_tsv_are_text_and_only_line_feeds_end_lines():
         ("a.csv", "text;summary\na;b\n", None, r"no column 'source' among \['text', 'summary'\]"),
         ("a.tsv", "target\nOui, merci\n", None, r"line 1: no column 'source' among \['target'\]"),
         ("a.csv", "source,source,target\na,b,c\n", None, "could each be 'source'"),
+        ("a.tsv", "a\tb\nc\td\n", None, "no header, give numbers: source_column: 0 and target_column: 1"),
+        ("a.json", '{"a": [{"source": "", "target": ""}],\n"b": [{}]}', None, "line 2: not JSON .more rows follow"),
+        ("a.json", '[{"source": "", "target": ""}]\n\n[]', None, "line 3: not JSON .more rows follow"),
+        ("a.json", '[{"source": "", "target": ""},\n', None, "not JSON .Incomplete"),
+        ("a.json", '[\n{"source": 1 2}]', None, "line 2: not JSON"),
+        ("a.json", "[" * 2000, None, "nested more than 500 deep"),
+        ("a.jsonl.gz", gzip.compress(json_lines(ROWS).encode(), mtime=0)[:-12], None, "a.jsonl.gz is cut short"),
+        ("a.jsonl.xz", json_lines(ROWS), None, "not what its name says"),
+        ("a.jsonl", json_lines(ROWS), "a\nb\nc\nd\n", "holds JSON, which cannot be paired"),
         ("a.csv", "", None, "a.csv is empty"),
         ("a.csv", "source,target\nПривет,мир\n".encode("cp1251"), None, "Set `encoding`"),
         ("a.csv", "source,target\né,ü\n".encode() + b"caf\xe9,x\n", None, "a.csv, line 3: the text after 'caf'"),
@@ -169,3 +192,216 @@ def test_broken_files_name_their_place(name, content, target, message):
 def test_a_row_past_the_size_limit_is_refused(layout):
     with pytest.raises(ValueError, match="5,000,000 characters"):
         read("a.csv" if layout[0] == "s" else "a.json", layout.replace("%s", "x" * (text.MAX_ROW_CHARACTERS + 1)))
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.parametrize(("suffix", "packer"), [("gz", gzip), ("bz2", bz2), ("XZ", lzma)])
+def test_a_compressed_file_gives_the_plain_files_rows(name, suffix, packer):
+    assert read(f"{name}.{suffix}", packer.compress(LAYOUTS[name].encode("utf-16"))) == PAIRS
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("shift", range(4))
+def test_the_encoding_does_not_depend_on_where_a_block_ends(encoding, shift, monkeypatch):
+    monkeypatch.setattr(text, "_BLOCK", 64)
+    rows = [("x" * (100 + shift), "y"), *[("é’ ab" if encoding == "cp1252" else "é🙂 ab", "ü")] * 20]
+    assert read("a.csv", "".join(f"{a},{b}\n" for a, b in [("source", "target"), *rows]).encode(encoding)) == rows
+
+
+def test_numbers_in_a_json_array_stay_as_written():
+    written = ["1.50", "1e5", "-0", "0.0000001", "NaN", "-Infinity", "9" * 5000]
+    body = ",".join(f'{{"source": {number}, "target": true, "score": NaN}}' for number in written)
+    assert read("a.json", f'{{"meta": {{"tags": [1]}}, "rows": [{body}]}}') == [(each, "true") for each in written]
+
+
+@pytest.mark.parametrize("name", ["a.json", "a.jsonl", "a.tsv"])
+def test_a_text_file_is_not_held_whole(name):
+    row = {"source": "x" * 20_000, "target": '"y"'}
+    whole = {"a.json": json.dumps([row] * 1000), "a.jsonl": json_lines([row] * 1000)}
+    Path(name).write_text(whole.get(name) or "source\ttarget\n" + ("\t".join(row.values()) + "\n") * 1000)
+    tracemalloc.start()
+    count = sum(pair == (row["source"], ['"y"']) for pair in source_of(validation_file=name).read())
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert count == 1000 and peak < Path(name).stat().st_size * 0.7
+
+
+def test_a_quote_that_may_join_lines_is_refused_until_a_key_says_which():
+    content = 'source\ttarget\tnote\n"w3 w4\tw5\tx\nw6\tw7\tx\nw8"\tw9\nw10\tw11\tx\n'
+    with pytest.raises(ValueError, match=r"a\.tsv, line 2: a quote may be text.*tsv_quoting"):
+        read("a.tsv", content)
+    assert read("a.tsv", None, tsv_quoting=False) == [('"w3 w4', "w5"), ("w6", "w7"), ('w8"', "w9"), ("w10", "w11")]
+    assert read("a.tsv", None, tsv_quoting=True) == [("w3 w4\tw5\tx\nw6\tw7\tx\nw8", "w9"), ("w10", "w11")]
+
+
+def test_a_tsv_with_escaped_quotes_is_read_as_an_export_and_says_so():
+    Path("a.tsv").write_text('source\ttarget\na\tb\n"say ""no"""\tc\n')
+    assert rows_of(source := source_of(validation_file="a.tsv")) == [("a", "b"), ('say "no"', "c")]
+    assert "line 3" in source.remarks["quoting"] and "tsv_quoting" in source.remarks["quoting"]
+
+
+def test_a_carriage_return_in_a_tsv_is_text_with_or_without_quoting():
+    assert read("a.tsv", 'source\ttarget\n"a""b"\tc\rd\n') == [('a"b', "c\rd")]
+
+
+def test_a_table_or_json_in_a_text_file_is_not_taken_for_sources():
+    for content in ("source\ttarget\nw3\tw4\n", "Source,Target\nw3,w4\n", '{"source": "w3", "target": "w4"}\n'):
+        assert read("dev.txt", content, split="test") == [("w3", "w4")]
+        assert read("dev.txt", None, split="test", plain_text=True) == [(line,) for line in content.splitlines()]
+    for content in ("text\tsummary\nw3\tw4\n", "A title\nsource\ttarget\nw3\tw4\n"):
+        with pytest.raises(ValueError, match=r"dev\.txt, line .*plain_text"):
+            read("dev.txt", content, split="test")
+    lines = ["Source, however, is a word", "with\ta tab", "{not json"]
+    assert read("dev.txt", "\n".join(lines), split="test") == [(line,) for line in lines]
+
+
+def test_columns_by_number():
+    for name, mark in (("a.tsv", "\t"), ("deu.txt", "\t"), ("a.csv", ","), ("a.csv", ";")):
+        assert read(name, table(mark).partition("\n")[2], **NUMBERS) == PAIRS
+    assert read("a.tsv", "7\ta\tb\n0\t1\t2\n", source_column="2", target_column=["1", "0"]) == [
+        ("b", "a", "7"),
+        ("2", "1", "0"),
+    ]
+    assert read("a.txt", "one\ntwo\n", split="test", **NUMBERS) == [("one",), ("two",)]
+    for header in ("0,1", "source,target"):
+        assert read("a.csv", f"{header}\na,b\n", **NUMBERS) == [("a", "b")]
+        assert read("a.csv", None, has_header=False, **NUMBERS) == [tuple(header.split(",")), ("a", "b")]
+    assert read("a.csv", "en,de\na,b\n", has_header=True, **NUMBERS) == [("a", "b")]
+    assert read("a.csv", "Title\n2023,2024\na,b\n", source_column="2024", target_column="2023") == [("b", "a")]
+    assert read("a.csv", "a,b;c\n", delimiter=";", **NUMBERS) == [("a,b", "c")]
+    for name, content, message in (
+        ("a.csv", "a,b;c\n", "Say which with `delimiter`"),
+        ("a.tsv", "a\tb\nc\td\te\n", "line 2: 3 cell.s., but the first row has 2"),
+        ("a.tsv", "a\n", "line 1: there is no column 1"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            read(name, content, **NUMBERS)
+
+
+def test_shards_are_read_in_sorted_order():
+    for name, row in zip(("t-2.jsonl", "t-0.jsonl", "t[1].jsonl"), ROWS, strict=False):
+        Path(name).write_text(json_lines([row]))
+    assert read("t-*.jsonl", None) == rows_of(source_of(validation_file=["t-2.jsonl", "t-0.jsonl"])) == PAIRS[1::-1]
+    assert read("t[1].jsonl", None) == [PAIRS[2]]
+    before = source_of(validation_file="t-*.jsonl").identity
+    Path("t-3.jsonl").write_text("{\n")
+    assert source_of(validation_file="t-*.jsonl").identity != before
+    with pytest.raises(ValueError, match=r"t-3\.jsonl, line 1"):
+        read("t-*.jsonl", None)
+    with pytest.raises(FileNotFoundError, match=r"no file u-\*"):
+        read("u-*.jsonl", None)
+
+
+def test_several_references():
+    def paired(sources, targets):
+        return rows_of(source_of(validation_file=sources, validation_target_file=targets))
+
+    for name in ("a.en", "a.de", "a.fr", "b.en", "b.de", "b.fr"):
+        Path(name).write_text(name + "\n")
+    assert paired("a.en", ["a.fr", "a.de"]) == [("a.en", "a.fr", "a.de")]
+    assert paired("*.en", ["*.fr", "*.de"]) == [("a.en", "a.fr", "a.de"), ("b.en", "b.fr", "b.de")]
+    assert paired(["b.en", "a.en"], ["b.de", "a.fr"]) == [("a.en", "a.fr"), ("b.en", "b.de")]
+    with pytest.raises(ValueError, match="names 2 files, but validation_target_file names 1"):
+        paired("*.en", "a.de")
+    Path("a.de").write_text("x\ny\n")
+    with pytest.raises(ValueError, match=r"a\.de has 2 lines, but a\.en has only 1"):
+        paired("a.en", ["a.fr", "a.de"])
+    pq.write_table(pa.table({"source": ["s"], "r2": ["b"], "r1": ["a"]}), "a.parquet")
+    for file in (
+        ("a.csv", "source,r2,r1\ns,b,a"),
+        ("a.jsonl", '{"source": "s", "r2": ["b"], "r1": "a"}'),
+        ("a.parquet", None),
+    ):
+        assert read(*file, target_column=["r1", "r2"]) == [("s", "a", "b")]
+        assert read(*file, split="train", target_column=["r1", "r22"]) == [("s", "a")]
+        with pytest.raises(ValueError, match=r"no column 'r22'.*Did you mean target_column: r2"):
+            read(*file, split="test", target_column=["r1", "r22"])
+
+
+def load(split="test", **keys):
+    how = tokenised.Tokenising("", 99, 99, None, True, split == "test")
+    return tokenised.load_tokenised(source_of(split, **keys), toys.tokenizer(), how, "cache")
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.jsonl", "a.parquet"])
+def test_a_named_column_that_a_test_file_lacks_is_reported_at_every_run(name, said):
+    Path("a.csv").write_text("source,summary1\nw5,w6\n")
+    Path("a.jsonl").write_text('{"source": "w5", "summary1": "w6"}')
+    pq.write_table(pa.table({"source": ["w5"], "summary1": ["w6"]}), "a.parquet")
+    for _ in range(2):
+        assert load(test_file=name, target_column="summary").dataset["source"] == ["w5"]
+    load(test_file=name)
+    assert len(said("no scores")) == len(said("Did you mean target_column: summary1?")) == 2
+
+
+def test_the_share_of_unknown_tokens_is_told_and_a_high_one_is_a_warning(said):
+    Path("a.tsv").write_text("source\ttarget\nw5 w6\tw7 kůň w8\nw5\tw7 w8 w9\n", encoding="utf-8")
+    Path("b.tsv").write_text("source\ttarget\nw5\tkůň\n" + "w5\tw7\n" * 49, encoding="utf-8")
+    load(test_file="a.tsv"), load(test_file="b.tsv")
+    assert "unknown tokens: 0% of sources, 12.5% of targets" in said("a.tsv: 2 rows")[0]
+    assert "1.0% of targets" in said("b.tsv: 50 rows")[0]
+    (warning,) = said("unknown to the tokenizer")
+    assert warning.startswith("a.tsv: 12.5% of the target") and "'w7 kůň w8' becomes 'w7 <unk> w8 </s>'" in warning
+
+
+def test_the_checksum_depends_on_the_rows_alone():
+    Path("a.csv").write_text(table())
+    for number, row in enumerate(ROWS):
+        Path(f"s{number}.jsonl.gz").write_bytes(gzip.compress(json_lines([row]).encode()))
+    assert load(test_file="a.csv").checksum == load(test_file="s*.gz").checksum != load(test_file="s0*").checksum
+
+
+def save_workbook(**sheets):
+    """A cell is a value, or a value with its number format."""
+    book = pytest.importorskip("openpyxl").Workbook()
+    for name, rows in sheets.items():
+        sheet = book.create_sheet(name)
+        for down, row in enumerate(rows, 1):
+            for across, cell in enumerate(row, 1):
+                value, form = cell if isinstance(cell, tuple) else (cell, "General")
+                sheet.cell(down, across, value).number_format = form
+    book.save("a.xlsx")
+    return "a.xlsx"
+
+
+def test_a_workbook_gives_the_text_that_its_cells_show():
+    shown = {(7, "000"): "007", (1.5, "0.00"): "1.50", 12: "12", 0.1 + 0.2: "0.3", (0.125, "0%"): "13%", True: "TRUE"}
+    shown |= {(-1234.5, "#,##0.00"): "-1,234.50", (datetime.date(2024, 2, 1), "yyyy-mm-dd"): "2024-02-01"}
+    rows = [["Title"], [], ["Source", "target", "unused"], *PAIRS, *([cell, "x", "=1/0"] for cell in shown), ["alone"]]
+    expected = [*PAIRS, *((each, "x") for each in shown.values()), ("alone", "")]
+    assert read(save_workbook(notes=[["Read me"]], data=rows), None) == expected
+    save_workbook(a=PAIRS, b=[["x", "y"]])
+    assert read("a.xlsx", None, sheet="a", **NUMBERS) == PAIRS
+    for keys, message in (({}, r"any of \['a', 'b'\]. Say which with `sheet`"), ({"sheet": "c"}, "no sheet 'c'")):
+        with pytest.raises(ValueError, match=message):
+            read("a.xlsx", None, **keys, **NUMBERS)
+
+
+def test_a_formula_gives_its_stored_result():
+    with zipfile.ZipFile(save_workbook(a=[["source", "target"], ["a", "b"], ["=1+1", "c"]])) as saved:
+        parts = {name: saved.read(name) for name in saved.namelist()}
+    with zipfile.ZipFile("a.xlsx", "w") as computed:
+        for name, part in parts.items():
+            computed.writestr(name, re.sub(rb"</f><v( ?/|></v)>", b"</f><v>2</v>", part))
+    assert read("a.xlsx", None) == [("a", "b"), ("2", "c")]
+
+
+@pytest.mark.parametrize(
+    ("cell", "message"),
+    [
+        ("=1+1", "is a formula"),
+        ("#NAME?", "holds the error"),
+        ((datetime.date(2024, 1, 2), "d-mmm"), "holds 2024-01-02"),
+    ],
+)
+def test_a_cell_whose_text_is_not_known_is_named(cell, message):
+    with pytest.raises(ValueError, match=f"a.xlsx, sheet 'a', row 2: cell B2 {message}"):
+        read(save_workbook(a=[["source", "target"], ["x", cell]]), None)
+
+
+def test_a_workbook_that_is_too_large_or_broken_is_refused(monkeypatch):
+    monkeypatch.setattr(workbook, "MAX_UNPACKED_BYTES", 1000)
+    with pytest.raises(ValueError, match="which is the limit"):
+        read(save_workbook(a=PAIRS), None)
+    with pytest.raises(ValueError, match=r"not a whole \.xlsx workbook"):
+        read("a.xlsx", table())

@@ -3,7 +3,8 @@
 import csv
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import islice
+from dataclasses import dataclass
+from itertools import chain, islice
 
 from .columns import Columns, Pairs
 from .tables import (
@@ -83,11 +84,14 @@ def _plain(lines: Iterator[str], first: int) -> Records:
 
 
 def _quoted(file: DataFile, lines: Iterator[str], first: int, delimiter: str, spaced: bool = False) -> Records:
+    if delimiter == "\t":
+        # csv refuses a carriage return outside quotes, which in a TSV is text. No decoded line has this stand-in.
+        lines = (line.replace("\r", "\ud800") for line in lines)
     reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=spaced)
     number = first
     try:
         for cells in reader:
-            yield number, cells
+            yield number, [cell.replace("\ud800", "\r") for cell in cells]
             number = first + reader.line_num
     except csv.Error as error:
         if "field limit" in str(error):
@@ -99,7 +103,47 @@ def _quoted(file: DataFile, lines: Iterator[str], first: int, delimiter: str, sp
 
 
 def _fits(cells: list[str], width: int) -> bool:
-    return is_blank(cells) or (len(cells) >= width and is_blank(cells[width:]))
+    return len(cells) >= width and is_blank(cells[width:])
+
+
+def _fits_without_quoting(lines: Iterator[str], width: int) -> bool:
+    """Below a header, a short row is no sign of quoting unless it has a quote."""
+    rows = (cells for _, cells in _plain(lines, 0) if not is_blank(cells) and (not width or '"' in "".join(cells)))
+    first = next(rows, None)
+    return first is None or all(_fits(cells, width or len(first)) for cells in chain([first], rows))
+
+
+@dataclass
+class _Quoting:
+    """What a TSV is like if quotes wrap cells. The numbers are those of the first such line, or 0."""
+
+    joins: int = 0
+    """A cell holds a tab or a line break."""
+    misfit: int = 0
+    """The same, in a row of the wrong width."""
+    escapes: int = 0
+    bare_quotes: bool = False
+    """A cell has a quote and is not wrapped, which writers that quote never do."""
+    bare_text: bool = False
+
+    @classmethod
+    def of(cls, records: Records, lines: Iterator[str], width: int) -> "_Quoting":
+        seen = cls()
+        for number, cells in records:
+            text, width = "".join(cells), width or (0 if is_blank(cells) else len(cells))
+            if "\t" in text or "\n" in text:
+                seen.joins = seen.joins or number
+                seen.misfit = seen.misfit or (0 if _fits(cells, width) else number)
+            written, at = "".join(islice(lines, text.count("\n") + 1)), 0
+            for cell in cells:
+                if written[at] == '"':
+                    seen.escapes = seen.escapes or (number if '"' in cell or "\r" in cell else 0)
+                    at += cell.count('"') + 2
+                else:
+                    seen.bare_quotes |= '"' in cell
+                    seen.bare_text |= bool(cell.strip("0123456789.-"))
+                at += len(cell) + 1
+        return seen
 
 
 def _is_quoted(file: DataFile, above: int, width: int, header_quoted: bool) -> bool:
@@ -108,41 +152,24 @@ def _is_quoted(file: DataFile, above: int, width: int, header_quoted: bool) -> b
     def body() -> Iterator[str]:
         return islice(file.lines(), above, None)
 
-    opens, plain_fits, plain_width = False, True, width
-    for _, cells in _plain(body(), 0):
-        plain_width = plain_width or (0 if is_blank(cells) else len(cells))
-        opens = opens or any(cell.startswith('"') for cell in cells)
-        plain_fits = plain_fits and (_fits(cells, plain_width) or (width > 0 and '"' not in "".join(cells)))
-    if not opens:
+    if not any(line.startswith('"') or '\t"' in line for line in body()):
         return False
-    # The first line with: a cell that holds a tab or a line break; an escaped quote; such a row of another width.
-    joined = escaped = misfit = 0
-    lines, bare_quotes, all_quoted = body(), False, True
+    plain_fits = _fits_without_quoting(body(), width)
     try:
-        for number, cells in _quoted(file, body(), above + 1, "\t"):
-            text = "".join(cells)
-            written = "".join(islice(lines, text.count("\n") + 1))
-            wrapped = {cell: '"' + cell.replace('"', '""') + '"' in written for cell in cells if cell}
-            width = width or (0 if is_blank(cells) else len(cells))
-            joins = "\t" in text or "\n" in text
-            joined, misfit = joined or number * joins, misfit or number * (joins and not _fits(cells, width))
-            escaped = escaped or number * ('"' in text or "\r" in text)
-            bare_quotes = bare_quotes or any('"' in cell and not done for cell, done in wrapped.items())
-            all_quoted = all_quoted and all(wrapped.values())
+        seen = _Quoting.of(_quoted(file, body(), above + 1, "\t"), body(), width)
     except ValueError:
         if plain_fits:
             return False
         raise
-    if plain_fits and (bare_quotes or misfit):
+    if plain_fits and (seen.bare_quotes or seen.misfit):
         return False
-    if not misfit and (header_quoted or (all_quoted and not above) or (joined and not plain_fits)):
+    if not seen.misfit and (header_quoted or (seen.joins and not plain_fits)):
         return True
-    if joined:
-        raise ValueError(
-            f"{file.path}, line {misfit or joined}: a quote here may be text, or may join cells or lines. {_QUOTING_KEY}"
-        )
-    if escaped and not bare_quotes:
-        file.remarks["quoting"] = (
-            f'{file.path}, line {escaped}: "" in a quoted cell is read as one quote. {_QUOTING_KEY}'
-        )
-    return bool(escaped) and not bare_quotes
+    if line := seen.misfit or seen.joins:
+        raise ValueError(f"{file.path}, line {line}: a quote may be text, or may join cells or lines. {_QUOTING_KEY}")
+    # Either way the rows are the same but for their quotes.
+    quoted = not seen.bare_quotes and bool(seen.escapes or not (width or seen.bare_text))
+    if quoted:
+        where = f"{file.path}, line {seen.escapes or 1}"
+        file.remarks["quoting"] = f"{where}: the quotes around cells are taken off. {_QUOTING_KEY}"
+    return quoted

@@ -20,7 +20,7 @@ from fsspec.utils import infer_compression
 
 # About 1,500 printed pages. Without a limit, a file with no line breaks would fill the memory.
 MAX_ROW_CHARACTERS = 5_000_000
-_BLOCK = 2**20
+_BLOCK = 2**18
 _ARCHIVE = re.compile(
     rb"(?s)PK\x03\x04|\x1f\x8b|\xd0\xcf\x11\xe0|\x28\xb5\x2f\xfd|\xfd7zXZ|BZh.1AY&SY|.{257}ustar[ \0]+\0"
 )
@@ -67,11 +67,12 @@ class DataFile:
             raise ValueError(f"{self.path} is cut short, damaged or not what its name says: {error}") from error
 
     def _sample(self) -> bytes:
-        """The first block that is more than ASCII, ending between two characters."""
+        """From the first block that is more than ASCII, to a place between two characters."""
         with self.open_bytes() as file:
             blocks = iter(lambda: file.read(_BLOCK), b"")
-            block = next((block for block in blocks if not block.isascii() or b"\0" in block), b"")
-        whole = re.match(rb"(?s)(?:....)*(?<=[\0-\x7f]{2})", block) if len(block) == _BLOCK else None
+            block = next((each for each in blocks if not each.isascii() or b"\0" in each or _ARCHIVE.match(each)), b"")
+            block += file.read(_BLOCK)
+        whole = re.match(rb"(?s)(?:....)*(?<=[\0-\x7f]{2})", block) if len(block) == 2 * _BLOCK else None
         return whole[0] if whole else block
 
     @cached_property
@@ -91,16 +92,17 @@ class DataFile:
             return "utf-8"
         choices = ["utf_16", "utf_32", *(["utf_16_le", "utf_16_be"] if wide else ["cp1252"])]
         match = charset_normalizer.from_bytes(sample, cp_isolation=choices, threshold=1000).best()
-        # Most bytes are letters in every code page, but no Western word has four accents in a row.
-        if match is None or (match.encoding == "cp1252" and re.search(rb"[\xc0-\xff]{4}|[\x80-\xff]{12}", sample)):
+        # Any bytes are letters in Windows-1252, but in Western text its accents do not come in runs.
+        in_runs = 3 * len(b"".join(re.findall(rb"[\x80-\xff]{3,}", sample))) > len(re.findall(rb"[\x80-\xff]", sample))
+        if match is None or (match.encoding == "cp1252" and in_runs):
             raise ValueError(
                 f"{self.path} is neither Unicode nor Western text, or is cut short. "
                 "Set `encoding`, such as cp1251 or shift_jis."
             )
         if match.encoding == "cp1252":
-            example = re.findall(".{0,15}[^\0-\x7f].{0,15}", str(match))[0].strip()
+            example = next(line for line in str(match).splitlines() if not line.isascii()).strip()[:60]
             self.remarks["encoding"] = (
-                f"{self.path} is not UTF-8, so it is read as Windows-1252: {example!r}. Set `encoding` if that is wrong."
+                f"{self.path} is not UTF-8, so is read as Windows-1252: {example!r}. Set `encoding` if that is wrong."
             )
         return match.encoding
 
@@ -109,7 +111,7 @@ class DataFile:
         """Lines end at LF, or at CR in a file that has no LF, and never at U+2028 or the like."""
         codec = "utf-8-sig" if self._codec == "utf-8" else self._codec
         with self.open_bytes() as file:
-            head = file.read(4 * _BLOCK).decode(codec, "replace")
+            head = file.read(2**22).decode(codec, "replace")
         newline = "\r" if "\r" in head and "\n" not in head else "\n"
         with self.open_bytes() as file, io.TextIOWrapper(file, codec, "surrogateescape", newline) as text:
             try:

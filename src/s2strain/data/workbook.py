@@ -85,10 +85,9 @@ def _shown(cell: "ReadOnlyCell") -> str:
 
 
 def _rows(book: "Workbook", name: str) -> Iterator[tuple["ReadOnlyCell", ...]]:
-    sheet = cast("ReadOnlyWorksheet", book[name])
     # Some programs store too small a size, and rows past it would be dropped.
-    sheet.reset_dimensions()
-    return cast(Iterator[tuple["ReadOnlyCell", ...]], sheet.iter_rows())
+    cast("ReadOnlyWorksheet", book[name]).reset_dimensions()
+    return cast(Iterator[tuple["ReadOnlyCell", ...]], book[name].iter_rows())
 
 
 def _records(file: DataFile, book: "Workbook", name: str, above: int = 0, width: int = 0) -> Records:
@@ -113,8 +112,8 @@ def read_workbook(file: DataFile, columns: Columns, spec: TableSpec) -> Pairs:
             raise ValueError(f"{file.path} has no sheet {spec.sheet!r}, only {names}.")
         tops = {}
         for name in names if spec.sheet is None else [spec.sheet]:
-            records = islice(_records(file, book, name), LINES_ABOVE_HEADER)
-            if top := [Line(number, cells) for number, cells in records if not is_blank(cells)]:
+            first_rows = islice(_records(file, book, name), LINES_ABOVE_HEADER)
+            if top := [Line(number, cells) for number, cells in first_rows if not is_blank(cells)]:
                 tops[name] = top
         if not tops:
             raise ValueError(f"{file.path} is empty, or starts with {LINES_ABOVE_HEADER} empty rows.")
