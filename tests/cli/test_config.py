@@ -43,6 +43,12 @@ def test_aliases_work_within_the_limits_but_not_as_keys_and_flags_have_the_same_
         load_config("a.yaml", [])
 
 
+def test_a_pasted_no_break_space_is_named():
+    Path("a.yaml").write_text("seed:\xa01\nmax_steps: 2\n", "utf-8")
+    with pytest.raises(ValueError, match=r"a\.yaml, line 2: not YAML.*no-break space"):
+        load_config("a.yaml", [])
+
+
 def test_a_json_config_keeps_its_text_and_its_lines():
     Path("a.json").write_text('{"run_name": 1.50,\n"source_prefix": "a\\u0085 \\/\u2028", "eval_steps": null}', "utf-8")
     assert load_config("a.json", []) == {"run_name": "1.50", "source_prefix": "a\x85 /\u2028", "eval_steps": None}

@@ -238,6 +238,9 @@ def test_a_tsv_with_escaped_quotes_is_read_as_an_export_and_says_so():
     Path("a.tsv").write_text('source\ttarget\na\tb\n"say ""no"""\tc\n')
     assert rows_of(source := source_of(validation_file="a.tsv")) == [("a", "b"), ('say "no"', "c")]
     assert "line 3" in source.remarks["quoting"] and "tsv_quoting" in source.remarks["quoting"]
+    Path("a.tsv").write_text('source\ttarget\tnote\na\t"b\nc"\tx\n')
+    assert rows_of(source := source_of(validation_file="a.tsv")) == [("a", "b\nc")]
+    assert "line 2: a quote joins short lines" in source.remarks["quoting"]
 
 
 def test_a_carriage_return_in_a_tsv_is_text_with_or_without_quoting():

@@ -99,7 +99,8 @@ def read_entries(path: str) -> list[tuple[str, Entry]]:
         raise ValueError(f"{path}, line {error.lineno}: not JSON: {error.msg}.") from error
     except yaml.YAMLError as error:
         at = f", line {mark.line + 1}" if (mark := getattr(error, "problem_mark", None)) else ""
-        raise ValueError(f"{path}{at}: not YAML: {getattr(error, 'problem', error)}.") from error
+        hint = " The file has a no-break space, which YAML does not take for a space." if "\xa0" in text else ""
+        raise ValueError(f"{path}{at}: not YAML: {getattr(error, 'problem', error)}.{hint}") from error
     except RecursionError as error:
         raise _past_limits(path) from error
     if fields is None:

@@ -102,15 +102,13 @@ def _quoted(file: DataFile, lines: Iterator[str], first: int, delimiter: str, sp
         ) from error
 
 
-def _fits(cells: list[str], width: int) -> bool:
-    return len(cells) >= width and is_blank(cells[width:])
-
-
-def _fits_without_quoting(lines: Iterator[str], width: int) -> bool:
-    """Below a header, a short row is no sign of quoting unless it has a quote."""
+def _fits_without_quoting(lines: Iterator[str], width: int, least: int | None = None) -> bool:
+    """Below a header, only rows with a quote count. ``least`` lets them be that short."""
     rows = (cells for _, cells in _plain(lines, 0) if not is_blank(cells) and (not width or '"' in "".join(cells)))
-    first = next(rows, None)
-    return first is None or all(_fits(cells, width or len(first)) for cells in chain([first], rows))
+    if (first := next(rows, None)) is None:
+        return True
+    width = width or len(first)
+    return all(len(cells) >= (least or width) and is_blank(cells[width:]) for cells in chain([first], rows))
 
 
 @dataclass
@@ -133,7 +131,7 @@ class _Quoting:
             text, width = "".join(cells), width or (0 if is_blank(cells) else len(cells))
             if "\t" in text or "\n" in text:
                 seen.joins = seen.joins or number
-                seen.misfit = seen.misfit or (0 if _fits(cells, width) else number)
+                seen.misfit = seen.misfit or (0 if len(cells) >= width and is_blank(cells[width:]) else number)
             written, at = "".join(islice(lines, text.count("\n") + 1)), 0
             for cell in cells:
                 if written[at] == '"':
@@ -164,6 +162,8 @@ def _is_quoted(file: DataFile, above: int, width: int, header_quoted: bool) -> b
     if plain_fits and (seen.bare_quotes or seen.misfit):
         return False
     if not seen.misfit and (header_quoted or (seen.joins and not plain_fits)):
+        if width > 2 and not header_quoted and _fits_without_quoting(body(), width, least=2):
+            file.remarks["quoting"] = f"{file.path}, line {seen.joins}: a quote joins short lines. {_QUOTING_KEY}"
         return True
     if line := seen.misfit or seen.joins:
         raise ValueError(f"{file.path}, line {line}: a quote may be text, or may join cells or lines. {_QUOTING_KEY}")

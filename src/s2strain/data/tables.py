@@ -110,7 +110,10 @@ def numbered_pairs(records: Records, places: list[int], spec: TableSpec, place: 
             continue
         is_first, width = not width, width or len(cells)
         if width <= max(places):
-            raise ValueError(f"{place} {number}: there is no column {max(places)} among {width}. Numbers start at 0.")
+            raise ValueError(
+                f"{place} {number}: there is no column {max(places)} among {width}. Numbers start at 0. "
+                "Remove any title above the rows, or set `delimiter` if the cells are split wrongly."
+            )
         if cure and (len(cells) < width or not is_blank(cells[width:])):
             raise ValueError(f"{place} {number}: {len(cells)} cell(s), but the first row has {width}. {cure}")
         is_header = is_first and {cells[at].strip().casefold() for at in places[:2]} == {"source", "target"}

@@ -67,13 +67,15 @@ class DataFile:
             raise ValueError(f"{self.path} is cut short, damaged or not what its name says: {error}") from error
 
     def _sample(self) -> bytes:
-        """From the first block that is more than ASCII, to a place between two characters."""
+        """The first block that is more than ASCII, and the next."""
         with self.open_bytes() as file:
             blocks = iter(lambda: file.read(_BLOCK), b"")
             block = next((each for each in blocks if not each.isascii() or b"\0" in each or _ARCHIVE.match(each)), b"")
             block += file.read(_BLOCK)
-        whole = re.match(rb"(?s)(?:....)*(?<=[\0-\x7f]{2})", block) if len(block) == 2 * _BLOCK else None
-        return whole[0] if whole else block
+        # The library takes UTF-16 that ends in half a pair for something else.
+        while len(block) > _BLOCK and len(block) % 4 == 0 and re.search(rb"[\xd8-\xdb]", block[-2:]):
+            block = block[:-4]
+        return block
 
     @cached_property
     def _codec(self) -> str:
@@ -88,12 +90,13 @@ class DataFile:
             )
         # The library judges by how text looks, so it would take odd UTF-8, or UTF-8 with one bad byte, for another.
         text, wide = sample.decode("utf-8", "surrogateescape"), sample.count(0) > len(sample) // 16
-        if not wide and 2 * len(re.findall("[\udc80-\udcff]", text)) <= len(re.findall("[^\0-\x7f]", text)):
+        undecoded = len(re.findall("[\udc80-\udcff]", text))
+        if not wide and 2 * undecoded <= len(re.findall("[^\0-\x7f]", text)):
             return "utf-8"
         choices = ["utf_16", "utf_32", *(["utf_16_le", "utf_16_be"] if wide else ["cp1252"])]
         match = charset_normalizer.from_bytes(sample, cp_isolation=choices, threshold=1000).best()
         # Any bytes are letters in Windows-1252, but in Western text its accents do not come in runs.
-        in_runs = 3 * len(b"".join(re.findall(rb"[\x80-\xff]{3,}", sample))) > len(re.findall(rb"[\x80-\xff]", sample))
+        in_runs = len("".join(re.findall("[\udc80-\udcff]{3,}", text))) > undecoded / 3
         if match is None or (match.encoding == "cp1252" and in_runs):
             raise ValueError(
                 f"{self.path} is neither Unicode nor Western text, or is cut short. "
