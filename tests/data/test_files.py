@@ -7,6 +7,7 @@ import json
 import lzma
 import random
 import re
+import tarfile
 import tracemalloc
 import zipfile
 from pathlib import Path
@@ -206,6 +207,18 @@ def test_the_encoding_does_not_depend_on_where_a_block_ends(encoding, shift, mon
     monkeypatch.setattr(text, "_BLOCK", 64)
     rows = [("x" * (100 + shift), "y"), *[("é’ ab" if encoding == "cp1252" else "é🙂 ab", "ü")] * 20]
     assert read("a.csv", "".join(f"{a},{b}\n" for a, b in [("source", "target"), *rows]).encode(encoding)) == rows
+
+
+def test_json_lines_named_json_may_have_long_rows_that_hold_arrays():
+    rows = [{"source": "x" * 100_000, "target": "y", "spans": [{"at": 1}]}] * 2
+    assert read("a.json", json_lines(rows)) == [("x" * 100_000, "y")] * 2
+
+
+def test_a_tar_archive_is_not_taken_for_text():
+    with tarfile.open("a.tar.gz", "w:gz") as archive:
+        archive.addfile(tarfile.TarInfo("a.txt"))
+    with pytest.raises(ValueError, match=r"a\.tar\.gz is a workbook or an archive"):
+        read("a.tar.gz", None, split="test")
 
 
 def test_numbers_in_a_json_array_stay_as_written():

@@ -31,7 +31,10 @@ class Event(NamedTuple):
 def read_json(file: DataFile) -> Rows:
     """Each row with its line number, or ``None`` for an empty line."""
     with file.open_text() as text:
-        head = text.read(_CHUNK).strip()
+        head = text.read(_CHUNK).lstrip()
+        # JSON Lines are often named .json, which shows only where the second row starts.
+        if head.startswith("{"):
+            head += text.readline(MAX_ROW_CHARACTERS) + text.read(_CHUNK)
     if head.startswith("[") or (head and file.suffix == ".json" and not re.match(r"\{.*\}[ \t]*[\r\n]\s*\{", head)):
         yield from _document_rows(file)
         return

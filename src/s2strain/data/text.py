@@ -21,9 +21,7 @@ from fsspec.utils import infer_compression
 # About 1,500 printed pages. Without a limit, a file with no line breaks would fill the memory.
 MAX_ROW_CHARACTERS = 5_000_000
 _BLOCK = 2**18
-_ARCHIVE = re.compile(
-    rb"(?s)PK\x03\x04|\x1f\x8b|\xd0\xcf\x11\xe0|\x28\xb5\x2f\xfd|\xfd7zXZ|BZh.1AY&SY|.{257}ustar[ \0]+\0"
-)
+_ARCHIVE = re.compile(rb"(?s)PK\x03\x04|\x1f\x8b|\xd0\xcf\x11\xe0|\x28\xb5\x2f\xfd|\xfd7zXZ|BZh.1AY&SY|.{257}ustar *\0")
 Remarks = dict[str, str]
 """Warnings by topic. They are stored with the tokenised rows, so that a rerun repeats them."""
 
