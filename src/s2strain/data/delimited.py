@@ -1,0 +1,175 @@
+"""CSV and TSV. Every cell stays the text that it is."""
+
+import csv
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import chain, islice
+
+from .columns import Columns, Pairs
+from .tables import (
+    LINES_ABOVE_HEADER,
+    Line,
+    Records,
+    TableSpec,
+    header_or_numbers,
+    is_blank,
+    named_pairs,
+    numbered_pairs,
+)
+from .text import MAX_ROW_CHARACTERS, DataFile, too_large
+
+_DELIMITERS = ",;\t|"
+_QUOTING_KEY = "Set tsv_quoting: false if quotes are text, or true if they wrap cells as in a spreadsheet's export."
+
+
+def top_lines(file: DataFile, spec: TableSpec) -> list[Line]:
+    """The first lines that are not blank, each split at every delimiter that it may have."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
+    marks = spec.delimiter or (_DELIMITERS if file.suffix == ".csv" else "\t,;|")
+    return [
+        Line(
+            number,
+            next(csv.reader([line.replace("\r", " ").replace("\0", "")], delimiter=mark, skipinitialspace=True)),
+            mark,
+        )
+        for number, line in enumerate(islice(file.lines(), LINES_ABOVE_HEADER), 1)
+        if line.strip()
+        for mark in [mark for mark in marks if mark in line] + [mark for mark in marks if mark not in line][:1]
+    ]
+
+
+def read_delimited(file: DataFile, columns: Columns, spec: TableSpec) -> Pairs:
+    place = f"{file.path}, line"
+    if not (top := top_lines(file, spec)):
+        raise ValueError(f"{file.path} is empty, or starts with {LINES_ABOVE_HEADER} empty lines.")
+    # Commas in a TSV's rows are no sign of a header.
+    top = [line for line in top if file.suffix != ".tsv" or _may_head_a_tsv(line, top[0], columns, place, spec)]
+    header, numbers = header_or_numbers(top, columns, spec, place), columns.numbers or []
+    mark = header.delimiter if header else spec.delimiter or _only_delimiter(file, max(numbers))
+    above, written = (header.number, next(islice(file.lines(), header.number - 1, None))) if header else (0, "")
+    quoted = mark != "\t" or spec.tsv_quoting
+    if quoted is None:
+        quoted = _is_quoted(file, above, len(header.cells) if header else 0, written.startswith('"'))
+    lines = islice(file.lines(), above, None)
+    records = _quoted(file, lines, above + 1, mark, f"{mark} " in written) if quoted else _plain(lines, above + 1)
+    cure = f"A text with {mark!r} or a line break in it must be in quotes."
+    if header is None:
+        yield from numbered_pairs(records, numbers, spec, place, cure)
+    else:
+        yield from named_pairs(records, header, columns, place, cure)
+
+
+def _may_head_a_tsv(line: Line, first: Line, columns: Columns, place: str, spec: TableSpec) -> bool:
+    tabbed = line.delimiter == (spec.delimiter or "\t") or line.number == first.number
+    return tabbed or columns.locate(line.cells, "source", f"{place} {line.number}") is not None
+
+
+def _only_delimiter(file: DataFile, last_column: int) -> str:
+    """Of a table without a header: a tab, or in a .csv file the one that gives its first rows one width."""
+    if file.suffix != ".csv":
+        return "\t"
+    widths: dict[str, int] = {}
+    for mark in _DELIMITERS:
+        with suppress(ValueError):
+            records = islice(_quoted(file, file.lines(), 1, mark), LINES_ABOVE_HEADER)
+            (widths[mark],) = {len(cells) for _, cells in records if not is_blank(cells)}
+    if len(fitting := [mark for mark, width in widths.items() if width > max(last_column, 1)]) > 1:
+        raise ValueError(f"{file.path}, line 1: its cells could end at any of {fitting}. Say which with `delimiter`.")
+    return fitting[0] if fitting else ","
+
+
+def _plain(lines: Iterator[str], first: int) -> Records:
+    return ((number, line[:-1].split("\t")) for number, line in enumerate(lines, first))
+
+
+def _quoted(file: DataFile, lines: Iterator[str], first: int, delimiter: str, spaced: bool = False) -> Records:
+    if delimiter == "\t":
+        # csv refuses a carriage return outside quotes, which in a TSV is text. No decoded line has this stand-in.
+        lines = (line.replace("\r", "\ud800") for line in lines)
+    reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=spaced)
+    number = first
+    try:
+        for cells in reader:
+            yield number, [cell.replace("\ud800", "\r") for cell in cells]
+            number = first + reader.line_num
+    except csv.Error as error:
+        if "field limit" in str(error):
+            raise too_large(f"{file.path}, line {number}") from error
+        raise ValueError(
+            f"{file.path}, line {number}: cannot be read as CSV ({error}). A cell with a quote or a line break in it "
+            "must be in quotes, with its own quotes doubled." + (f" {_QUOTING_KEY}" if delimiter == "\t" else "")
+        ) from error
+
+
+def _fits_without_quoting(lines: Iterator[str], width: int, least: int | None = None) -> bool:
+    """Below a header, only rows with a quote count. ``least`` lets them be that short."""
+    rows = (cells for _, cells in _plain(lines, 0) if not is_blank(cells) and (not width or '"' in "".join(cells)))
+    if (first := next(rows, None)) is None:
+        return True
+    width = width or len(first)
+    return all(len(cells) >= (least or width) and is_blank(cells[width:]) for cells in chain([first], rows))
+
+
+@dataclass
+class _Quoting:
+    """What a TSV is like if quotes wrap cells. The numbers are those of the first such line, or 0."""
+
+    joins: int = 0
+    """A cell holds a tab or a line break."""
+    misfit: int = 0
+    """The same, in a row of the wrong width."""
+    escapes: int = 0
+    bare_quotes: bool = False
+    """A cell has a quote and is not wrapped, which writers that quote never do."""
+    bare_text: bool = False
+
+    @classmethod
+    def of(cls, records: Records, lines: Iterator[str], width: int) -> "_Quoting":
+        seen = cls()
+        for number, cells in records:
+            text, width = "".join(cells), width or (0 if is_blank(cells) else len(cells))
+            if "\t" in text or "\n" in text:
+                seen.joins = seen.joins or number
+                seen.misfit = seen.misfit or (0 if len(cells) >= width and is_blank(cells[width:]) else number)
+            written, at = "".join(islice(lines, text.count("\n") + 1)), 0
+            for cell in cells:
+                if written[at] == '"':
+                    seen.escapes = seen.escapes or (number if '"' in cell or "\r" in cell else 0)
+                    at += cell.count('"') + 2
+                else:
+                    seen.bare_quotes |= '"' in cell
+                    seen.bare_text |= bool(cell.strip("0123456789.-"))
+                at += len(cell) + 1
+        return seen
+
+
+def _is_quoted(file: DataFile, above: int, width: int, header_quoted: bool) -> bool:
+    """TSV has two conventions, so the file is read in both. ``width`` is 0 without a header."""
+
+    def body() -> Iterator[str]:
+        return islice(file.lines(), above, None)
+
+    if not any(line.startswith('"') or '\t"' in line for line in body()):
+        return False
+    plain_fits = _fits_without_quoting(body(), width)
+    try:
+        seen = _Quoting.of(_quoted(file, body(), above + 1, "\t"), body(), width)
+    except ValueError:
+        if plain_fits:
+            return False
+        raise
+    if plain_fits and (seen.bare_quotes or seen.misfit):
+        return False
+    if not seen.misfit and (header_quoted or (seen.joins and not plain_fits)):
+        if width > 2 and not header_quoted and _fits_without_quoting(body(), width, least=2):
+            file.remarks["quoting"] = f"{file.path}, line {seen.joins}: a quote joins short lines. {_QUOTING_KEY}"
+        return True
+    if line := seen.misfit or seen.joins:
+        raise ValueError(f"{file.path}, line {line}: a quote may be text, or may join cells or lines. {_QUOTING_KEY}")
+    # Either way the rows are the same but for their quotes.
+    quoted = not seen.bare_quotes and bool(seen.escapes or not (width or seen.bare_text))
+    if quoted:
+        where = f"{file.path}, line {seen.escapes or 1}"
+        file.remarks["quoting"] = f"{where}: the quotes around cells are taken off. {_QUOTING_KEY}"
+    return quoted
