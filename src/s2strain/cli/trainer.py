@@ -68,7 +68,9 @@ class JobTrainer(Seq2SeqTrainer):
         return config_to_save(self.base, None, *self._generation_layers())
 
     def with_scoring(self, metrics: LogLine) -> LogLine:
-        return self._evaluator.with_scoring(metrics)
+        """A job scores each prefix in one way, so this also serves for a line of the history."""
+        scoring = self._evaluator.scoring
+        return metrics | {f"{prefix}_scoring": scoring[prefix] for prefix in scoring if f"{prefix}_runtime" in metrics}
 
     def validate(self, step: int, as_in_training: bool = False) -> LogLine:
         """Score the weights of ``step`` without adding to the run's log, whose curves are training's."""
