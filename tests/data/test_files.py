@@ -19,6 +19,7 @@ import toys
 
 from s2strain.data import json_rows, text, tokenised, workbook
 from s2strain.data.sources import DataSpec, find_source
+from s2strain.data.text import DataFile
 
 PAIRS = [("NA", "null"), ("007", "1.50"), ('She said "no", twice; really', "Café – déjà vu"), ("two\nlines", "a\ttab")]
 ROWS = [{"source": source, "target": target} for source, target in PAIRS]
@@ -176,7 +177,7 @@ def test_quotes_in_a_tsv_are_text_and_only_line_feeds_end_lines():
         ("a.jsonl.xz", json_lines(ROWS), None, "not what its name says"),
         ("a.jsonl", json_lines(ROWS), "a\nb\nc\nd\n", "holds JSON, which cannot be paired"),
         ("a.csv", "", None, "a.csv is empty"),
-        ("a.csv", "source,target\nПривет,мир\n".encode("cp1251"), None, "Set `encoding`"),
+        ("a.csv", "source,target\nКак твои дела сегодня,Всё хорошо\n".encode("cp1251"), None, "Set `encoding`"),
         ("a.csv", "source,target\né,ü\n".encode() + b"caf\xe9,x\n", None, "a.csv, line 3: the text after 'caf'"),
         ("a.csv", b"PK\x03\x04", None, "workbook"),
         ("a.parquet", "nonsense", None, "not a whole Parquet file"),
@@ -421,3 +422,9 @@ def test_a_workbook_that_is_too_large_or_broken_is_refused(monkeypatch):
         read(save_workbook(a=PAIRS), None)
     with pytest.raises(ValueError, match=r"not a whole \.xlsx workbook"):
         read("a.xlsx", table())
+
+
+def test_too_few_words_to_tell_the_code_page_are_shown_in_a_warning():
+    Path("a.csv").write_bytes("source,target\nПривет,мир\n".encode("cp1251"))
+    list((file := DataFile("a.csv")).lines())
+    assert "is read as Windows-1252: 'Ïðèâåò,ìèð'. Set `encoding`" in file.remarks["encoding"]

@@ -22,6 +22,9 @@ from fsspec.utils import infer_compression
 MAX_ROW_CHARACTERS = 5_000_000
 _BLOCK = 2**18
 _ARCHIVE = re.compile(rb"(?s)PK\x03\x04|\x1f\x8b|\xd0\xcf\x11\xe0|\x28\xb5\x2f\xfd|\xfd7zXZ|BZh.1AY&SY|.{257}ustar *\0")
+_UNICODE = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32"]
+# How odd the decoded text may look. Any bytes are letters in Windows-1252, so there it must look like language.
+_ANY_MESS, _WESTERN_MESS = 1000, 0.2
 Remarks = dict[str, str]
 """Warnings by topic. They are stored with the tokenised rows, so that a rerun repeats them."""
 
@@ -86,16 +89,14 @@ class DataFile:
             raise ValueError(
                 f"{self.path} is a workbook or an archive, not text. Give it its own suffix, or unpack it."
             )
-        # The library judges by how text looks, so it would take odd UTF-8, or UTF-8 with one bad byte, for another.
-        text, wide = sample.decode("utf-8", "surrogateescape"), sample.count(0) > len(sample) // 16
-        undecoded = len(re.findall("[\udc80-\udcff]", text))
-        if not wide and 2 * undecoded <= len(re.findall("[^\0-\x7f]", text)):
+        # UTF-8 is the default, and not put to the vote: one bad byte must not make a whole corpus Windows-1252.
+        if b"\0" not in sample and 2 * (text := sample.decode("utf-8", "replace")).count("\ufffd") <= len(
+            re.findall("[^\0-~]", text)
+        ):
             return "utf-8"
-        choices = ["utf_16", "utf_32", *(["utf_16_le", "utf_16_be"] if wide else ["cp1252"])]
-        match = charset_normalizer.from_bytes(sample, cp_isolation=choices, threshold=1000).best()
-        # Any bytes are letters in Windows-1252, but in Western text its accents do not come in runs.
-        in_runs = len("".join(re.findall("[\udc80-\udcff]{3,}", text))) > undecoded / 3
-        if match is None or (match.encoding == "cp1252" and in_runs):
+        # Left to choose among all code pages, the library takes about one Western file in six for another.
+        choices, mess = (_UNICODE, _ANY_MESS) if b"\0" in sample else (["utf_16", "cp1252"], _WESTERN_MESS)
+        if (match := charset_normalizer.from_bytes(sample, cp_isolation=choices, threshold=mess).best()) is None:
             raise ValueError(
                 f"{self.path} is neither Unicode nor Western text, or is cut short. "
                 "Set `encoding`, such as cp1251 or shift_jis."
