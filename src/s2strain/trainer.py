@@ -602,7 +602,7 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
         return is_best
 
     def _save_checkpoint(self, model: nn.Module, trial: Trial) -> None:
-        saver = self._run.folder.at(self._get_output_dir(trial)).saver
+        saver = self._run.folder.at(self._get_output_dir(trial)).before_checkpoint()
         self._reporter.pause()
         finite = weights_are_finite(self.model, self._backend)
         with saver.saving(self.state, finite) as staging, patches.checkpoints_under(self, staging):

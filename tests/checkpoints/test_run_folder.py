@@ -47,6 +47,21 @@ def checkpoints(folder="out"):
     return sorted(path.name for path in Path(folder).glob("checkpoint-*"))
 
 
+def test_a_run_that_saves_nothing_leaves_the_earlier_checkpoints_until_it_does():
+    train(make())
+    before, unsaved = files("out/checkpoint-4"), {"save_strategy": "no", "load_best_model_at_end": False}
+    train(make(learning_rate=1e-3, **unsaved))
+    assert files("out/checkpoint-4") == before
+
+    class SavesAtFour(hf.TrainerCallback):
+        def on_step_end(self, args, state, control, **kwargs):
+            control.should_save = state.global_step == 4
+
+    train(make(learning_rate=1e-4, callbacks=[SavesAtFour()], **unsaved))
+    assert [path.name for path in Path("out").glob("checkpoint-*")] == ["checkpoint-4"]
+    assert files("out/earlier-runs/2/checkpoint-4") == before != files("out/checkpoint-4")
+
+
 def test_a_best_between_two_saves_is_loaded():
     steps = train(run := make((1, 2, 9, 3), save_steps=4))
     assert weights(run) == steps[6] and checkpoints() == ["checkpoint-4", "checkpoint-6", "checkpoint-8"]

@@ -34,6 +34,7 @@ class RunFolder:
         self.staging = Staging(self.path, backend, writes=args.should_save or args.local_process_index == 0)
         self.lock = FolderLock(self.path, backend)
         self._model_may_go = False
+        self._left_in_place: Shelf | None = None
         self.saver = CheckpointSaver(self.path, args, backend, self.staging)
         self.record: RunRecord | None = None
         """Set by the command line, which writes every model file here. A script may have put its own beside ours."""
@@ -145,8 +146,11 @@ class RunFolder:
         """
         shelf, self.saver = Shelf(self.path), CheckpointSaver(self.path, self._args, self._backend, self.staging)
         in_use = bool(model_source) and Path(model_source).resolve() == self.path.resolve()
-        self._model_may_go = trains
+        self._model_may_go, self._left_in_place = trains, None
         if resumed is None or not self._backend.gather(self.holds(resumed))[0]:
+            # A script that saves no checkpoints endangers none, and may go on to load the earlier ones.
+            leaves = self.record is None and self._args.save_strategy == "no"
+            self._left_in_place = shelf if leaves else None
             self._change(shelf, lambda: self._set_run_aside(shelf, in_use))
         elif trains or self._backend.gather(self._went_past(state.global_step))[0]:
             self._change(shelf, lambda: self._set_later_work_aside(shelf, state.global_step, in_use))
@@ -177,12 +181,28 @@ class RunFolder:
         owned = self.record is not None and self._backend.rank == 0
         if not self.holds_a_run() and not (owned and find(self.path, *layout.WEIGHTS, *layout.SCORES)):
             return
-        checkpoints = list_checkpoints(self.path)
+        checkpoints = [] if self._left_in_place else list_checkpoints(self.path)
         shelf.move(find(self.path, layout.CONFIG, layout.RUN_RECORD))
         self._set_model_aside(shelf, in_use)
         shelf.move([*find(self.path, *layout.TRAINING_RESULTS, *layout.LOGS), *checkpoints])
         extent = f", up to checkpoint-{step_of(checkpoints[-1])}" if checkpoints else ""
-        warn(f"{self.path} held an earlier run{extent}. It is now in {shelf.path}.")
+        if self._left_in_place and list_checkpoints(self.path):
+            extent = ", whose checkpoints stay as this run saves none"
+        if shelf.used:
+            warn(f"{self.path} held an earlier run{extent}. It is now in {shelf.path}.")
+
+    def before_checkpoint(self) -> CheckpointSaver:
+        """A callback or SIGTERM can make a run save that was set to save nothing."""
+        shelf, self._left_in_place = self._left_in_place, None
+
+        def set_aside(shelf: Shelf) -> None:
+            if earlier := [path for path in list_checkpoints(self.path) if (path / layout.TRAINER_STATE).exists()]:
+                shelf.move(earlier)
+                warn(f"The earlier run's checkpoints are now in {shelf.path}.")
+
+        if shelf is not None:
+            self._change(shelf, lambda: set_aside(shelf))
+        return self.saver
 
     def _set_later_work_aside(self, shelf: Shelf, step: int, in_use: bool) -> None:
         closing, moved = closing_line(self.history()), []
