@@ -5,9 +5,11 @@ import gzip
 import io
 import json
 import lzma
+import os
 import random
 import re
 import tarfile
+import time
 import tracemalloc
 import zipfile
 from pathlib import Path
@@ -168,8 +170,8 @@ def test_quotes_in_a_tsv_are_text_and_only_line_feeds_end_lines():
         ("a.tsv", "target\nOui, merci\n", None, r"line 1: no column 'source' among \['target'\]"),
         ("a.csv", "source,source,target\na,b,c\n", None, "could each be 'source'"),
         ("a.tsv", "a\tb\nc\td\n", None, "no header, give numbers: source_column: 0 and target_column: 1"),
-        ("a.json", '{"a": [{"source": "", "target": ""}],\n"b": [{}]}', None, "line 2: not JSON .more rows follow"),
-        ("a.json", '[{"source": "", "target": ""}]\n\n[]', None, "line 3: not JSON .more rows follow"),
+        ("a.json", '{"a": [{"source": "", "target": ""}],\n"b": [{}]}', None, "line 2: more rows follow"),
+        ("a.json", '[{"source": "", "target": ""}]\n\n[]', None, "line 3: more rows follow"),
         ("a.json", '[{"source": "", "target": ""},\n', None, "not JSON .Incomplete"),
         ("a.json", '[\n{"source": 1 2}]', None, "line 2: not JSON"),
         ("a.json", "[" * 2000, None, "nested more than 500 deep"),
@@ -428,3 +430,79 @@ def test_too_few_words_to_tell_the_code_page_are_shown_in_a_warning():
     Path("a.csv").write_bytes("source,target\nПривет,мир\n".encode("cp1251"))
     list((file := DataFile("a.csv")).lines())
     assert "is read as Windows-1252: 'Ïðèâåò,ìèð'. Set `encoding`" in file.remarks["encoding"]
+
+
+def write(**files):
+    for name, content in files.items():
+        Path(name.replace("_", ".")).write_text(content)
+
+
+def warnings_of(split="validation", **keys):
+    rows_of(source := source_of(split, **keys))
+    return " ".join(source.remarks.values())
+
+
+def test_patterns_pair_files_by_what_their_wildcards_match():
+    write(news_en="a\n", news_extra_en="b\n", news_fr="A\n", news_extra_fr="B\n")
+    keys = {"validation_file": "*.en", "validation_target_file": "*.fr"}
+    assert rows_of(source_of(**keys)) == [("a", "A"), ("b", "B")]
+    with pytest.raises(ValueError, match=r"news\.extra\.en would be paired with news\.fr"):
+        source_of(**{**keys, "validation_target_file": ["news.extra.fr", "news.fr"]})
+    Path("news.extra.fr").rename("other.fr")
+    with pytest.raises(ValueError, match=r"news\.extra\.en would be paired with other\.fr"):
+        source_of(**keys)
+
+
+def test_other_content_with_the_same_size_and_mtime_is_another_source():
+    def identity(target):
+        write(a_csv=f"source,target\nx,{target}\n")
+        os.utime("a.csv", (1, 1))
+        return repr(source_of(validation_file="a.csv").identity)
+
+    first = identity("y")
+    # File systems keep times in steps of a few milliseconds.
+    time.sleep(0.02)
+    assert identity("z") != first
+
+
+@pytest.mark.parametrize(("name", "text"), [("t.jsonl", '{"target": "y"}\n'), ("t.csv", "target\n")])
+def test_a_table_or_json_is_no_file_of_targets(name, text):
+    write(s_txt="x\n", t_txt=text, **{name: text})
+    with pytest.raises(ValueError, match="not one target on each line"):
+        rows_of(source_of(validation_file="s.txt", validation_target_file=name))
+    assert rows_of(source_of(validation_file="s.txt", validation_target_file="t.txt")) == [("x", text.strip())]
+
+
+def test_rows_that_are_dropped_or_repeated_are_reported():
+    write(a_tsv="a\tb\nsource\ttarget\nc\td\n", p_1_tsv="en\tfr\na\tb\n", p_2_tsv="c\td\ne\tf\n")
+    assert "1 full row(s) above it are not read" in warnings_of(validation_file="a.tsv")
+    numbered = {"source_column": "0", "target_column": "1", "has_header": True}
+    assert "p.2.tsv, line 1 is dropped as a header" in warnings_of(validation_file="p.*.tsv", **numbered)
+    assert "names p.1.tsv more than once" in warnings_of(validation_file=["p.1.tsv", "p.*.tsv"], **numbered)
+    write(t_csv="source,reference\na,b\n", j_txt='{"en": "a", "fr": "b"}\n')
+    assert "there are no scores" in warnings_of("test", test_file="t.csv")
+    assert "looks like JSON" in warnings_of("test", test_file="j.txt")
+
+
+def test_each_split_has_its_own_sheet_and_hidden_ones_are_passed_over():
+    book = pytest.importorskip("openpyxl").Workbook()
+    for name in "Train", "dev", "test":
+        sheet = book.create_sheet(name)
+        sheet.append(["source", "target"])
+        sheet.append([name, "y"])
+    book.save("a.xlsx")
+    for split, name in ("train", "Train"), ("validation", "dev"), ("test", "test"):
+        assert rows_of(source_of(split, **{f"{split}_file": "a.xlsx"})) == [(name, "y")]
+    assert "from sheet 'Train', not 'test'" in warnings_of("test", test_file="a.xlsx", sheet="Train")
+    book["test"].sheet_state = book["Train"].sheet_state = "hidden"
+    book.save("a.xlsx")
+    assert rows_of(source_of("test", test_file="a.xlsx")) == [("dev", "y")]
+
+
+def test_a_formula_that_was_never_calculated_is_not_read_as_zero():
+    with pytest.importorskip("xlsxwriter").Workbook("a.xlsx") as book:
+        sheet = book.add_worksheet()
+        sheet.write_row(0, 0, ["source", "target"])
+        sheet.write_row(1, 0, ["x", "=> y"])
+    with pytest.raises(ValueError, match="B2 is a formula with no stored result"):
+        rows_of(source_of(validation_file="a.xlsx"))

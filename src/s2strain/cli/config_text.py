@@ -30,7 +30,7 @@ class _Fields(list[tuple[str, object]]):
 def _past_limits(where: str) -> ValueError:
     return ValueError(
         f"{where} is too large for a config. With aliases expanded, the limits are {MAX_CHARACTERS:,} characters, "
-        f"{MAX_VALUES:,} values and {MAX_DEPTH} levels of nesting."
+        f"{MAX_VALUES:,} values and {MAX_DEPTH} levels of nesting. An alias inside its own anchor never ends."
     )
 
 
@@ -100,6 +100,7 @@ def read_entries(path: str) -> list[tuple[str, Entry]]:
     except yaml.YAMLError as error:
         at = f", line {mark.line + 1}" if (mark := getattr(error, "problem_mark", None)) else ""
         hint = " The file has a no-break space, which YAML does not take for a space." if "\xa0" in text else ""
+        hint = hint or (" Put a value that has a colon in quotes." if "mapping values" in str(error) else "")
         raise ValueError(f"{path}{at}: not YAML: {getattr(error, 'problem', error)}.{hint}") from error
     except RecursionError as error:
         raise _past_limits(path) from error

@@ -34,7 +34,7 @@ class Job:
     has_header: bool | None = _key(None, "Whether a table whose columns are given by number starts with a header.")
     delimiter: str | None = _key(None, "Between a table's cells: one character, or tab. Default: as found.")
     tsv_quoting: bool | None = _key(None, "Whether quotes in a TSV wrap cells or are text. Default: as the file shows.")
-    sheet: str | None = _key(None, "Of a workbook. Default: the one that has the columns.")
+    sheet: str | None = _key(None, "Of a workbook. Default: the one that has the columns, or the split's name.")
     plain_text: bool = _key(False, "Read text files line by line even if they look like a table or JSON.")
     dataset_name: str | None = _key(None, "A data set on the Hub or in a folder, for the splits without a file.")
     dataset_config_name: str | None = _key(None, "Its configuration.")

@@ -37,15 +37,18 @@ def find(names: Iterable[str], wanted: str, where: str) -> str | None:
 
 @dataclass(frozen=True)
 class Columns:
-    """``every_target`` is off for training, which needs only the first of several."""
-
     source: str | None = None
     target: str | list[str] | None = None
     source_lang: str | None = None
     target_lang: str | None = None
-    target_required: bool = True
-    every_target: bool = True
+    split: str = "validation"
     remarks: Remarks = field(default_factory=dict, repr=False, compare=False)
+    headers: list[list[str]] = field(default_factory=list, repr=False, compare=False)
+    """The first rows that were dropped from shards whose columns go by number."""
+
+    @property
+    def target_required(self) -> bool:
+        return self.split != "test"
 
     def _named(self, side: str) -> list[str]:
         named = getattr(self, side)
@@ -75,7 +78,7 @@ class Columns:
         return [name for name in names if name in chosen]
 
     def missing(self, names: Iterable[str], side: str, where: str, key: str = "column", wanted: str = "") -> str:
-        names, wanted = [name[:40] for name in names], wanted or self._candidates(side)[0]
+        names, wanted = [name[:40] for name in names], wanted or self._candidates(side)[-1 if key == "lang" else 0]
         near = difflib.get_close_matches(wanted, names, n=1)
         return f"{where}: no column {wanted!r} among {names[:20]}. " + (
             f"Did you mean {side}_{key}: {near[0]}?" if near else f"Name the right one with {side}_{key}."
@@ -97,7 +100,8 @@ class Columns:
         for wanted in self._named("target")[1:]:
             if (found := find(names, wanted, where)) is not None:
                 chosen.append(found)
-            elif self.every_target:
+            # Training needs only the first of several.
+            elif self.split != "train":
                 raise ValueError(self.missing(names, "target", where, key, wanted))
         return chosen
 
@@ -118,14 +122,17 @@ class Columns:
 
 @lru_cache(maxsize=64)
 def _near_target(names: tuple[str, ...]) -> bool:
-    return bool(difflib.get_close_matches("target", names, n=1))
+    return any(difflib.get_close_matches(usual, names, n=1) for usual in ("target", "reference", "tgt"))
 
 
 def _text(value: object, column: str, where: str) -> str:
     if value is None or isinstance(value, bool):
         return "" if value is None else str(value).lower()
     if not isinstance(value, str | int):
-        raise ValueError(f"{where}: {column!r} holds a {type(value).__name__}, not text.")
+        raise ValueError(
+            f"{where}: {column!r} holds a {type(value).__name__}, not text. Each row must be an object of its own, "
+            'as pandas writes them with orient="records".'
+        )
     if len(text := str(value)) > MAX_ROW_CHARACTERS:
         raise too_large(where)
     check_decoded(text, where)

@@ -55,7 +55,7 @@ def read_delimited(file: DataFile, columns: Columns, spec: TableSpec) -> Pairs:
     records = _quoted(file, lines, above + 1, mark, f"{mark} " in written) if quoted else _plain(lines, above + 1)
     cure = f"A text with {mark!r} or a line break in it must be in quotes."
     if header is None:
-        yield from numbered_pairs(records, numbers, spec, place, cure)
+        yield from numbered_pairs(records, columns, spec, place, cure)
     else:
         yield from named_pairs(records, header, columns, place, cure)
 

@@ -52,6 +52,10 @@ def _broken(file: DataFile, line: int, error: object) -> ValueError:
     )
 
 
+def _second_array(file: DataFile, line: int) -> ValueError:
+    return ValueError(f"{file.path}, line {line}: more rows follow the first array. Give each split a file of its own.")
+
+
 def read_events(file: DataFile) -> Iterator[Event]:
     """ijson's lexer and parser, joined here since its ready-made pipelines retype 1e5, refuse NaN and know no lines."""
     lexemes, events = ijson.sendable_list(), ijson.sendable_list()
@@ -105,14 +109,14 @@ def _document_rows(file: DataFile) -> Rows:
     events, found = read_events(file), False
     for first in events:
         if found:
-            raise _broken(file, first.line, "more rows follow the first array")
+            raise _second_array(file, first.line)
         held = [first]
         while held[-1].depth:
             event = next(events)
             is_item = held[-1].kind == "start_array" and held[-1].depth == 1
             if is_item or (held[-1].kind, held[-1].depth, event.kind) == ("start_array", 2, "start_map"):
                 if found:
-                    raise _broken(file, event.line, "more rows follow the first array")
+                    raise _second_array(file, event.line)
                 found, inside = True, held[-1].depth
                 while event.kind != "end_array" or event.depth >= inside:
                     yield event.line, _value(file, event, events)

@@ -1,6 +1,7 @@
 """Which reader a file gets, and the two plainest: text line by line, and Parquet."""
 
 import json
+import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from itertools import islice, zip_longest
@@ -14,6 +15,7 @@ from .workbook import read_workbook
 
 _LAYOUTS = {".json": "JSON", ".jsonl": "JSON", ".ndjson": "JSON", ".csv": "a table", ".tsv": "a table"}
 _AS_TEXT = "If each whole line is a source, set plain_text: true."
+_UNPAIR = "Put the sources and the targets in one file. If each whole line is a text, set plain_text: true."
 
 
 def read_file(file: DataFile, targets: Sequence[DataFile], columns: Columns, spec: TableSpec) -> Pairs:
@@ -22,7 +24,9 @@ def read_file(file: DataFile, targets: Sequence[DataFile], columns: Columns, spe
     layout = None if targets else _LAYOUTS.get(file.suffix)
     layout = layout or (None if spec.plain_text else _layout_by_content(file, columns, spec, bool(targets)))
     if targets and layout:
-        raise ValueError(f"{file.path} holds {layout}, which cannot be paired with {targets[0].path}. {_AS_TEXT}")
+        raise ValueError(f"{file.path} holds {layout}, which cannot be paired with {targets[0].path}. {_UNPAIR}")
+    for target in () if spec.plain_text else targets:
+        _check_targets(target, columns)
     if layout == "JSON":
         return (
             None if row is None else columns.pair(row, f"{file.path}, line {line}") for line, row in read_json(file)
@@ -37,16 +41,36 @@ def read_file(file: DataFile, targets: Sequence[DataFile], columns: Columns, spe
     )
 
 
+def _top(file: DataFile) -> list[str]:
+    return [line for line in islice(file.lines(), LINES_ABOVE_HEADER) if line.strip()]
+
+
+def _json_keys(lines: list[str]) -> list[str]:
+    """Of the first object. An array's text goes on after it."""
+    with suppress(ValueError, RecursionError):
+        row, _ = json.JSONDecoder().raw_decode("".join(lines).lstrip("[ \t\n"))
+        return list(row) if isinstance(row, dict) else []
+    return []
+
+
+def _check_targets(file: DataFile, columns: Columns) -> None:
+    """Targets may themselves be JSON or hold tabs, so a file's name must agree before it is refused."""
+    lines, layout = _top(file), _LAYOUTS.get(file.suffix)
+    names = _json_keys(lines) if layout == "JSON" else re.split("[,;\t]", lines[0].strip()) if layout and lines else []
+    if columns.locate((name.strip('"') for name in names), "target", f"{file.path}, line 1") is not None:
+        raise ValueError(f"{file.path} holds {layout}, not one target on each line. {_UNPAIR}")
+    if file.suffix == ".tsv" and lines and all("\t" in line.strip() for line in lines):
+        columns.remarks["tabs"] = f"{file.path}: each whole line is one reference, tabs and all. Use a file for each."
+
+
 def _layout_by_content(file: DataFile, columns: Columns, spec: TableSpec, paired: bool) -> str | None:
     """For a file whose name says nothing, so that a header and references are never taken for sources."""
-    lines, place = [line for line in islice(file.lines(), LINES_ABOVE_HEADER) if line.strip()], f"{file.path}, line"
-    names: list[str] = []
-    with suppress(ValueError, RecursionError, IndexError):
-        # Only the keys of the first object matter, and an array's text goes on after it.
-        row, _ = json.JSONDecoder().raw_decode("".join(lines).lstrip("[ \t\n"))
-        names = list(row) if isinstance(row, dict) else []
+    lines, place = _top(file), f"{file.path}, line"
+    names = _json_keys(lines)
     if columns.locate(names, "source", f"{place} 1") or find(names, "translation", f"{place} 1"):
         return "JSON"
+    if names and not paired:
+        columns.remarks["json"] = f"{file.path} looks like JSON with no source column, so each line is a source."
     top = top_lines(file, spec)
     header = None if columns.numbers else find_header(top, columns, place)
     if header and (columns.locate(header.cells, "target", place) or (header.delimiter == "\t" and header.cells[1:])):

@@ -1,6 +1,5 @@
 """Where a split's pairs come from."""
 
-import glob
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,11 +8,9 @@ from typing import NamedTuple
 from .columns import Columns, Pairs
 from .demo import demo_pairs
 from .layouts import numbered_rows, read_file
+from .shards import Files, find_shards, repeated
 from .tables import TableSpec
 from .text import DataFile, Remarks
-
-Files = str | list[str] | None
-"""Paths, or patterns such as ``train-*.jsonl``."""
 
 
 @dataclass(frozen=True)
@@ -46,48 +43,28 @@ class Source(NamedTuple):
     """Filled by reading."""
 
 
-def _matches(given: Files) -> list[list[str]]:
-    """The files of each path or pattern. A file's own name wins, whatever brackets it has."""
-    found = []
-    for name in [given] if isinstance(given, str) else given or []:
-        paths = [name] if Path(name).is_file() else sorted(glob.glob(name, recursive=True))
-        if not (paths := [path for path in paths if Path(path).is_file()]):
-            hint = f" For the files in that folder, write {Path(name, '*')}." if Path(name).is_dir() else ""
-            raise FileNotFoundError(f"There is no file {name}.{hint}")
-        found.append(paths)
-    return found
-
-
-def _shards(spec: DataSpec, split: str) -> list[tuple[str, ...]]:
-    """Each file of sources with its files of targets, in sorted order."""
-    sources = [path for paths in _matches(getattr(spec, f"{split}_file")) for path in paths]
-    targets = _matches(getattr(spec, f"{split}_target_file"))
-    every = [path for paths in targets for path in paths]
-    if len(sources) == 1:
-        return [(*sources, *every)]
-    if all(len(paths) == len(sources) for paths in targets):
-        return sorted(zip(sources, *targets, strict=True))
-    if len(every) == len(sources):
-        return sorted(zip(sources, every, strict=True))
-    raise ValueError(
-        f"{split}_file names {len(sources)} files, but {split}_target_file names {len(every)}. Give one file of "
-        "targets for each, or for several references a list of patterns that each match that many."
-    )
-
-
-def _stamp(path: str) -> tuple[str, str, int, int]:
+def _stamp(path: str) -> tuple[str, str, int, int, int]:
+    # tar and mv can give other content the same size and mtime, but not the same ctime.
     status = Path(path).stat()
-    return Path(path).name, str(Path(path).resolve()), status.st_size, status.st_mtime_ns
+    return Path(path).name, str(Path(path).resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def _from_files(spec: DataSpec, split: str, columns: Columns) -> Source:
-    shards = _shards(spec, split)
+    shards = find_shards(getattr(spec, f"{split}_file"), getattr(spec, f"{split}_target_file"), split)
+    if twice := repeated(shards):
+        columns.remarks["twice"] = f"{split}_file names {twice} more than once, so its rows are repeated."
     table = TableSpec(spec.has_header, spec.delimiter, spec.tsv_quoting, spec.sheet, spec.plain_text)
 
     def read() -> Pairs:
+        labelled = None
         for paths in shards:
             file, *targets = (DataFile(path, spec.encoding, columns.remarks) for path in paths)
-            yield from read_file(file, targets, columns, table)
+            for pair in read_file(file, targets, columns, table):
+                if pair is not None and labelled not in (None, labelled := pair.references is not None):
+                    raise ValueError(
+                        f"{file.path}: some rows have a target column and some have none. Give it one name everywhere."
+                    )
+                yield pair
 
     name = shards[0][0] + (f" and {len(shards) - 1:,} more" if shards[1:] else "")
     stamps = [[_stamp(path) for path in paths] for paths in shards]
@@ -96,9 +73,7 @@ def _from_files(spec: DataSpec, split: str, columns: Columns) -> Source:
 
 def find_source(spec: DataSpec, split: str) -> Source | None:
     """``split`` is "train", "validation" or "test"."""
-    columns = Columns(
-        spec.source_column, spec.target_column, spec.source_lang, spec.target_lang, split != "test", split != "train"
-    )
+    columns = Columns(spec.source_column, spec.target_column, spec.source_lang, spec.target_lang, split)
     if getattr(spec, f"{split}_file") is not None:
         return _from_files(spec, split, columns)
     if spec.dataset_name is not None:

@@ -39,6 +39,10 @@ def is_blank(cells: Iterable[str]) -> bool:
     return not any(map(str.strip, cells))
 
 
+def _filled(line: Line) -> int:
+    return sum(bool(cell.strip()) for cell in line.cells)
+
+
 def find_header(top: list[Line], columns: Columns, place: str) -> Line | None:
     """The first line that names the source and the target, or else the first that names the source."""
     named = [line for line in top if columns.locate(line.cells, "source", f"{place} {line.number}") is not None]
@@ -52,6 +56,11 @@ def header_or_numbers(top: list[Line], columns: Columns, spec: TableSpec, place:
         if spec.has_header is False:
             raise ValueError(f"{place} 1: without a header, source_column and target_column must be numbers, from 0.")
         if (header := find_header(top, columns, place)) is not None:
+            above = [line for line in top if line.number < header.number and line.delimiter == header.delimiter]
+            if rows := [line for line in above if 1 < _filled(header) <= _filled(line)]:
+                columns.remarks["above"] = (
+                    f"{place} {header.number} is the header, so {len(rows)} full row(s) above it are not read."
+                )
             return header
         shown = next((line for line in top if len(line.cells) > 1), top[0])
         raise ValueError(
@@ -96,14 +105,15 @@ def named_pairs(records: Records, header: Line, columns: Columns, place: str, cu
         if is_blank(cells) or cells == names:
             yield None
         elif len(cells) <= max(places) or (cure and not is_blank(cells[width:])):
-            raise ValueError(f"{place} {number}: {len(cells)} cell(s), but the header has {width}. {cure}")
+            advice = cure if len(cells) > width else "Is a cell missing, or does a text have a line break?"
+            raise ValueError(f"{place} {number}: {len(cells)} cell(s), but the header has {width}. {advice}")
         else:
             yield _pair(cells, places, f"{place} {number}")
 
 
-def numbered_pairs(records: Records, places: list[int], spec: TableSpec, place: str, cure: str) -> Pairs:
+def numbered_pairs(records: Records, columns: Columns, spec: TableSpec, place: str, cure: str) -> Pairs:
     """With no header to go by, every row must be as wide as the first. ``cure`` is empty where cells cannot slip."""
-    width = 0
+    width, places = 0, columns.numbers or []
     for number, cells in records:
         if is_blank(cells):
             yield None
@@ -119,3 +129,10 @@ def numbered_pairs(records: Records, places: list[int], spec: TableSpec, place: 
         is_header = is_first and {cells[at].strip().casefold() for at in places[:2]} == {"source", "target"}
         if not (is_first and (is_header if spec.has_header is None else spec.has_header)):
             yield _pair(cells, places, f"{place} {number}")
+        elif columns.headers and cells != columns.headers[0]:
+            columns.remarks["headers"] = (
+                f"{place} {number} is dropped as a header, but differs from the first shard's. If it is a row, give "
+                "every shard a header, or none."
+            )
+        else:
+            columns.headers.append(cells)

@@ -53,9 +53,12 @@ class DataFile:
         return None if self.path.lower().endswith(".zip") else infer_compression(self.path)
 
     @property
+    def unpacked_path(self) -> Path:
+        return Path(self.path).with_suffix("") if self._compression else Path(self.path)
+
+    @property
     def suffix(self) -> str:
-        """That of the file once it is unpacked."""
-        return Path(Path(self.path).stem if self._compression else self.path).suffix.lower()
+        return self.unpacked_path.suffix.lower()
 
     @contextmanager
     def open_bytes(self) -> Iterator[BinaryIO]:
@@ -87,7 +90,8 @@ class DataFile:
                 raise ValueError(f"There is no encoding {self.encoding!r}. Try utf-8, utf-16 or cp1252.") from error
         if _ARCHIVE.match(sample := self._sample()):
             raise ValueError(
-                f"{self.path} is a workbook or an archive, not text. Give it its own suffix, or unpack it."
+                f"{self.path} is a workbook or an archive, not text. Unpack an archive. A workbook needs the suffix "
+                ".xlsx, and its targets in the same sheet."
             )
         # UTF-8 is the default, and not put to the vote: one bad byte must not make a whole corpus Windows-1252.
         if b"\0" not in sample and 2 * (text := sample.decode("utf-8", "replace")).count("\ufffd") <= len(

@@ -24,7 +24,7 @@ from .sources import Source
 from .unknown import REPORTED, UnknownTokens
 
 # Part of the cache's key: raise it when the same input would give other rows.
-_CACHE_VERSION = 3
+_CACHE_VERSION = 4
 _ROWS_AT_ONCE = 1000
 _CHARACTERS_AT_ONCE = 2_000_000
 # Opening the file reads each block's header and the pages around it. Small blocks would bring in the whole file.
@@ -104,16 +104,14 @@ def _describe(tokenizer: PreTrainedTokenizerBase) -> object:
 
 
 def _usable(source: Source, keep_all: bool, counts: Counter[str]) -> Iterator[Pair]:
-    labelled = None
     for pair in source.read():
         if pair is None:
-            counts["empty row(s) skipped"] += 1
+            counts["empty row(s) or repeated header(s) skipped"] += 1
             continue
-        if labelled not in (None, labelled := pair.references is not None):
-            raise ValueError(f"{source.name}: some rows have a target column and some have none.")
         references = [text for text in pair.references or () if text.strip()]
         if keep_all:
-            yield Pair(pair.source, (references or [""]) if labelled else None)
+            counts["with an empty source"] += not pair.source.strip()
+            yield Pair(pair.source, None if pair.references is None else references or [""])
         elif not pair.source.strip() or not references:
             counts[f"skipped for an empty {'target' if pair.source.strip() else 'source'}"] += 1
         else:

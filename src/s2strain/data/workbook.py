@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 
 # A workbook keeps its texts in one list, which has to be in memory.
 MAX_UNPACKED_BYTES = 2**30
+_SHEETS_OF = {"train": ("train", "training"), "validation": ("validation", "valid", "val", "dev"), "test": ("test",)}
 _NUMBER_FORMAT = re.compile(r"(#,##)?(0+)(?:\.(0+))?(%?)")
 _ISO_FORMATS = {"yyyy-mm-dd": "%Y-%m-%d", "yyyy-mm-dd hh:mm:ss": "%Y-%m-%d %H:%M:%S", "hh:mm:ss": "%H:%M:%S"}
 
@@ -90,16 +91,22 @@ def _rows(book: "Workbook", name: str) -> Iterator[tuple["ReadOnlyCell", ...]]:
     return cast(Iterator[tuple["ReadOnlyCell", ...]], book[name].iter_rows())
 
 
+def _never_calculated(file: DataFile) -> bool:
+    """XlsxWriter, and so pandas, stores 0 for every formula. openpyxl reports this mark even where it is absent."""
+    with file.open_bytes() as stream:
+        return b'fullCalcOnLoad="1"' in zipfile.ZipFile(stream).read("xl/workbook.xml")
+
+
 def _records(file: DataFile, book: "Workbook", name: str, above: int = 0, width: int = 0) -> Records:
     with ExitStack() as stack:
-        results = None
+        results, stand_in = None, 0 if _never_calculated(file) else None
         for number, row in islice(enumerate(_rows(book, name), 1), above, None):
             cells = [_shown(cell) if cell.data_type != "f" else "" for cell in row]
             if formulas := [at for at, cell in enumerate(row) if cell.data_type == "f"]:
                 results = results or enumerate(_rows(stack.enter_context(_opened(file, True)), name), 1)
                 computed = next(each for at, each in results if at == number)
                 for at in formulas:
-                    unknown = computed[at].value is None and computed[at].data_type == "n"
+                    unknown = computed[at].value in (None, stand_in) and computed[at].data_type == "n"
                     why = f"cell {row[at].coordinate} is a formula with no stored result. Save the file with Excel."
                     cells[at] = Unreadable(why) if unknown else _shown(computed[at])
             yield number, cells + [""] * (width - len(cells))
@@ -111,20 +118,28 @@ def read_workbook(file: DataFile, columns: Columns, spec: TableSpec) -> Pairs:
         if spec.sheet is not None and spec.sheet not in names:
             raise ValueError(f"{file.path} has no sheet {spec.sheet!r}, only {names}.")
         tops = {}
-        for name in names if spec.sheet is None else [spec.sheet]:
+        visible = [sheet.title for sheet in book.worksheets if sheet.sheet_state == "visible"]
+        for name in visible if spec.sheet is None else [spec.sheet]:
             first_rows = islice(_records(file, book, name), LINES_ABOVE_HEADER)
             if top := [Line(number, cells) for number, cells in first_rows if not is_blank(cells)]:
                 tops[name] = top
         if not tops:
             raise ValueError(f"{file.path} is empty, or starts with {LINES_ABOVE_HEADER} empty rows.")
         headed = [name for name, top in tops.items() if find_header(top, columns, f"{file.path}, row")]
-        name, *others = list(tops) if columns.numbers else headed or list(tops)[:1]
+        fitting = list(tops) if columns.numbers else headed or list(tops)[:1]
+        own = [name for name in visible if name.strip().casefold() in _SHEETS_OF[columns.split]]
+        name, *others = [name for name in own if name in fitting] or fitting
         if others:
-            raise ValueError(f"{file.path}: the rows could be in any of {[name, *others]}. Say which with `sheet`.")
-        place, numbers = f"{file.path}, sheet {name!r}, row", columns.numbers or []
+            raise ValueError(
+                f"{file.path}: the rows could be in any of {[name, *others]}. Say which with `sheet`, or for one sheet "
+                "for each split, call them train, validation and test."
+            )
+        if own and name not in own:
+            columns.remarks["sheet"] = f"{file.path}: the {columns.split} rows are from sheet {name!r}, not {own[0]!r}."
+        place = f"{file.path}, sheet {name!r}, row"
         if (header := header_or_numbers(tops[name], columns, spec, place)) is None:
             width = max(len(line.cells) for line in tops[name])
-            yield from numbered_pairs(_records(file, book, name, 0, width), numbers, spec, place, "")
+            yield from numbered_pairs(_records(file, book, name, 0, width), columns, spec, place, "")
         else:
             records = _records(file, book, name, header.number, len(header.cells))
             yield from named_pairs(records, header, columns, place, "")
