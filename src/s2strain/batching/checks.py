@@ -10,7 +10,7 @@ from transformers import DataCollatorForSeq2Seq, DataCollatorWithPadding, PreTra
 
 from ..data.unknown import REPORTED, UnknownTokens
 from ..logs import LogOnce
-from ..types import Collator, Row, Rows
+from ..types import IGNORED, Collator, Row, Rows
 from ..upstream.internals import arrow_row_numbers
 from .lengths import is_stored, list_lengths
 
@@ -52,7 +52,7 @@ def warn_of_unknown_labels(dataset: Rows, tokenizer: PreTrainedTokenizerBase | N
         return
     # A collator of the user's may take labels that are text.
     rows = (ids.tolist() if isinstance(ids, np.ndarray | Tensor) else ids for ids in labels)
-    ignored, unknown = (-100, tokenizer.pad_token_id), UnknownTokens()
+    ignored, unknown = (IGNORED, tokenizer.pad_token_id), UnknownTokens()
     unknown.add(
         tokenizer,
         [

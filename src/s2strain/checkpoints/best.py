@@ -9,7 +9,7 @@ from transformers import TrainingArguments
 from ..logs import get_logger, warn
 from ..state import TrainerState
 from ..types import LogLine
-from .history import equal_but_for_rounding, is_finite
+from .history import equal_but_for_rounding, eval_key, is_finite
 from .layout import step_of
 
 
@@ -21,7 +21,7 @@ class Criterion(NamedTuple):
     def of(cls, args: TrainingArguments) -> "Criterion | None":
         if args.metric_for_best_model is None:
             return None
-        return cls(f"eval_{args.metric_for_best_model.removeprefix('eval_')}", bool(args.greater_is_better))
+        return cls(eval_key(args.metric_for_best_model), bool(args.greater_is_better))
 
     @property
     def name(self) -> str:

@@ -49,6 +49,11 @@ def evaluations_by_step(history: list[LogLine]) -> dict[int, LogLine]:
     return found
 
 
+def eval_key(metric: str) -> str:
+    """The log key of a ``metric_for_best_model``, which may be given with or without its prefix."""
+    return f"eval_{metric.removeprefix('eval_')}"
+
+
 def is_finite(value: object) -> TypeGuard[float]:
     return isinstance(value, int | float) and math.isfinite(value)
 

@@ -11,6 +11,7 @@ from safetensors import SafetensorError, safe_open
 from .layout import BESIDE_WEIGHTS, TRAINER_STATE, WEIGHTS
 
 _DIVERGED, _ELSEWHERE = "weights-are-not-finite.txt", "weights-are-elsewhere.txt"
+_INCOMPLETE = "checkpoint-is-incomplete.txt"
 _TRAINING_STATE = re.compile(r"(optimizer|scheduler|scaler)\.(pt|bin)|rng_state.*\.pth")
 
 
@@ -18,7 +19,7 @@ def find_flaw(folder: Path) -> str | None:
     """Why a checkpoint cannot be resumed, or ``None``. Reads only the files' headers and indexes."""
     if not folder.is_dir():
         return "there is no such folder"
-    if (folder / "checkpoint-is-incomplete.txt").exists():
+    if (folder / _INCOMPLETE).exists():
         return "it is marked as incomplete"
     try:
         # Stock writes this file last.
@@ -44,7 +45,7 @@ def mark_weights_elsewhere(folder: Path) -> None:
 
 def is_trainers_own(name: str) -> bool:
     """Whether a checkpoint's file says something of one save, and so must not pass into another."""
-    marks = (_DIVERGED, _ELSEWHERE, "checkpoint-is-incomplete.txt")
+    marks = (_DIVERGED, _ELSEWHERE, _INCOMPLETE)
     return name in marks or bool(_TRAINING_STATE.fullmatch(name)) or any(fnmatch(name, pattern) for pattern in WEIGHTS)
 
 

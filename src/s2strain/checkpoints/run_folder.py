@@ -58,9 +58,10 @@ class RunFolder:
 
     def holds(self, checkpoint: Path) -> bool:
         """Whether ``checkpoint`` is one of this folder's run, or a copy of one."""
-        if checkpoint.absolute().parent.resolve() == self.path.resolve():
-            return True
-        return bool(same_run(checkpoint_history(checkpoint), self.history()))
+        return self._is_here(checkpoint) or bool(same_run(checkpoint_history(checkpoint), self.history()))
+
+    def _is_here(self, checkpoint: Path) -> bool:
+        return checkpoint.absolute().parent.resolve() == self.path.resolve()
 
     def good_checkpoints(self, history: list[LogLine], up_to: float = float("inf")) -> dict[int, Path]:
         """By step. Leaves out those of another run than ``history``'s, which stock and release 0.1.0 leave mixed in."""
@@ -116,7 +117,8 @@ class RunFolder:
     def restore_best(self, state: TrainerState, resumed: Path) -> bool:
         """Returns whether the best checkpoint had to be chosen again. Changes no file."""
         history, step = state.log_history, state.global_step
-        checkpoints = RunFolder(resumed.absolute().parent, self._args, self._backend).good_checkpoints(history, step)
+        origin = RunFolder(resumed.absolute().parent, self._args, self._backend)
+        checkpoints = {} if self._is_here(resumed) else origin.good_checkpoints(history, step)
         checkpoints[step] = resumed
         if self.holds(resumed):
             checkpoints |= self.good_checkpoints(history, step)
@@ -237,7 +239,7 @@ class RunFolder:
 
     def _adopt(self, best: Path, step: int) -> Path:
         """Copy another folder's best checkpoint, so that this run does not depend on that folder."""
-        if best.absolute().parent.resolve() == self.path.resolve() or self._args.save_strategy == "no":
+        if self._is_here(best) or self._args.save_strategy == "no":
             return best
         own = self.path / f"checkpoint-{step}"
         with self.staging.checkpoint(own) as staged:

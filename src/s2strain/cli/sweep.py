@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from torch import nn
 
 from ..arguments import Seq2SeqTrainingArguments
+from ..checkpoints.history import eval_key
 from ..logs import get_logger
 from ..models.loading import ModelSpec, load_model
 from ..reporting.console import say, show
@@ -112,7 +113,7 @@ def _search(setup: Setup, space: Values, values: Values) -> None:
     import optuna
 
     args, folder, options = setup.args, setup.folder.path, setup.trainer_options()
-    key = f"eval_{(args.metric_for_best_model or 'loss').removeprefix('eval_')}"
+    key = eval_key(args.metric_for_best_model or "loss")
 
     def model_init(trial: "optuna.Trial | None") -> nn.Module:
         chosen = {} if trial is None else _suggest(trial, space)

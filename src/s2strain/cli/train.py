@@ -142,7 +142,7 @@ def _training_record(setup: Setup, earlier: EarlierRun | None, checkpoint: Path 
     record.rescored = [line for line in record.rescored if line["step"] <= step]
     if isinstance(named := setup.values.get("resume_from_checkpoint"), str):
         record.started_from = str(Path(named).resolve())
-    if keys.changed_keys(earlier.config or {}, setup.values).count("forced_bos_token"):
+    if "forced_bos_token" in keys.changed_keys(earlier.config or {}, setup.values):
         record.generation_defaults = None
     weights = {**{at: path for at, path in earlier.checkpoints.items() if at < step}, step: checkpoint}
     return with_comparable_scores(record, setup, earlier, weights)

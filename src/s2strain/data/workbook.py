@@ -99,11 +99,13 @@ def _never_calculated(file: DataFile) -> bool:
 
 def _records(file: DataFile, book: "Workbook", name: str, above: int = 0, width: int = 0) -> Records:
     with ExitStack() as stack:
-        results, stand_in = None, 0 if _never_calculated(file) else None
+        results, stand_in = None, None
         for number, row in islice(enumerate(_rows(book, name), 1), above, None):
             cells = [_shown(cell) if cell.data_type != "f" else "" for cell in row]
             if formulas := [at for at, cell in enumerate(row) if cell.data_type == "f"]:
-                results = results or enumerate(_rows(stack.enter_context(_opened(file, True)), name), 1)
+                if results is None:
+                    results = enumerate(_rows(stack.enter_context(_opened(file, True)), name), 1)
+                    stand_in = 0 if _never_calculated(file) else None
                 computed = next(each for at, each in results if at == number)
                 for at in formulas:
                     unknown = computed[at].value in (None, stand_in) and computed[at].data_type == "n"

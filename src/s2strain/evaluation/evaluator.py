@@ -83,6 +83,7 @@ class Evaluator:
         if not evaluation.scoring:
             self.scoring.pop(evaluation.prefix, None)
         elif evaluation.scoring != self.scoring.get(evaluation.prefix):
+            # Only on a change, so that evaluations with the same settings share one record.
             self.scoring[evaluation.prefix] = evaluation.scoring
         self.added_keys |= evaluation.added_keys
         self.derived_limit = evaluation.derived_limit or self.derived_limit

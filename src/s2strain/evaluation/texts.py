@@ -78,7 +78,7 @@ class EvalTexts:
 
     def rival_set_has(self, rows: int) -> bool:
         rival = self.eval_dataset
-        if rival is None or isinstance(rival, dict) or self.data is None or _identity(rival) == self.identity:
+        if rival is None or isinstance(rival, dict) or self.data is None or self.set_name is not None:
             return False
         return not isinstance(rival, Sized) or len(rival) == rows
 

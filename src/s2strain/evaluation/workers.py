@@ -25,6 +25,7 @@ class Workers:
     _loader: DataLoader[Row] | None = None
     # The loader reads this list anew for each pass, so its workers can get other batches.
     _batches: list[list[int]] = field(default_factory=list)
+    # Kept alive, so that no other object can take the ids in `_serves`.
     _data: EvalSet | None = None
 
     @property

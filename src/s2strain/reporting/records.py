@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from ..checkpoints.history import eval_key
 from ..types import LogLine
 
 if TYPE_CHECKING:
@@ -60,7 +61,7 @@ def deciding_key(metric_for_best_model: str | None, logs: LogLine) -> str:
     """The key that makes an evaluation the best: the user's choice, or else its loss."""
     if metric_for_best_model is None:
         return f"{evaluation_prefix(logs)}_loss"
-    return metric_for_best_model if metric_for_best_model.startswith("eval_") else f"eval_{metric_for_best_model}"
+    return eval_key(metric_for_best_model)
 
 
 def is_new_best(logs: LogLine, best: LogLine | None, args: "TrainingArguments") -> bool:
