@@ -1,5 +1,6 @@
 """A drop-in subclass of Hugging Face's ``Seq2SeqTrainer``."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -45,3 +46,18 @@ def __getattr__(name: str) -> object:
 
 def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
+
+
+def _ready_launched_process() -> None:
+    """``torch_xla.launch`` imports the script in each new process, and then starts one or two ranks as threads."""
+    from multiprocessing import current_process
+
+    if current_process().name != "MainProcess":
+        import_module(".upstream.threads", __name__).load_in_turns()
+        # transformers' lazy imports can fail when two threads make them at once.
+        import_module(".trainer", __name__)
+
+
+# torch-xla sets this in the launching process if the user has not.
+if "PJRT_DEVICE" in os.environ:
+    _ready_launched_process()

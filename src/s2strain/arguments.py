@@ -9,6 +9,8 @@ import transformers
 from transformers.trainer_pt_utils import AcceleratorConfig
 from transformers.utils import is_torch_xla_available
 
+from .backends import enable_spmd
+from .backends.launch import end_job_if_rank_fails
 from .logs import warn
 from .metrics.direction import lower_is_better
 from .old_spellings import translate_old_spellings
@@ -47,6 +49,9 @@ class Seq2SeqTrainingArguments(transformers.Seq2SeqTrainingArguments):
     )
     lean_loss: bool = _option(True, "Compute the loss in chunks at real label positions, where the model allows it.")
     fast_decoding: bool = _option(True, "Generate with the fast decoder where it applies. False calls model.generate.")
+    gather_for_eval: bool | None = _option(
+        None, "Evaluate sharded weights through a whole copy on each rank. Default: if it fits in memory."
+    )
     target_language_from: str | None = _option(
         None, "Where each row's target language is when generating: 'labels', or the name of a column."
     )
@@ -70,13 +75,12 @@ class Seq2SeqTrainingArguments(transformers.Seq2SeqTrainingArguments):
         if self.greater_is_better is None and lower_is_better(self.metric_for_best_model or ""):
             self.greater_is_better = False
         if self.xla_spmd:
-            from .backends import enable_spmd
-
             enable_spmd()
         if _launched_without_accelerator():
             # Otherwise accelerate forms no process group, and each process trains alone as rank 0.
             self.use_cpu = True
         super().__post_init__()
+        end_job_if_rank_fails(self.world_size)
         complete_arguments(self)
 
 
@@ -94,6 +98,12 @@ def complete_arguments(given: transformers.TrainingArguments) -> Seq2SeqTraining
     _validate(args)
     if args.max_tokens_per_batch is not None:
         args.sortish_sampler = True
+    if args.deepspeed_plugin is not None:
+        # Where its config is silent, DeepSpeed would use defaults of its own and ignore these.
+        config = args.deepspeed_plugin.deepspeed_config
+        config.setdefault("gradient_clipping", args.max_grad_norm)
+        config.setdefault("train_micro_batch_size_per_gpu", args.per_device_train_batch_size)
+        config["gradient_accumulation_steps"] = args.gradient_accumulation_steps
     if args.run_name is None:
         args.run_name = args.output_dir
     if args.greater_is_better and lower_is_better(args.metric_for_best_model or ""):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
@@ -15,7 +16,7 @@ S = TypeVar("S", bound="Stored")
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a draft to write, which then takes the place of ``path``. A reader never sees a part of either."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    draft = path.with_name(f".{path.name}.{os.getpid()}.{threading.get_native_id()}")
     try:
         yield draft
         draft.replace(path)

@@ -19,7 +19,14 @@ def current_rank() -> int:
     dist = sys.modules.get("torch.distributed")
     if dist is not None and dist.is_available() and dist.is_initialized():
         return dist.get_rank()
-    return int(os.environ.get("RANK", "0"))
+    return int(os.environ.get("RANK") or _xla_rank())
+
+
+def _xla_rank() -> int:
+    # Asking sooner would start XLA's runtime, after which no launch is possible.
+    runtime = sys.modules.get("torch_xla.runtime")
+    started = runtime is not None and sys.modules["torch_xla"]._XLAC._xla_runtime_is_initialized()  # noqa: SLF001
+    return runtime.global_ordinal() if runtime and started else 0
 
 
 def _mark_rank(record: logging.LogRecord) -> bool:

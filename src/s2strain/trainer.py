@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any, cast
@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader
 from transformers import TrainerCallback, TrainingArguments
 from transformers.trainer_pt_utils import LabelSmoother
 from transformers.trainer_utils import BestRun, EvalLoopOutput, PredictionOutput, TrainOutput
+from transformers.training_args import ParallelMode
 
 from .arguments import Seq2SeqTrainingArguments, complete_arguments
 from .backends import choose_backend
@@ -26,17 +27,19 @@ from .checkpoints.layout import EARLIER_RUNS
 from .checkpoints.run_folder import RunFolder
 from .evaluation.evaluation import Setup
 from .evaluation.evaluator import Evaluator
+from .evaluation.gathering import model_to_evaluate
 from .evaluation.schedule import EvalSet
 from .evaluation.scoring import ComputeMetrics, search_objective, timings
 from .evaluation.step import LossFunction, Scorer, StepOutput
 from .generation.settings import config_to_save, generation_config_over_models, merged_options
 from .logs import LogOnce, set_up_logging, warn
 from .loss.objective import Objective
+from .loss.precision import float32_logits
 from .metrics import TextMetrics
 from .metrics.scorers import EvaluateModule
 from .models import adapter_for
 from .models.saving import ready_to_save, without_tied_keys
-from .models.wrappers import Processor, find_tokenizer
+from .models.wrappers import Processor, find_tokenizer, is_sharded
 from .reporting.console import metrics_table, say
 from .reporting.records import rounded
 from .reporting.reporter import Reporter, replace_callbacks
@@ -47,9 +50,10 @@ from .training.run import TrainingRun
 from .training.search import Trial
 from .training.step import Count, with_item_count
 from .types import Collator, Inputs, Loader, LogLine, Options, Rows
-from .upstream import patches
+from .upstream import engines, patches
 from .upstream.hooks import check_hooks
 from .upstream.internals import NoBatches
+from .upstream.threads import LOADING
 
 
 class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
@@ -121,6 +125,7 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
         }  # fmt: skip
         with patches.without_options_that_we_handle(args):
             super().__init__(**inherited)
+        engines.leave_outputs_unrounded(self)
         self.state = TrainerState.from_stock(self.state)
         given = cast(str | transformers.GenerationConfig | None, args.generation_config)
         self._generation_config = self.load_generation_config(given) if given else None
@@ -152,13 +157,21 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
         bound = ((name, getattr(self, name)) for name in methods)
         return any(getattr(method, "__func__", None) is not getattr(Seq2SeqTrainer, name) for name, method in bound)
 
+    def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
+        # Upstream ties the weights again after a move to XLA, which does nothing while another thread loads a model.
+        with LOADING:
+            super()._move_model_to_device(model, device)
+
     def _build_accelerator_args(self, **kwargs: object) -> dict[str, object]:
         precision = {"mixed_precision": "no"} if self._backend.owns_precision else {}
         return super()._build_accelerator_args(**kwargs, **precision)
 
-    def autocast_smart_context_manager(self, cache_enabled: bool | None = True) -> AbstractContextManager[object]:
+    @contextmanager
+    def autocast_smart_context_manager(self, cache_enabled: bool | None = True) -> Iterator[None]:
         own = self._backend.owns_precision
-        return self._backend.autocast() if own else super().autocast_smart_context_manager(cache_enabled)
+        autocast = self._backend.autocast() if own else super().autocast_smart_context_manager(cache_enabled)
+        with autocast, float32_logits(self.model, engines.forward_dtype(self)):
+            yield
 
     # Loaders
 
@@ -243,15 +256,19 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
     ) -> tuple[int, int]:
         per_epoch, checkpoint = num_update_steps_per_epoch, resume_from_checkpoint
         start = super()._init_training_state(max_steps, per_epoch, num_train_epochs, checkpoint, trial)
-        self.state, self._objective = TrainerState.from_stock(self.state), self._new_objective()
+        self.state = TrainerState.from_stock(self.state)
         return self._run.restore(self.state, per_epoch, checkpoint, start, self.callback_handler.callbacks)
 
     def _prepare_for_training(
         self, max_steps: int, train_dataloader: Loader, resume_from_checkpoint: str | None
     ) -> tuple[nn.Module, Loader]:
-        if not self.is_deepspeed_enabled:
-            self.model_wrapped: nn.Module = self._backend.model_to_wrap(self.model, self.model_wrapped)
-        prepared = super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
+        self._backend.adopt(self.model)
+        # Upstream has destroyed the DeepSpeed engine of any earlier evaluation or training, and would use it again.
+        wrapped = self.model if self.is_deepspeed_enabled else self.model_wrapped
+        self.model_wrapped: nn.Module = self._backend.model_to_wrap(self.model, wrapped)
+        with engines.sharding_embeddings_with_root(self, self.model):
+            prepared = super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
+        self._objective = self._new_objective()
         resume.note_initial_rates(self.optimizer, self.lr_scheduler)
         self._reporter.start(self._run, self._run.begin(self.model))
         return prepared
@@ -260,7 +277,8 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
         epoch = options["epoch"]
         done = options["steps_trained_in_current_epoch"] if epoch == options["epochs_trained"] else 0
         self._run.start_epoch(options["train_dataloader"], epoch, done, options["steps_in_epoch"])
-        with patches.nonfinite_filter(self.args, enabled=False):
+        weighing = engines.scaling_backward(self, self._run.step_weight) if self.is_deepspeed_enabled else nullcontext()
+        with patches.nonfinite_filter(self.args, enabled=False), weighing, self._backend.reading_batches():
             super()._run_epoch(**options)
         self._stop_if_agreed(options["model"], options["trial"])
 
@@ -291,11 +309,17 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
     def _track_num_input_tokens(self, inputs: Inputs) -> None:
         """Upstream calls this after each micro-batch, whoever's ``training_step`` ran it."""
         super()._track_num_input_tokens(inputs)
-        self._run.end_micro_batch(self.model)
+        self._run.end_micro_batch(self.model, weighed=self.is_deepspeed_enabled)
 
     def floating_point_ops(self, inputs: dict[str, Any]) -> int:
         count, name = super().floating_point_ops, getattr(self.model, "main_input_name", "input_ids")
         return self._run.flops(inputs.get(name) if isinstance(inputs, Mapping) else None, lambda: count(inputs))
+
+    def store_flos(self) -> None:
+        # Upstream adds up the ranks of torch.distributed alone.
+        if self.args.parallel_mode != ParallelMode.DISTRIBUTED:
+            self.current_flos: float = sum(self._backend.gather(self.current_flos))
+        super().store_flos()
 
     def _maybe_log_save_evaluate(
         self,
@@ -351,8 +375,7 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
     # Loss
 
     def _new_objective(self) -> Objective:
-        shards = self.is_fsdp_enabled or self.is_deepspeed_enabled
-        obstacle = preflight.lean_loss_obstacle(self.args, self.model, shards)
+        obstacle = preflight.lean_loss_obstacle(self.args, self.model)
         lean = self.args.lean_loss and not self._backend.fixed_shapes
         return Objective(adapter_for(self.model).decoder_only, lean, obstacle, self._log_once)
 
@@ -471,9 +494,11 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
         limits = {"max_length": self.args.generation_max_length, "num_beams": self.args.generation_num_beams}
         return {"generation_config": self._generation_config}, limits, self.generation_kwargs
 
-    def _eval_setup(self) -> Setup:
-        own = self._overrides("prediction_step"), not self._has_stock_loss()
-        return Setup(self._batcher(), self._generation_layers(), self.compute_metrics, self.eval_dataset, *own)
+    def _eval_setup(self, gathered: bool = False) -> Setup:
+        how = self._overrides("prediction_step"), not self._has_stock_loss(), gathered
+        return Setup(
+            self._batcher(), self._generation_layers(), self.compute_metrics, self.eval_dataset, *own, gathered
+        )
 
     def evaluation_loop(
         self,
@@ -497,11 +522,19 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
         def after_batch() -> None:
             self.control = handler.on_prediction_step(args, self.state, self.control)
 
-        with self._reporter.evaluating(), self._run.suspended():
+        with self._reporter.evaluating(), self._run.suspended(), ExitStack() as stack:
+            stack.enter_context(self._backend.reading_batches())
+            self._backend.adopt(self.model)
             nothing = cast(DataLoader[Inputs], NoBatches(dataloader))
-            preparation = super().evaluation_loop(nothing, description, loss_only, None, prefix).metrics
+            with engines.preparing_for_evaluation(self, self.model):
+                preparation = super().evaluation_loop(nothing, description, loss_only, None, prefix).metrics
+            dtype = engines.forward_dtype(self)
+            whole = model_to_evaluate(self.model, args.gather_for_eval, dtype, self._backend, self._log_once)
+            if gathered := whole is not self.model:
+                stack.enter_context(patches.with_model(self, whole))
+            stack.enter_context(patches.shadow(self, _objective=self._new_objective()))
             model = self._wrap_model(self.model, training=False)
-            evaluation = self._evaluator.new(self._eval_setup(), dataloader, loss_only, prefix)
+            evaluation = self._evaluator.new(self._eval_setup(gathered), dataloader, loss_only, prefix)
             evaluation.check(self._gen_kwargs)
             if self.compute_metrics is not None and self.preprocess_logits_for_metrics is None:
                 evaluation.warn_of_large_logits()
@@ -588,7 +621,12 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
         target, config = output_dir or self.args.output_dir, None
         if self.args.predict_with_generate or self._generation_config is not None:
             config = config_to_save(self.model, self._evaluator.derived_limit, *self._generation_layers())
-        with self._run.folder.keeping_finished_model(target), ready_to_save(self.model, config, target, self.args):
+        folder, sharded = self._run.folder, is_sharded(self.model)
+        with (
+            folder.keeping_finished_model(target),
+            nullcontext() if folder.saver.is_saving else engines.saving_whole_weights(self, self.model, sharded),
+            ready_to_save(self.model, config, target, self.args),
+        ):
             super().save_model(output_dir, _internal_call)
 
     def push_to_hub(self, *args: Any, **kwargs: Any) -> Any:

@@ -1,7 +1,7 @@
 """What the trainer needs from a device, and its simplest provider."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Protocol, TypeVar
 
 import torch
@@ -35,6 +35,12 @@ class Backend(Protocol):
 
     def shard(self, batch: Inputs) -> None:
         """Spread the rows of a placed batch over this process's devices."""
+
+    def adopt(self, model: torch.nn.Module) -> None:
+        """Before a training or an evaluation: make a placed model fit to run. Every rank must call this."""
+
+    def reading_batches(self) -> AbstractContextManager[object]:
+        """Around the use of a loader that accelerate has prepared."""
 
     def model_to_wrap(self, model: torch.nn.Module, wrapped: torch.nn.Module) -> torch.nn.Module:
         """What a training starts from, given what earlier evaluations and trainings have wrapped ``model`` in."""
@@ -80,6 +86,12 @@ class SingleDevice:
 
     def shard(self, batch: Inputs) -> None:
         pass
+
+    def adopt(self, model: torch.nn.Module) -> None:
+        pass
+
+    def reading_batches(self) -> AbstractContextManager[object]:
+        return nullcontext()
 
     def model_to_wrap(self, model: torch.nn.Module, wrapped: torch.nn.Module) -> torch.nn.Module:
         return wrapped

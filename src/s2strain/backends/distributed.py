@@ -34,7 +34,9 @@ class Distributed(SingleDevice):
         return totals
 
     def model_to_wrap(self, model: torch.nn.Module, wrapped: torch.nn.Module) -> torch.nn.Module:
-        if is_sharded(model) or any(isinstance(module, DistributedDataParallel) for module in model.modules()):
+        if is_sharded(model):
+            return model
+        if any(isinstance(module, DistributedDataParallel) for module in model.modules()):
             return wrapped
         # accelerate prepares a model once. After an evaluation it would leave out DDP, and each rank would train
         # alone; after a training it would keep a DDP that ignores the weights unfrozen since.

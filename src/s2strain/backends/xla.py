@@ -2,7 +2,7 @@
 
 import pickle
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 import numpy as np
 import torch
@@ -14,8 +14,11 @@ import torch_xla.runtime as runtime
 from transformers.training_args import OptimizerNames, TrainingArguments
 
 from ..types import Inputs
+from ..upstream.internals import drop_hub_kernels
 from ..upstream.patches import masks_unread
+from ..upstream.xla import raising_loader_errors
 from .base import T
+from .launch import end_job_if_rank_fails
 
 _SMALLEST_PAYLOAD = 1024
 
@@ -33,6 +36,7 @@ class Xla:
             args.optim = OptimizerNames.ADAMW_TORCH
         self.device, self.rank, self.world_size = args.device, args.process_index, args.world_size
         self._bf16 = args.mixed_precision == "bf16"
+        end_job_if_rank_fails(self.world_size)
         self._mesh = None
         self.devices_per_process = 1
         if runtime.is_spmd():
@@ -66,6 +70,32 @@ class Xla:
         for value in batch.values() if self._mesh is not None else ():
             if isinstance(value, torch.Tensor) and value.device.type == "xla" and value.ndim:
                 spmd.mark_sharding(value, self._mesh, ("rows", *[None] * (value.ndim - 1)))
+
+    def adopt(self, model: torch.nn.Module) -> None:
+        drop_hub_kernels(model)
+        if self.world_size == 1:
+            return
+        # As DDP does. Ranks that are threads draw from one generator, so even a seeded script gives them other weights.
+        tensors = [tensor for tensor in (*model.parameters(), *model.buffers()) if tensor.is_floating_point()]
+        if len(set(self.gather(tuple((tensor.shape, tensor.dtype) for tensor in tensors)))) > 1:
+            raise ValueError(
+                "The ranks' models differ in their weights' shapes, types or ties. Build the same model on each, and "
+                "import s2strain at the top of the script, so that ranks which share a process load in turns."
+            )
+        if all(tensor.device.type == "xla" for tensor in tensors):
+            self._take_from_rank_zero(tensors)
+
+    @torch.no_grad()
+    def _take_from_rank_zero(self, tensors: list[torch.Tensor]) -> None:
+        # Not by a product with 0, as in torch-xla's broadcast: that turns a mask's infinities into NaN.
+        is_first = self.scalar(self.rank) == 0
+        for tensor in tensors:
+            tensor.copy_(torch.where(is_first, tensor, torch.zeros_like(tensor)))
+        xm.all_reduce(xm.REDUCE_SUM, tensors)
+        torch_xla.sync()
+
+    def reading_batches(self) -> AbstractContextManager[object]:
+        return raising_loader_errors()
 
     def model_to_wrap(self, model: torch.nn.Module, wrapped: torch.nn.Module) -> torch.nn.Module:
         return wrapped

@@ -20,6 +20,7 @@ class CheckpointSaver:
     def __init__(self, folder: Path, args: TrainingArguments, backend: Backend, staging: Staging) -> None:
         self._folder, self._args, self._backend, self._staging = folder, args, backend, staging
         self.saved_step: int | None = None
+        self.is_saving = False
         # Steps that have a checkpoint only because they were the best.
         self._unscheduled: list[int] = []
 
@@ -39,7 +40,11 @@ class CheckpointSaver:
         final, earlier_best = self.path_for(state.global_step), state.best_model_checkpoint
         best = final if state.best_global_step == state.global_step else self._existing(state.best_global_step)
         with self._staging.checkpoint(final) as staged:
-            yield staged.parent
+            self.is_saving = True
+            try:
+                yield staged.parent
+            finally:
+                self.is_saving = False
             state.best_model_checkpoint = str(best) if best else earlier_best
             if self._args.should_save:
                 state.save_to_json(str(staged / TRAINER_STATE))

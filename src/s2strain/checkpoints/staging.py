@@ -15,14 +15,15 @@ from .layout import STAGING
 
 def _sync(path: Path) -> None:
     try:
-        descriptor = os.open(path, os.O_RDONLY)
+        # Windows syncs only what is open for writing.
+        descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
     except (FileNotFoundError, PermissionError):
-        # Windows cannot open folders.
+        # Nor can it open folders.
         return
     try:
         os.fsync(descriptor)
     except OSError:
-        # Nor can every network file system sync them; for a file, this is a failed write.
+        # Not every network file system can sync folders; for a file, this is a failed write.
         if not path.is_dir():
             raise
     finally:

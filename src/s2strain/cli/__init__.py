@@ -3,6 +3,8 @@
 import argparse
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 
 from .. import __version__
@@ -50,8 +52,14 @@ def main(argv: list[str] | None = None) -> None:
         # The script's errors are its own, tracebacks included.
         import_module(".run", __name__).main(options)
         return
-    try:
+    with errors_in_one_line():
         import_module(f".{options.command}", __name__).main(options)
+
+
+@contextmanager
+def errors_in_one_line() -> Iterator[None]:
+    try:
+        yield
     except (ValueError, OSError, ImportError, FloatingPointError) as error:
         if os.environ.get("S2STRAIN_TRACEBACK"):
             raise

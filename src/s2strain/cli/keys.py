@@ -56,7 +56,7 @@ _KEYS = {
         save_strategy save_steps save_total_limit save_only_model save_on_each_node enable_jit_checkpoint
         eval_strategy eval_steps eval_delay eval_on_start evaluation_strategy evaluate_during_training
         per_device_eval_batch_size eval_do_concat_batches eval_use_gather_object eval_accumulation_steps
-        include_for_metrics batch_eval_metrics save_predictions fast_decoding lean_loss use_cache
+        include_for_metrics batch_eval_metrics save_predictions fast_decoding lean_loss use_cache gather_for_eval
         gradient_checkpointing gradient_checkpointing_kwargs activation_checkpointing activation_checkpointing_kwargs
         torch_compile torch_compile_backend torch_compile_mode torch_empty_cache_steps full_determinism
         use_cpu local_rank xla_launch ddp_find_unused_parameters ddp_bucket_cap_mb ddp_broadcast_buffers

@@ -1,6 +1,7 @@
 """``s2strain train``."""
 
 import argparse
+import copy
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from transformers import set_seed
 from transformers.trainer_utils import SaveStrategy
 
 from ..backends import decided_by_rank_zero
+from ..backends.launch import launch
 from ..checkpoints import layout
 from ..checkpoints.best import Criterion
 from ..checkpoints.history import evaluations_by_step
@@ -20,7 +22,7 @@ from ..reporting.console import say
 from ..reporting.files import RunFiles
 from ..reporting.records import rounded
 from ..upstream.internals import set_generation_options
-from . import keys
+from . import errors_in_one_line, keys
 from .config import Values, save_config
 from .earlier import EarlierRun
 from .keys import Effect, with_effect
@@ -35,17 +37,15 @@ def main(options: argparse.Namespace) -> None:
     values = load_run_config(options.config, options.flags)
     if values.get("xla_launch"):
         make_job(with_settings_of_run(values))
-        try:
-            import torch_xla
-        except ImportError as error:
-            raise ImportError("xla_launch needs torch-xla: install the build that matches your torch.") from error
-        torch_xla.launch(_run_as_rank, args=(values,))
+        launch(_run_as_rank, values)
     else:
         run(values)
 
 
 def _run_as_rank(index: int, values: Values) -> None:
-    run(values)
+    with errors_in_one_line():
+        # Ranks may be threads, which get the same object.
+        run(copy.deepcopy(values))
 
 
 def run(given: Values) -> None:

@@ -60,6 +60,7 @@ class Setup:
         layers: Generation options, from the weakest to the strongest.
         own_step: The user overrides ``prediction_step``, so it gets stock's layout.
         own_loss: The user has a loss of their own. As with ``own_step``, batches are no larger than they asked for.
+        gathered: The model is a whole copy of a sharded one, which the user's code may still reach.
     """
 
     batcher: Batcher
@@ -68,6 +69,7 @@ class Setup:
     eval_dataset: Rows | dict[str, Rows] | None
     own_step: bool
     own_loss: bool
+    gathered: bool = False
 
 
 @dataclass
@@ -97,6 +99,8 @@ class Evaluation:
         self._batch = _BatchInProgress()
         self._generator: tuple[Options, Generator] | None = None
         self._shows_prompts = self.setup.own_step and self.batcher.adapter.decoder_only
+        has_own_code = self.setup.own_step or self.setup.own_loss
+        self._in_step = is_sharded(self.model) or (self.setup.gathered and has_own_code)
         self.texts: EvalTexts | None = None
         self.derived_limit: int | None = None
         self.added_keys: set[str] = set()
@@ -122,9 +126,7 @@ class Evaluation:
         enlarges = generator is not None and not (self.setup.own_step or self.setup.own_loss)
         sizing = generator.rows_in_batch if generator and enlarges else lambda _: self.batch_size
         in_order = not sorts or self.args.batch_eval_metrics
-        return EvalSharder(
-            self.backend.rank, self.backend.world_size, self.batch_size, sizing, in_order, is_sharded(self.model)
-        )
+        return EvalSharder(self.backend.rank, self.backend.world_size, self.batch_size, sizing, in_order, self._in_step)
 
     @cached_property
     def _built_rows(self) -> BuiltRows | None:
@@ -229,7 +231,7 @@ class Evaluation:
         args, include, compute_metrics = self.args, self.args.include_for_metrics, self.setup.compute_metrics
         input_name = getattr(self.model, "main_input_name", "input_ids") if "inputs" in include else None
         input_name = input_name or ("input_ids" if keep_texts else None)
-        can_split = not is_sharded(self.model) and not self.backend.fixed_shapes
+        can_split = not self._in_step and not self.backend.fixed_shapes
         run_batch, counter = partial(self._run_batch, step), self.batcher.counter
         runner = BatchRunner(run_batch, self._finish, counter, self.backend, self.log_once, input_name, can_split)
 

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from accelerate.utils import send_to_device
 from torch import Tensor, nn
+from transformers.integrations import is_deepspeed_zero3_enabled
 
 from ..backends import Backend, SingleDevice
 from ..batching.collate import count_rows, take_rows
@@ -20,7 +21,7 @@ from ..logs import LogOnce
 from ..models import Language, LayeredAdapter, NotApplicable, adapter_for
 from ..models.base import Model
 from ..models.wrappers import base_model, is_sharded
-from ..types import Inputs
+from ..types import Inputs, Nested
 from ..upstream.patches import with_generation_config
 from .cpu_matmul import fast_cpu_matmul
 from .eligibility import checked_adapter
@@ -33,7 +34,7 @@ from .plan import GenerationPlan, plan_generation
 from .prompts import generation_inputs, holds_answers, left_padded_prompts
 from .sequences import join_rows, pad_after_end
 from .settings import GenerationSettings
-from .sharded import whole_parameters
+from .sharded import with_root_gathered
 
 
 class Generated(NamedTuple):
@@ -222,12 +223,15 @@ class Generator:
         model = self._model
         if self._backend.fixed_shapes:
             model, inputs = self._host_model, send_to_device(inputs, "cpu")
-        options = {"synced_gpus": True, **settings.options} if self.sharded else settings.options
-        with (
-            with_generation_config(base_model(model), copy.deepcopy(settings.config)),
-            whole_parameters(model),
-            self._backend.autocast(),
-        ):
-            output = cast(Model, model).generate(**inputs, **options)
+        options = dict(settings.options)
+        # Only ranks with sharded weights run in step. Under ZeRO-3 `generate` would wait for the others in any model.
+        if self.sharded or "synced_gpus" in options or is_deepspeed_zero3_enabled():
+            options["synced_gpus"] = self.sharded
+
+        def generate() -> Nested:
+            return cast(Model, model).generate(**inputs, **options)
+
+        with with_generation_config(base_model(model), copy.deepcopy(settings.config)), self._backend.autocast():
+            output = with_root_gathered(model, generate) if self.sharded else generate()
         sequences = output["sequences"] if isinstance(output, Mapping) else output
         return pad_after_end(sequences[:, prompt:], settings, self.pad_token_id)

@@ -44,7 +44,8 @@ class GenerationPlan:
 def plan_generation(model: Model, settings: GenerationSettings, device: torch.device) -> GenerationPlan:
     """Let ``generate`` merge and check the options and build its processors, and stop it before it decodes."""
     known, own = vars(GenerationConfig()), copy.copy(settings.config)
-    unknown = [name for name, value in settings.options.items() if name not in known and value not in (None, False)]
+    given = {name: value for name, value in settings.options.items() if name != "synced_gpus"}
+    unknown = [name for name, value in given.items() if name not in known and value not in (None, False)]
     if unknown:
         raise NotApplicable(f"it does not know the option {unknown[0]}")
     if (mode := own.get_generation_mode().value) not in ("greedy_search", "beam_search"):

@@ -1,27 +1,33 @@
 """``generate`` calls the encoder directly, past the hook in which FSDP gathers the root module's weights."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import TypeVar
 
 from torch import nn
 
 from ..models.wrappers import is_sharded
+from ..upstream.patches import replacing_forward
+
+T = TypeVar("T")
 
 
-@contextmanager
-def whole_parameters(model: nn.Module) -> Iterator[None]:
-    if not is_sharded(model):
-        yield
-        return
+def with_root_gathered(model: nn.Module, generate: Callable[[], T]) -> T:
+    """Runs ``generate`` as the root's forward would. Each block still gathers its own weights when it is called."""
     from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel, register_fsdp_forward_method
 
-    if isinstance(model, FullyShardedDataParallel):
-        with FullyShardedDataParallel.summon_full_params(model, writeback=False):
-            yield
-        return
     if isinstance(model, FSDPModule) and "generate" not in vars(model):
         register_fsdp_forward_method(model, "generate")
-    yield
+    if not isinstance(model, FullyShardedDataParallel):
+        return generate()
+    with ExitStack() as stack:
+
+        def once() -> T:
+            stack.close()
+            return generate()
+
+        stack.enter_context(replacing_forward(model.module, once))
+        return model()
 
 
 def reshard(model: nn.Module) -> None:

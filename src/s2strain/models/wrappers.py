@@ -13,7 +13,7 @@ from .base import Model
 
 Processor = PreTrainedTokenizerBase | ProcessorMixin | FeatureExtractionMixin | ImageProcessingMixin
 # Their hooks and wrappers leave a model's arithmetic alone at evaluation, or live in the modules that we call.
-_UPSTREAM = ("transformers.", "torch.", "peft.", "accelerate.")
+_UPSTREAM = ("transformers.", "torch.", "peft.", "accelerate.", "deepspeed.", "s2strain.")
 
 
 def unwrap(model: nn.Module) -> nn.Module:

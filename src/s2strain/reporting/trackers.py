@@ -1,8 +1,9 @@
 """Weights & Biases and TensorBoard: upstream's callbacks, with resumed runs and sample predictions."""
 
 import os
+import sys
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from torch import nn
 from transformers import TrainerControl
@@ -14,12 +15,28 @@ from ..logs import current_rank
 from ..state import TrainerState
 from ..types import LogLine, TextRecord
 from ..upstream.patches import without_default_run_name
+from ..upstream.xla import launched_rank
 from .records import printable
 
 if TYPE_CHECKING:
     import wandb
 
 Samples = Sequence[TextRecord]
+
+
+class _NoRun(dict[str, object]):
+    """Takes whatever a script does with a run, or with its config and summary."""
+
+    def __getattr__(self, name: str) -> "_NoRun":
+        return self
+
+    def __call__(self, *args: object, **kwargs: object) -> "_NoRun":
+        return self
+
+    __enter__ = __call__
+
+    def __exit__(self, *error: object) -> None:
+        pass
 
 
 def init_wandb(**options: Any) -> "wandb.Run":
@@ -29,6 +46,9 @@ def init_wandb(**options: Any) -> "wandb.Run":
     """
     import wandb
 
+    # wandb keeps one run for each process, and a disabled one would take the place of rank 0's.
+    if current_rank() != 0 and launched_rank() is not None and sys.modules["torch_xla.runtime"].process_index() == 0:
+        return cast("wandb.Run", _NoRun())
     return wandb.init(**(options if current_rank() == 0 else {**options, "mode": "disabled"}))
 
 

@@ -48,7 +48,7 @@ def evaluation_sets(eval_dataset: Rows | dict[str, Rows] | None, collator: Colla
     return {f"eval_{name}": dataset for name, dataset in eval_dataset.items()}
 
 
-def lean_loss_obstacle(args: Seq2SeqTrainingArguments, model: nn.Module, shards_later: bool) -> str | None:
-    if shards_later or is_sharded(model):
+def lean_loss_obstacle(args: Seq2SeqTrainingArguments, model: nn.Module) -> str | None:
+    if is_sharded(model):
         return "the weights are sharded"
     return "the model is compiled" if args.torch_compile or is_compiled(model) else None

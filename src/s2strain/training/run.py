@@ -33,7 +33,7 @@ class TrainingRun:
 
     def __init__(self, args: Seq2SeqTrainingArguments, backend: Backend, folder: RunFolder) -> None:
         self._args, self._backend, self.folder = args, backend, folder
-        self.stop = StopSignal()
+        self.stop = StopSignal(backend)
         self.order: Order = None
         self.step: Step | None = None
         """From when its batches are taken until its last backward pass."""
@@ -128,14 +128,18 @@ class TrainingRun:
         finally:
             step.trainer_weighs = False
 
-    def end_micro_batch(self, model: nn.Module) -> None:
+    def step_weight(self) -> float:
+        return 1.0 if self.step is None or self.step.step_weight is None else float(self.step.step_weight)
+
+    def end_micro_batch(self, model: nn.Module, weighed: bool) -> None:
+        """``weighed`` if the backward passes have applied ``step_weight`` already."""
         step = self.step
         assert step is not None
         self._backend.flush()
         step.index += 1
         if step.index == len(step.batches):
             self.step, self._last_step_weight, self._just_stepped = None, step.step_weight, True
-            if step.step_weight is not None:
+            if step.step_weight is not None and not weighed:
                 self._backend.scale_gradients(model, step.step_weight)
             self.meter.add_step(step.totals)
 

@@ -168,6 +168,5 @@ class StepLoader:
         ranks = self._backend.world_size if self._args.average_tokens_across_devices else 1
         terms = totals.global_loss_terms if ranks > 1 else real_stats(taken).loss_terms
         num_items = self._backend.scalar(max(terms, 1)) if isinstance(terms, int) else terms.clamp(min=1)
-        # DeepSpeed has stepped before its gradients could be scaled.
-        weighs = self._order is not None and self._args.weigh_steps_by_tokens and not self._args.deepspeed_plugin
+        weighs = self._order is not None and self._args.weigh_steps_by_tokens
         return Step(taken, totals, terms, ranks, num_items, totals.mean_step_weight if weighs else None)

@@ -20,6 +20,7 @@ THROUGHPUT_KEYS = (
     "seconds_per_sample",
     "padding_ratio",
 )
+_STEPS_BETWEEN_READS = 8
 
 
 def padding_ratio(stats: BatchStats) -> float:
@@ -58,6 +59,9 @@ class ThroughputMeter:
 
     def add_step(self, totals: StepTotals) -> None:
         self._steps += 1
+        # So that a request to stop need not wait for the next log. The device has finished with the earlier steps.
+        if self._steps % _STEPS_BETWEEN_READS == 0:
+            self._read_totals()
         self._unread = totals if self._unread is None else self._unread + totals
         if totals.on_host:
             self._read_totals()

@@ -12,7 +12,13 @@ from importlib import import_module
 from importlib.metadata import version
 from types import CodeType
 
-TESTED = {"transformers": "5.17 to 5.27", "accelerate": "1.16", "torch": "2.9 to 2.13", "datasets": "5.2"}
+TESTED = {
+    "transformers": "5.17 to 5.27",
+    "accelerate": "1.16",
+    "torch": "2.9 to 2.13",
+    "datasets": "5.2",
+    "torch_xla": "2.9",
+}
 
 
 @dataclass(frozen=True)
@@ -41,6 +47,7 @@ def _override(name: str, parameters: str = "") -> Hook:
 HOOKS = (
     # Overridden.
     _override("_build_accelerator_args"),
+    _override("_move_model_to_device", "model device"),
     _override("_get_dataloader", "dataset description batch_size sampler_fn is_training dataloader_key"),
     _override("_hp_search_setup", "trial"),
     _override("_init_training_state", "max_steps num_update_steps_per_epoch num_train_epochs resume_from_checkpoint"),
@@ -65,6 +72,7 @@ HOOKS = (
     _override("set_initial_training_values", "args dataloader"),
     _override("get_batch_samples", "epoch_iterator num_batches device"),
     _override("floating_point_ops", "inputs"),
+    _override("store_flos"),
     _override("autocast_smart_context_manager"),
     # Patched for the length of a block, or asked whether a subclass overrides them.
     _override("_get_output_dir", "trial"),
@@ -93,16 +101,24 @@ HOOKS = (
     Hook("transformers.generation.utils:GenerationMixin", "_sample"),
     Hook("transformers.generation.utils:GenerationMixin", "_beam_search"),
     Hook("accelerate.accelerator", "_is_accelerate_prepared"),
+    Hook("accelerate.accelerator", "_models"),
     Hook("accelerate.state:PartialState", "_shared_state"),
     Hook("torch.nn.modules.module:Module", "_forward_hooks"),
     Hook("torch.nn.modules.module:Module", "_forward_pre_hooks"),
     Hook("torch.nn.modules.module:Module", "_modules"),
+    Hook("torch.nn.modules.module:Module", "_parameters"),
+    Hook("torch.nn.modules.module:Module", "_buffers"),
+    Hook("torch.nn.modules.module:Module", "_non_persistent_buffers_set"),
+    Hook("torch.nn.modules.module:Module", "_compiled_call_impl"),
 )
 # Checked only where the user's program has imported them.
 HOOKS_IF_IMPORTED = (
     Hook("datasets.arrow_dataset:Dataset", "_indices"),
     Hook("datasets.iterable_dataset:IterableDataset", "_distributed"),
     Hook("torch._dynamo.eval_frame:OptimizedModule", "_orig_mod"),
+    Hook("torch.distributed.algorithms._checkpoint.checkpoint_wrapper", "_checkpoint_wrapped_module"),
+    Hook("torch_xla", "_XLAC"),
+    Hook("torch_xla._internal.pjrt", "_xla_runtime_is_initialized"),
     Hook("transformers.models.t5.modeling_t5:T5Attention", "_relative_position_bucket"),
 )
 

@@ -23,6 +23,16 @@ def forget_preparation(model: nn.Module) -> bool:
     return any(marks)
 
 
+def drop_hub_kernels(model: nn.Module) -> None:
+    """``from_pretrained`` turns them on. They are then chosen anew at each change of mode, and XLA has none."""
+    for module in model.modules():
+        if getattr(module, "_use_kernels", False):
+            # Turning them off asks for the device too.
+            vars(module)["_kernels_device"] = torch.device("cpu")
+            setattr(module, "use_kernels", False)  # noqa: B010
+            del vars(module)["_kernels_device"]
+
+
 def onednn_linear(rows: Tensor, weight: Tensor) -> Tensor:
     """What torch's compiler calls for a linear layer on a CPU."""
     return torch.ops.mkldnn._linear_pointwise(rows.contiguous(), weight.contiguous(), None, "none", [], "")

@@ -1,14 +1,16 @@
 """Where upstream offers no hook, one object gets another attribute for the length of a block. Each patch says why."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from transformers import GenerationConfig, PreTrainedModel, Trainer, TrainingArguments, masking_utils
+from transformers.utils import logging
 from transformers.utils.hub import hf_api
-from transformers.utils.logging import set_tqdm_hook
+
+from .threads import Function, shadow_in_thread
 
 Patch = AbstractContextManager[None]
 _ABSENT = object()
@@ -16,7 +18,7 @@ _ABSENT = object()
 
 @contextmanager
 def shadow(owner: object, **values: object) -> Iterator[None]:
-    """Refuses a name that ``owner`` does not have: nothing would read it, and the patch would do nothing."""
+    """For an object of one rank's. Refuses a name that it does not have, since that patch would do nothing."""
     for name in values:
         if not hasattr(owner, name):
             raise AttributeError(f"s2strain cannot patch {name}: {type(owner).__name__} has no such attribute.")
@@ -83,6 +85,11 @@ def without_division_by_accumulation(trainer: Trainer) -> Patch:
     return shadow(trainer, current_gradient_accumulation_steps=1)
 
 
+def with_model(trainer: Trainer, model: nn.Module) -> Patch:
+    """Subclasses use these attributes as often as the model that their method is given."""
+    return shadow(trainer, model=model, model_wrapped=model)
+
+
 def checkpoints_under(trainer: Trainer, folder: Path) -> Patch:
     """Upstream saves, pushes and deletes checkpoints in one go. In another folder it finds none of the run's."""
     return shadow(trainer, _get_output_dir=lambda trial: str(folder), _push_from_checkpoint=lambda checkpoint: None)
@@ -90,12 +97,11 @@ def checkpoints_under(trainer: Trainer, folder: Path) -> Patch:
 
 def not_uploading(pattern: str) -> Patch:
     """Upstream pushes all of ``output_dir`` to the Hub, but for two patterns that it has no option for."""
-    upload: Callable[..., object] = hf_api().upload_folder
 
-    def upload_folder(*, ignore_patterns: Sequence[str] = (), **options: object) -> object:
-        return upload(ignore_patterns=[*ignore_patterns, pattern], **options)
+    def wrap(upload: Function) -> Function:
+        return lambda *, ignore_patterns=(), **options: upload(ignore_patterns=[*ignore_patterns, pattern], **options)
 
-    return shadow(hf_api(), upload_folder=upload_folder)
+    return shadow_in_thread(hf_api(), "upload_folder", wrap)
 
 
 # Models
@@ -116,17 +122,12 @@ def saving_on_this_rank(model: nn.Module) -> Patch:
     return shadow(model, should_save_on_this_rank=bool) if isinstance(model, PreTrainedModel) else nullcontext()
 
 
-@contextmanager
-def without_progress_bars() -> Iterator[None]:
+def without_progress_bars() -> Patch:
     """``save_pretrained`` draws one also into a file."""
-    previous = set_tqdm_hook(lambda make, args, options: make(*args, **{**options, "disable": True}))
-    try:
-        yield
-    finally:
-        set_tqdm_hook(previous)
+    return shadow_in_thread(logging, "tqdm", lambda bar: lambda *args, **own: bar(*args, **{**own, "disable": True}))
 
 
-def replacing_forward(layer: nn.Module, forward: Callable[[Tensor], Tensor]) -> Patch:
+def replacing_forward(layer: nn.Module, forward: Callable[..., object]) -> Patch:
     """A hook can change a layer's result, but cannot spare the work of computing it."""
     return shadow(layer, forward=forward)
 
@@ -138,9 +139,8 @@ def intercepting_calls(module: nn.Module, wrap: Callable[[Callable[..., object]]
 
 def masks_unread(device_type: str) -> Patch:
     """Upstream reads each attention mask to see whether it can drop it, unless it believes that it is being traced."""
-    is_tracing = masking_utils.is_tracing
 
-    def traced(mask: Tensor | None = None) -> bool:
-        return (mask is not None and mask.device.type == device_type) or is_tracing(mask)
+    def wrap(is_tracing: Function) -> Function:
+        return lambda mask=None: (mask is not None and mask.device.type == device_type) or is_tracing(mask)
 
-    return shadow(masking_utils, is_tracing=traced)
+    return shadow_in_thread(masking_utils, "is_tracing", wrap)

@@ -1,0 +1,62 @@
+"""What torch-xla offers no way to ask or to change."""
+
+import inspect
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING
+
+from .threads import shadow_in_thread
+
+if TYPE_CHECKING:
+    import torch
+
+
+def launched_rank() -> Future[object] | None:
+    """If ``torch_xla.launch`` runs this thread, the future that will hold the rank's result or error."""
+    frame, launched = inspect.currentframe(), False
+    while frame is not None:
+        module = frame.f_globals.get("__name__")
+        launched = launched or module == "torch_xla._internal.pjrt"
+        if launched and module == "concurrent.futures.thread":
+            return getattr(frame.f_locals.get("self"), "future", None)
+        frame = frame.f_back
+    return None
+
+
+def raising_loader_errors() -> AbstractContextManager[None]:
+    """``ParallelLoader`` reads in a thread of its own, and takes an error there for the end of the data."""
+    from torch_xla.distributed import parallel_loader
+
+    def wrap(make: Callable[..., object]) -> Callable[..., object]:
+        def start(batches: Iterable[object], *args: object, **options: object) -> object:
+            watched = _Watched(batches)
+            loader: parallel_loader.ParallelLoader = make(watched, *args, **options)
+            next_item = loader.next_item
+
+            def next_or_error(device: "torch.device") -> object:
+                if (item := next_item(device)) is None and watched.error is not None:
+                    raise watched.error
+                return item
+
+            loader.next_item = next_or_error
+            return loader
+
+        return start
+
+    return shadow_in_thread(parallel_loader, "ParallelLoader", wrap)
+
+
+class _Watched:
+    def __init__(self, batches: Iterable[object]) -> None:
+        self._batches = batches
+        self.error: BaseException | None = None
+
+    def __len__(self) -> int:
+        return len(self._batches)  # type: ignore[arg-type]
+
+    def __iter__(self) -> Iterator[object]:
+        try:
+            yield from self._batches
+        except (Exception, SystemExit) as error:
+            self.error = error
