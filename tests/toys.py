@@ -1,5 +1,6 @@
 """Tiny models and data, and answers worked out without s2strain."""
 
+import json
 import os
 import socket
 import subprocess
@@ -214,3 +215,11 @@ class Copier(hf.T5ForConditionalGeneration):
 
     def generate(self, input_ids, **options):
         return torch.nn.functional.pad(input_ids, (1, 0))
+
+
+def save_job(net, data, folder=Path(), name="model"):
+    """A model's folder, and pairs.jsonl beside it."""
+    net.save_pretrained(folder / name)
+    tokenizer().save_pretrained(folder / name)
+    pairs = ({"source": text(row["input_ids"]), "target": text(row["labels"])} for row in data)
+    (folder / "pairs.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in pairs))

@@ -318,7 +318,7 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
     def store_flos(self) -> None:
         # Upstream adds up the ranks of torch.distributed alone.
         if self.args.parallel_mode != ParallelMode.DISTRIBUTED:
-            self.current_flos: float = sum(self._backend.gather(self.current_flos))
+            self.current_flos = sum(self._backend.gather(self.current_flos))
         super().store_flos()
 
     def _maybe_log_save_evaluate(
@@ -496,9 +496,7 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
 
     def _eval_setup(self, gathered: bool = False) -> Setup:
         how = self._overrides("prediction_step"), not self._has_stock_loss(), gathered
-        return Setup(
-            self._batcher(), self._generation_layers(), self.compute_metrics, self.eval_dataset, *own, gathered
-        )
+        return Setup(self._batcher(), self._generation_layers(), self.compute_metrics, self.eval_dataset, *how)
 
     def evaluation_loop(
         self,
@@ -656,6 +654,11 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
         settings = resume.keeping_settings(self.optimizer, self.lr_scheduler, folder, self.state.global_step)
         with patches.restorable_device(self.args), settings:
             super()._load_optimizer_and_scheduler(checkpoint)
+
+    def _load_rng_state(self, checkpoint: str | None) -> None:
+        # The list of what torch may unpickle is the process's, and upstream lengthens it for this call alone.
+        with LOADING:
+            super()._load_rng_state(checkpoint)
 
     def _issue_warnings_after_load(self, load_result: _IncompatibleKeys) -> None:
         missing = without_tied_keys(self.model, load_result.missing_keys)

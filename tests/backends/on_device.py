@@ -4,8 +4,10 @@ import json
 import logging
 import os
 import sys
+import tempfile
 from pathlib import Path
 
+import torch
 import torch_xla.debug.metrics as metrics
 import toys
 import transformers as hf
@@ -33,7 +35,9 @@ def count(name):
 
 
 def trainer(net=None, **options):
-    return toys.trainer(toys.model(layers=1) if net is None else net, use_cpu=False, **options)
+    """With a model that ``from_pretrained`` has loaded, as users' are."""
+    (toys.model(layers=1) if net is None else net).save_pretrained(folder := tempfile.mkdtemp(dir="."))
+    return toys.trainer(hf.AutoModelForSeq2SeqLM.from_pretrained(folder), use_cpu=False, **options)
 
 
 def predicted(run, rows, **options):
@@ -95,6 +99,38 @@ def one_step(**options):
 def bf16():
     result, run = one_step(bf16=True, sortish_sampler=False, predict_with_generate=True)
     return {"step": result, "dtype": str(run.model.dtype), **predicted(run, EIGHT, max_length=4)}
+
+
+class Breaking(toys.OnTheFly):
+    def __getitem__(self, row):
+        if row == 8:
+            raise KeyError("from the data")
+        return self.rows[row]
+
+
+def bad_data():
+    def collate(rows):
+        if any(row["labels"] == ROWS[8]["labels"] for row in rows):
+            raise KeyError("from the collator")
+        return toys.collate(rows)
+
+    def error_of(function, *args):
+        try:
+            function(*args)
+        except (KeyError, ValueError) as error:
+            return str(error)
+
+    options = {**TRAINING, "per_device_train_batch_size": 4, "max_steps": 10, "output_dir": "bad"}
+    stream = {**options, "sortish_buffer_size": 4, "max_steps": 2, "save_strategy": "steps", "save_steps": 1}
+    trainer(train=toys.Stream(EIGHT), **stream).train()
+    run = trainer()
+    loader = run.accelerator.prepare(torch.utils.data.DataLoader(ROWS[8:12], 4, collate_fn=collate))
+    return [
+        error_of(trainer(train=toys.Stream(toys.rows(8, longest=60)), **stream).train, "bad/checkpoint-1"),
+        error_of(trainer(train=ROWS, data_collator=collate, **options).train),
+        error_of(trainer(train=Breaking(ROWS), train_lengths=toys.lengths_of(ROWS), **options).train),
+        error_of(run.evaluation_loop, loader, ""),
+    ]
 
 
 def spmd():

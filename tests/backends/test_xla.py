@@ -26,7 +26,7 @@ def on_device(folder, *scenarios, **variables):
 
 @pytest.fixture(scope="module")
 def single(tmp_path_factory):
-    return on_device(tmp_path_factory.mktemp("xla"), "generation", "training", "bf16")
+    return on_device(tmp_path_factory.mktemp("xla"), "generation", "training", "bf16", "bad_data")
 
 
 def step_by_hand():
@@ -99,6 +99,11 @@ def test_bf16_keeps_float32_weights(single):
     assert result["step"] == approx(step_by_hand(), rel=0.1) and result["step"] != approx(step_by_hand(), rel=1e-5)
 
 
+def test_an_error_in_the_loaders_thread_ends_the_run(single):
+    changed_stream, *errors = single["bad_data"]
+    assert "stream" in changed_stream and errors == ["'from the collator'", "'from the data'", "'from the collator'"]
+
+
 def test_two_spmd_devices_give_one_devices_results(tmp_path):
     result = on_device(tmp_path, "spmd", CPU_NUM_DEVICES="2")["spmd"]
     assert "devices=[2,1]" in result["sharding"] and result["step"] == approx(step_by_hand(), rel=1e-4)
@@ -106,29 +111,18 @@ def test_two_spmd_devices_give_one_devices_results(tmp_path):
     assert result["loss"] == approx(toys.token_mean_loss(toys.model(layers=1), ROWS[:11]).item(), rel=1e-4)
 
 
-@pytest.mark.parametrize("start", ["recipe with spmd", "example with launch", "recipe with launch"])
+@pytest.mark.parametrize("start", ["recipe with spmd", "example with launch"])
 def test_ways_to_start(start):
-    """Collectives under torch_xla.launch deadlock on the CPU device, so a launch gets one device here."""
-    toys.model(layers=1).save_pretrained("model")
-    toys.tokenizer().save_pretrained("model")
-    pairs = ({"source": toys.text(row["input_ids"]), "target": toys.text(row["labels"])} for row in ROWS[:8])
-    Path("pairs.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
+    """test_xla_launch.py has launches of several ranks."""
+    toys.save_job(toys.model(layers=1), ROWS[:8])
     flags = "--output_dir out --num_train_epochs 1 --xla_buckets 1 --generation_max_length 4"
     if "example" in start:
-        toys.python(
-            toys.ROOT / "examples/tpu.py", *f"--model model --data pairs.jsonl --held_out 2 {flags}".split(), **XLA
-        )
+        flags += " --model model --data pairs.jsonl --held_out 2"
+        toys.python(toys.ROOT / "examples/tpu.py", *flags.split(), **XLA)
     else:
-        flags += (
-            " --model_name_or_path model --dataset_name null --train_file pairs.jsonl --cache_dir cache "
-            "--max_train_samples 6"
-        )
-        flags += (
-            " --validation_file pairs.jsonl" if "spmd" in start else " --xla_spmd false --xla_launch --eval_strategy no"
-        )
-        devices = {"CPU_NUM_DEVICES": "2"} if "spmd" in start else {}
-        toys.python(
-            "-m", "s2strain", "train", toys.ROOT / "configs/tpu_t5_wmt16.yaml", *flags.split(), **XLA, **devices
-        )
+        flags += " --model_name_or_path model --dataset_name null --train_file pairs.jsonl --cache_dir cache"
+        flags += " --max_train_samples 6 --validation_file pairs.jsonl"
+        recipe = toys.ROOT / "configs/tpu_t5_wmt16.yaml"
+        toys.python("-m", "s2strain", "train", recipe, *flags.split(), **XLA, CPU_NUM_DEVICES="2")
     assert json.loads(Path("out/metrics.json").read_text())["latest"]["samples_seen"] == 6
     assert hf.AutoModelForSeq2SeqLM.from_pretrained("out").config.num_layers == 1

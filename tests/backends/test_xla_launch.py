@@ -70,8 +70,8 @@ def test_threads_of_an_unseeded_script_train_one_model_with_one_voice():
     expected = [loss.item(), loss.item(), toys.gradient_norm(before, loss), toys.real_tokens(ROWS)]
     assert first["step"] == approx(expected, rel=1e-4)
     assert first["ids"] == toys.generated(after, ROWS, max_length=6)
-    # All ranks' source tokens, as padded to one bucket of 4 rows by 16.
-    assert first["flos"] == 4 * 4 * 16
+    # All ranks' source tokens, as padded to one bucket of 4 rows by 12.
+    assert first["flos"] == 4 * 4 * 12
     assert said.count("said once") == 1 and len(list(Path("wandb").glob("offline-run-*"))) == 1
 
 
@@ -96,6 +96,7 @@ def test_the_command_passes_sigterm_on_and_then_resumes():
     with job("threads", *RECIPE, "--max_steps", str(steps)) as process:
         said = ended(process)
     assert process.returncode == 0 and f"Resuming from {checkpoint}" in said, said[-5000:]
+    assert "from here on" not in said
     assert json.loads(Path("out/s2strain_model.json").read_text())["step"] == steps
     assert hf.AutoModelForSeq2SeqLM.from_pretrained("out").peft_config["default"].r == 2
 

@@ -126,10 +126,8 @@ def for_each_model(scenario):
 
 class OwnGeneration(s2strain.Seq2SeqTrainer):
     def prediction_step(self, model, inputs, *args, **kwargs):
-        ids = self.model.generate(
-            input_ids=inputs["input_ids"], attention_mask=inputs["attention_mask"], max_length=LIMIT
-        )
-        return torch.zeros(()), ids, inputs["labels"]
+        labels = inputs.pop("labels")
+        return torch.zeros(()), self.model.generate(**inputs, max_length=LIMIT), labels
 
 
 def habits():

@@ -25,10 +25,7 @@ class Launch:
     def __init__(self, folder, engine):
         self.folder, self.engine = folder, engine
         for family in ("t5", "bart"):
-            toys.model(family).save_pretrained(folder / family)
-            toys.tokenizer().save_pretrained(folder / family)
-        pairs = ({"source": toys.text(row["input_ids"]), "target": toys.text(row["labels"])} for row in ROWS[:20])
-        (folder / "pairs.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
+            toys.save_job(toys.model(family), ROWS[:20], folder, family)
         recipe = ["recipe"] if engine in ("fsdp2", "zero3") else []
         scenarios = ["whole_runs", "checkpointed", "habits", "bf16", *recipe, "terminated"]
         script = toys.ROOT / "tests/engines/engine_ranks.py"

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import cast
 
+import numpy as np
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 from transformers import EarlyStoppingCallback, TrainerCallback, TrainingArguments
@@ -78,7 +79,8 @@ def keeping_settings(
     for group, settings in zip(optimizer.param_groups, wanted, strict=True):
         # Other schedulers, such as OneCycleLR, vary the momentum by themselves.
         for key in settings if known else settings.keys() & {"initial_lr"}:
-            if (stored := group.get(key, settings[key])) != settings[key]:
+            # torch-xla saves tuples as lists.
+            if not np.array_equal(stored := group.get(key, settings[key]), settings[key]):
                 changes[_OPTIMIZER_SETTINGS[key]] = stored, settings[key]
                 if key == "initial_lr":
                     group["lr"] = settings[key]

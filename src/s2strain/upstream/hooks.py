@@ -66,6 +66,7 @@ HOOKS = (
     _override("_report_to_hp_search", "trial step metrics"),
     _override("_save_checkpoint", "model trial"),
     _override("_load_optimizer_and_scheduler", "checkpoint"),
+    _override("_load_rng_state", "checkpoint"),
     _override("_issue_warnings_after_load", "load_result"),
     Hook("transformers.integrations.integration_utils:TensorBoardCallback", "_init_summary_writer", "args", True),
     # Public, but as silent if upstream stopped calling them.

@@ -7,7 +7,7 @@ from functools import wraps
 
 Function = Callable[..., object]
 LOADING = threading.RLock()
-"""While ``from_pretrained`` runs, no model of the process can tie its weights, and the default dtype is another."""
+"""Held where upstream changes the whole process for a while: ``from_pretrained`` stops all tying of weights."""
 _PATCHING = threading.Lock()
 
 
