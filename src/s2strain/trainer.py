@@ -266,7 +266,7 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
         # Upstream has destroyed the DeepSpeed engine of any earlier evaluation or training, and would use it again.
         wrapped = self.model if self.is_deepspeed_enabled else self.model_wrapped
         self.model_wrapped: nn.Module = self._backend.model_to_wrap(self.model, wrapped)
-        with engines.sharding_embeddings_with_root(self, self.model):
+        with engines.sharding_embeddings_with_root(self, self.model), engines.loading_adapters_under_fsdp1():
             prepared = super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
         self._objective = self._new_objective()
         resume.note_initial_rates(self.optimizer, self.lr_scheduler)
@@ -355,7 +355,7 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
         self._stop_if_agreed(self.model_wrapped, trial)
         self._reporter.close_window(self.state)
         self._run.folder.confirm_best(self.state)
-        with patches.checkpoints_under(self, self._run.folder.staging.root):
+        with patches.checkpoints_under(self, self._run.folder.staging.root), engines.loading_adapters_under_fsdp1():
             output = super()._finalize_training(trial, num_train_samples, start_time)
         self._run.folder.saver.finish(self.state)
         return output._replace(training_loss=output.metrics["train_loss"])

@@ -1,4 +1,6 @@
+import errno
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -157,3 +159,19 @@ def test_the_stored_format_1_opens_and_a_later_one_is_refused():
     Path("out/checkpoint-3/s2strain_state.json").write_text('{"format": 2}')
     with pytest.raises(ValueError, match="upgrade s2strain"):
         make().train(True)
+
+
+def test_saving_where_only_files_open_for_writing_can_be_synced(monkeypatch):
+    """As on Windows."""
+    import fcntl
+
+    sync, synced = os.fsync, []
+
+    def picky(descriptor):
+        if fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY:
+            raise OSError(errno.EBADF, "Bad file descriptor")
+        synced.append(sync(descriptor))
+
+    monkeypatch.setattr(os, "fsync", picky)
+    toys.trainer(train=toys.rows(4), save_strategy="epoch", max_steps=1).train()
+    assert len(synced) == len(list(Path("out/checkpoint-1").iterdir())) > 5

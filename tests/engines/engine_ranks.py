@@ -20,7 +20,7 @@ from as_if_on_gpus import HAS_GPUS, pretend
 import s2strain
 
 RANK = int(os.environ.get("RANK", 0))
-ROWS, HELD_OUT = toys.rows(26), toys.rows(7, seed=1)
+ROWS, HELD_OUT = toys.rows(26), toys.rows(7, seed=4)
 MODELS = ("t5", "bart", "t5-lora", "bart-lora")
 # With accumulation, each way of batching ends in a short step. Batches of rows end with a filler too.
 BATCHES = {"t5": 3, "bart": None, "t5-lora": None, "bart-lora": 3}
@@ -87,7 +87,7 @@ class Worsening(s2strain.Seq2SeqTrainer):
 
 class Terminate(hf.TrainerCallback):
     def on_step_end(self, args, state, control, **kwargs):
-        if state.global_step == 2 and RANK == 1:
+        if state.global_step == 1 and RANK == 1:
             signal.raise_signal(signal.SIGTERM)
 
 

@@ -59,24 +59,8 @@ def test_an_overflow_skips_the_step_and_a_resume_keeps_the_scale():
     torch.testing.assert_close(resumed.model.state_dict(), run.model.state_dict(), atol=1e-4 * ON_GPU, rtol=0)
 
 
-def test_the_lean_loss_keeps_gradients_that_fp16_would_round_to_zero():
-    """Its products come before the scaler's factor, and a large vocabulary's probabilities are tiny."""
-    from s2strain.loss.chunked import summed_cross_entropy
-
-    device, generator = "cuda" if ON_GPU else "cpu", torch.Generator().manual_seed(0)
-    hidden, weight = (torch.randn(rows, 16, generator=generator).to(device).requires_grad_() for rows in (8, 4000))
-    labels = torch.arange(8, device=device)
-    with torch.autocast(device, torch.float16):
-        loss = summed_cross_entropy(hidden, weight, None, labels, 0.0)[0]
-    (ours,) = torch.autograd.grad(loss * 1024, weight)
-    (exact,) = torch.autograd.grad(torch.nn.functional.cross_entropy(hidden @ weight.T, labels, reduction="sum"), weight)
-    errors = (ours / 1024 - exact).norm(dim=1) / exact.norm(dim=1)
-    assert errors.quantile(0.99) < 0.05
-
-
 def quantised(family):
-    import bitsandbytes as bnb
-
+    bnb = pytest.importorskip("bitsandbytes")
     sizes = {"d_model": 64, "d_kv": 32, "d_ff": 64} if family == "t5" else {"d_model": 64}
     sizes |= {} if family == "t5" else {"encoder_ffn_dim": 64, "decoder_ffn_dim": 64}
     plain = toys.model(family, layers=1, **sizes)

@@ -8,6 +8,7 @@ import pytest
 import torch
 import toys
 import transformers as hf
+from as_if_on_gpus import HAS_GPUS
 from engine_ranks import BATCHES, BUDGET, CLIP, HELD_OUT, LIMIT, MODELS, RATE, ROWS, load
 from pytest import approx
 from safetensors.torch import load_file
@@ -29,7 +30,8 @@ class Launch:
         recipe = ["recipe"] if engine in ("fsdp2", "zero3") else []
         scenarios = ["whole_runs", "checkpointed", "habits", "bf16", *recipe, "terminated"]
         script = toys.ROOT / "tests/engines/engine_ranks.py"
-        self.done = toys.python(script, folder, engine, *scenarios, ranks=2, check=False)
+        hidden = {} if HAS_GPUS else {"CUDA_VISIBLE_DEVICES": ""}
+        self.done = toys.python(script, folder, engine, *scenarios, ranks=2, check=False, **hidden)
 
     def result(self, scenario):
         """Both ranks have the same."""
@@ -50,6 +52,8 @@ class Launch:
 
 @pytest.fixture(scope="module", params=ENGINES)
 def launch(request, tmp_path_factory):
+    if "zero" in request.param:
+        pytest.importorskip("deepspeed")
     return Launch(tmp_path_factory.mktemp(request.param), request.param)
 
 
@@ -101,7 +105,8 @@ def assert_same_weights(first, second, tolerance=1e-4):
 def test_the_cases_are_the_hard_ones():
     assert all(steps_of(name)[-1][1] == 2 for name in MODELS)
     assert {clipped for name in MODELS for clipped in by_hand(name)[1]["clipped"]} == {True, False}
-    assert any(len(set(map(len, evaluated(fresh(name))["ids"]))) > 2 for name in MODELS)
+    # So one rank generates for longer than the other.
+    assert sorted(map(len, evaluated(fresh("t5"))["ids"]))[-2:] == [3, LIMIT]
 
 
 @each_model

@@ -175,3 +175,39 @@ def test_virtual_tokens_make_both_fast_paths_fall_back(said):
     ]
     assert toys.trimmed(run.predict(ROWS[:3], max_length=6).predictions) == expected
     assert len(said("adds virtual tokens")) == 2
+
+
+@pytest.mark.parametrize("family", ["t5", "bart", "gpt2"])
+@pytest.mark.parametrize(
+    "options",
+    [{"lean_loss": False}, {"lean_loss": False, "label_smoothing_factor": 0.1}, {"cls": toys.PlainMean}, {}],
+    ids=["plain", "smoothed", "subclass", "lean"],
+)
+def test_bf16_weights_get_a_float32_cross_entropy(family, options):
+    net, shift = toys.model(family).bfloat16(), int(family == "gpt2")
+    row = toys.rows(1, seed=3)[0]
+    row = {**row, "labels": row["input_ids"]} if shift else row
+    batch = toys.collate([row])
+    logits = net(**batch).logits[0].float()
+    smoothing = options.get("label_smoothing_factor", 0.0)
+    expected = torch.nn.functional.cross_entropy(
+        logits[: len(logits) - shift], batch["labels"][0, shift:], label_smoothing=smoothing
+    )
+    run = toys.trainer(net, [row], max_steps=1, **options)
+    # The lean loss adds BART's bias to logits that are not rounded again.
+    tolerance = 1e-6 if options else 2e-3
+    assert run.evaluate([row])["eval_loss"] == approx(expected.item(), rel=tolerance)
+    assert run.train().training_loss == approx(expected.item(), rel=tolerance)
+    assert net(**batch).logits.dtype == torch.bfloat16
+
+
+def test_float32_logits_cost_a_compiled_model_no_new_graphs():
+    graphs = []
+
+    class Counting(hf.TrainerCallback):
+        def on_step_end(self, *args, **kwargs):
+            graphs.append(torch._dynamo.utils.counters["stats"]["unique_graphs"])
+
+    options = {"max_steps": 4, "torch_compile_backend": "eager", "callbacks": [Counting()]}
+    toys.trainer(toys.model("bart", layers=1).bfloat16(), toys.rows(1), **options).train()
+    assert graphs[1] == graphs[3] > 0

@@ -1,6 +1,8 @@
 import ast
 import inspect
+import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import toys
@@ -9,6 +11,7 @@ import transformers as hf
 import s2strain
 from s2strain.upstream import hooks
 from s2strain.upstream.patches import shadow
+from s2strain.upstream.threads import shadow_in_thread
 
 LISTED = {hook.name for hook in (*hooks.HOOKS, *hooks.HOOKS_IF_IMPORTED)}
 OVERRIDES = [
@@ -97,3 +100,25 @@ def test_a_patch_needs_a_name_that_exists_and_leaves_no_trace():
         assert net.forward is len and net.training
         raise KeyError
     assert vars(net) == before
+
+
+def test_threads_that_patch_one_function_see_their_own_patch_and_leave_none():
+    module, inside, seen = SimpleNamespace(name=str.lower), threading.Barrier(3), {}
+
+    def rank(suffix, leaves_after):
+        with shadow_in_thread(module, "name", lambda name: lambda text: name(text) + suffix):
+            inside.wait()
+            inside.wait()
+            if leaves_after is not None:
+                leaves_after.join()
+            seen[suffix] = module.name("RANK")
+
+    first = threading.Thread(target=rank, args=("0", None))
+    second = threading.Thread(target=rank, args=("1", first))
+    for thread in (first, second):
+        thread.start()
+    inside.wait()
+    assert module.name("RANK") == "rank"
+    inside.wait()
+    second.join()
+    assert seen == {"0": "rank0", "1": "rank1"} and module.name is str.lower

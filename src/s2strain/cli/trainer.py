@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import GenerationConfig, PreTrainedModel, TrainerCallback
 
+from ..checkpoints.layout import WEIGHTS, find
 from ..generation.settings import GenerationSettings, config_to_save
 from ..models.loading import ModelSpec, load_model
 from ..models.wrappers import base_model
@@ -46,6 +47,11 @@ class JobTrainer(Seq2SeqTrainer):
     def __init__(
         self, setup: Setup, trained: Path | None = None, generation_defaults: Mapping[str, object] | None = None
     ) -> None:
+        if trained is not None and not find(trained, *WEIGHTS):
+            raise ValueError(
+                f"{trained} holds its weights in shards alone, which only a resume can load. Go on training, or merge "
+                "them into that folder with `accelerate merge-weights` or DeepSpeed's zero_to_fp32.py."
+            )
         model = load_model(setup.job.part(ModelSpec), setup.config, setup.tokenizer, trained)
         if generation_defaults is not None:
             base_model(model).generation_config = GenerationConfig(**generation_defaults)

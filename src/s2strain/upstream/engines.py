@@ -6,12 +6,14 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 
 import torch
+import transformers.trainer
 from accelerate.utils import FullyShardedDataParallelPlugin, is_peft_model
 from torch import Tensor, nn
 from transformers import Trainer
 from transformers.integrations.fsdp import update_fsdp_plugin_peft
 
 from .patches import Patch, shadow
+from .threads import Function, shadow_in_thread
 
 
 def _fsdp(trainer: Trainer) -> FullyShardedDataParallelPlugin | None:
@@ -66,6 +68,24 @@ def _before_deepspeed_trains(trainer: Trainer, model: nn.Module) -> Iterator[Non
         yield
     finally:
         settings.config.update({key: before[key] for key in ("optimizer", "scheduler") if key in before})
+
+
+def loading_adapters_under_fsdp1() -> Patch:
+    """PEFT takes FSDP1's prefix in the weights' names for a sign of another layout, and then silently loads none."""
+
+    def wrap(load: Function) -> Function:
+        def load_model(plugin: object, accelerator: object, model: nn.Module, *args: object, **own: object) -> object:
+            named = model.named_parameters
+
+            def plainly_named(**options: bool) -> Iterator[tuple[str, nn.Parameter]]:
+                return ((name.removeprefix("_fsdp_wrapped_module."), weight) for name, weight in named(**options))  # type: ignore[arg-type]
+
+            with shadow(model, named_parameters=plainly_named):
+                return load(plugin, accelerator, model, *args, **own)
+
+        return load_model
+
+    return shadow_in_thread(transformers.trainer, "load_fsdp_model", wrap)
 
 
 def scaling_backward(trainer: Trainer, factor: Callable[[], Tensor | float]) -> Patch:
