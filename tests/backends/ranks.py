@@ -238,6 +238,7 @@ def sharded():
         optim="sgd",
         learning_rate=0.1,
         max_grad_norm=0,
+        gather_for_eval=False,
         **options,
         **GENERATE,
     )

@@ -188,16 +188,19 @@ def test_bf16_weights_get_a_float32_cross_entropy(family, options):
     row = toys.rows(1, seed=3)[0]
     row = {**row, "labels": row["input_ids"]} if shift else row
     batch = toys.collate([row])
-    logits = net(**batch).logits[0].float()
     smoothing = options.get("label_smoothing_factor", 0.0)
-    expected = torch.nn.functional.cross_entropy(
-        logits[: len(logits) - shift], batch["labels"][0, shift:], label_smoothing=smoothing
-    )
+
+    def expected(training):
+        with torch.set_grad_enabled(training):
+            logits = net(**batch).logits[0].float()
+        labels = batch["labels"][0, shift:]
+        return torch.nn.functional.cross_entropy(logits[: len(labels)], labels, label_smoothing=smoothing).item()
+
+    losses = [expected(False), expected(True)]
     run = toys.trainer(net, [row], max_steps=1, **options)
     # The lean loss adds BART's bias to logits that are not rounded again.
     tolerance = 1e-6 if options else 2e-3
-    assert run.evaluate([row])["eval_loss"] == approx(expected.item(), rel=tolerance)
-    assert run.train().training_loss == approx(expected.item(), rel=tolerance)
+    assert [run.evaluate([row])["eval_loss"], run.train().training_loss] == approx(losses, rel=tolerance)
     assert net(**batch).logits.dtype == torch.bfloat16
 
 
