@@ -30,3 +30,13 @@ def said(caplog):
     return lambda text: [
         r.getMessage() for r in caplog.records if r.name.startswith("s2strain") and text in r.getMessage()
     ]
+
+
+@pytest.fixture
+def fast_rows(monkeypatch):
+    """The number of rows in each call of the fast decoder."""
+    from s2strain.generation import engine
+
+    sizes, decode = [], engine._decode_rows
+    monkeypatch.setattr(engine, "_decode_rows", lambda *args: sizes.append(len(args[1])) or decode(*args))
+    return sizes

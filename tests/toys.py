@@ -17,6 +17,7 @@ import s2strain
 PAD, EOS, UNK, BOS = 0, 1, 2, 3
 WORDS = ["<pad>", "</s>", "<unk>", "<s>", *(f"w{number}" for number in range(4, 40))]
 FAMILIES = ["t5", "flan", "mt5", "bart", "mbart", "marian", "pegasus", "m2m100"]
+LLAMAS = ["llama", "mistral", "qwen2", "qwen3", "smollm3"]
 ROOT = Path(__file__).parent.parent
 
 
@@ -38,6 +39,10 @@ def model(family="t5", seed=0, dropout=0.0, layers=2, cls=None, **changes):
         gated = {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False} if family == "flan" else {}
         options = {**common, **sizes, **gated, "decoder_start_token_id": PAD, **changes}
         config = (hf.MT5Config if family == "mt5" else hf.T5Config)(**options)
+    elif family in LLAMAS:
+        sizes = {"hidden_size": 16, "head_dim": 4, "intermediate_size": 32, "num_hidden_layers": layers}
+        sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "attention_dropout": dropout}
+        config = hf.AutoConfig.for_model(family, **{**common, **sizes, "no_rope_layer_interval": 2, **changes})
     elif family == "gpt2":
         drops = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), dropout)
         config = hf.GPT2Config(n_embd=16, n_layer=layers, n_head=2, n_positions=128, **common, **drops)
@@ -55,7 +60,7 @@ def model(family="t5", seed=0, dropout=0.0, layers=2, cls=None, **changes):
             family.replace("m2m100", "m2m_100"), **{**common, **sizes, **options, **changes}
         )
     torch.manual_seed(seed)
-    auto = hf.AutoModelForCausalLM if family == "gpt2" else hf.AutoModelForSeq2SeqLM
+    auto = hf.AutoModelForCausalLM if family in ("gpt2", *LLAMAS) else hf.AutoModelForSeq2SeqLM
     built = cls(config) if cls else auto.from_config(config)
     embedding = 0.6 if family in ("t5", "flan", "mt5") else 0.3
     with torch.no_grad():
@@ -75,6 +80,16 @@ def rows(count, seed=0, longest=12):
         source, target = ([*rng.integers(4, len(WORDS), rng.integers(1, longest)).tolist(), EOS] for _ in range(2))
         made.append({"input_ids": source, "attention_mask": [1] * len(source), "labels": target})
     return made
+
+
+def chats(count, seed=0, longest=12):
+    """Rows for a decoder-only model: a prompt without labels, then an answer."""
+    pairs = ((row["input_ids"][:-1], row["labels"]) for row in rows(count, seed, longest))
+    return [{"input_ids": a + b, "attention_mask": [1] * len(a + b), "labels": [-100] * len(a) + b} for a, b in pairs]
+
+
+def prompt_of(chat):
+    return chat["input_ids"][: chat["labels"].count(-100)]
 
 
 def text(ids):
@@ -183,8 +198,9 @@ def lora(net, **options):
     import peft
 
     torch.manual_seed(1)
-    targets = ["q", "v", "wo"] if "t5" in net.config.model_type else ["q_proj", "v_proj", "fc2"]
-    config = {"task_type": "SEQ_2_SEQ_LM", "r": 2, "target_modules": targets, "init_lora_weights": False, **options}
+    targets = ["q", "v", "wo"] if "t5" in net.config.model_type else ["q_proj", "v_proj", "fc2", "up_proj"]
+    task = "SEQ_2_SEQ_LM" if net.config.is_encoder_decoder else "CAUSAL_LM"
+    config = {"task_type": task, "r": 2, "target_modules": targets, "init_lora_weights": False, **options}
     return peft.get_peft_model(net, peft.LoraConfig(**config))
 
 
@@ -223,3 +239,40 @@ def save_job(net, data, folder=Path(), name="model"):
     tokenizer().save_pretrained(folder / name)
     pairs = ({"source": text(row["input_ids"]), "target": text(row["labels"])} for row in data)
     (folder / "pairs.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
+
+
+def features_collator(name):
+    def collate(rows):
+        labels = [torch.tensor(row["labels"]) for row in rows]
+        return {
+            name: torch.stack([row[name] for row in rows]),
+            "labels": torch.nn.utils.rnn.pad_sequence(labels, True, -100),
+        }
+
+    return collate
+
+
+def whisper(seed=0, **changes):
+    special = {"pad_token_id": 1, "eos_token_id": 1, "bos_token_id": 1, "decoder_start_token_id": 3}
+    sizes = {
+        f"{side}_{name}": size
+        for side in ("encoder", "decoder")
+        for name, size in (("layers", 1), ("attention_heads", 2), ("ffn_dim", 16))
+    }
+    config = hf.WhisperConfig(
+        vocab_size=40,
+        d_model=16,
+        num_mel_bins=4,
+        max_source_positions=10,
+        max_target_positions=24,
+        init_std=0.5,
+        **sizes,
+        **{**special, **changes},
+    )
+    torch.manual_seed(seed)
+    net = hf.WhisperForConditionalGeneration(config).eval()
+    tables = {"lang_to_id": {"<|en|>": 35, "<|fr|>": 36}, "task_to_id": {"transcribe": 37, "translate": 38}}
+    net.generation_config = hf.GenerationConfig(
+        is_multilingual=True, no_timestamps_token_id=39, max_length=12, **tables, **special
+    )
+    return net

@@ -458,15 +458,17 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
         """Predictions for every row, in the data set's order and the same on every rank, with labels and metrics.
 
         With ``predict_with_generate`` they are token ids, ready for ``batch_decode``. ``gen_kwargs`` are options for
-        ``generate``, which win over all others.
+        ``generate``, which win over all others. With ``output_scores=True`` the result has ``sequences_scores`` too,
+        and ``seed=`` takes the place of the run's for sampling.
         """
         self._memory_tracker.start()
         loader = self.get_test_dataloader(test_dataset)  # type: ignore[arg-type]
         with self._evaluator.with_purpose(scheduled=False, needs_predictions=True):
             output, metrics = self._timed_loop(loader, "Prediction", None, ignore_keys, metric_key_prefix, gen_kwargs)
+        prediction = self._evaluator.prediction(output, metrics)
         self.control = self.callback_handler.on_predict(self.args, self.state, self.control, metrics)
         self._memory_tracker.stop_and_update_metrics(metrics)
-        return PredictionOutput(output.predictions, output.label_ids, metrics)
+        return prediction
 
     def _timed_loop(
         self,

@@ -15,7 +15,7 @@ def pretend():
         return
     import transformers.training_args
     from accelerate import DistributedType, PartialState
-    from torch.distributed.fsdp import _unshard_param_utils
+    from torch.distributed.fsdp import _optim_utils, _unshard_param_utils
 
     import s2strain.arguments
 
@@ -27,7 +27,7 @@ def pretend():
     transformers.training_args.is_torch_bf16_gpu_available = lambda: True
     s2strain.arguments._launched_without_accelerator = lambda: False
 
-    # FSDP1 moves gathered weights to the CPU and frees the original, which on a CPU is the same tensor.
+    # FSDP1 moves what it has gathered to the CPU and then frees or reuses the original, which on a CPU is the same tensor.
     unshard = _unshard_param_utils._unshard_fsdp_state_params
 
     def in_place(module, state, writeback, rank0_only, offload_to_cpu, with_grads):
@@ -35,6 +35,8 @@ def pretend():
 
     _unshard_param_utils._unshard_fsdp_state_params = in_place
     torch.distributed.fsdp._state_dict_utils._unshard_fsdp_state_params = in_place
+    unflatten = _optim_utils._unflatten_orig_param_states
+    _optim_utils._unflatten_orig_param_states = lambda *args: unflatten(*args[:-1], False)
     os.environ["DS_ACCELERATOR"] = "cpu"
     if find_spec("deepspeed"):
         # It would compile a kernel for collectives through shared memory.

@@ -1,3 +1,5 @@
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 import torch
@@ -5,53 +7,19 @@ import toys
 import transformers as hf
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from options import generation_options
 from toys import lora
 
 import s2strain
+from s2strain.backends import SingleDevice
 from s2strain.generation import cpu_matmul, engine
-from s2strain.generation.decoder import Decoder
-from s2strain.generation.fixed_processors import check_fixed_shapes
+from s2strain.generation.decoder import CrossDecoder
+from s2strain.generation.generator import Generator
 from s2strain.generation.memory import Footprint
-from s2strain.generation.plan import plan_generation
 from s2strain.generation.settings import GenerationSettings
-from s2strain.models import adapter_for
 from s2strain.models.t5 import T5
 
 ROWS = toys.rows(11)
-
-
-@pytest.fixture
-def fast_rows(monkeypatch):
-    """The number of rows in each call of the fast decoder."""
-    sizes, decode = [], engine._decode_rows
-    monkeypatch.setattr(engine, "_decode_rows", lambda *args: sizes.append(len(args[5])) or decode(*args))
-    return sizes
-
-
-@st.composite
-def generation_options(draw):
-    beams = draw(st.sampled_from([1, 2, 3, 4]))
-    required = {
-        "num_beams": st.just(beams),
-        draw(st.sampled_from(["max_length", "max_new_tokens"])): st.integers(7, 40),
-    }
-    if beams > 1:
-        required["length_penalty"] = st.sampled_from([1.0, -0.5, 0.0, 0.6, 2.0])
-        required["early_stopping"] = st.sampled_from([False, True, "never"])
-        required["num_return_sequences"] = st.integers(1, beams)
-    optional = {
-        draw(st.sampled_from(["min_length", "min_new_tokens"])): st.integers(2, 5),
-        "no_repeat_ngram_size": st.integers(2, 3),
-        "repetition_penalty": st.sampled_from([0.8, 1.3, 2.0]),
-        "forced_bos_token_id": st.just(7),
-        "forced_eos_token_id": st.just(toys.EOS),
-        "bad_words_ids": st.sampled_from([[[5]], [[5], [9, 9]], [[5], [9, 9], [12, 20]]]),
-        "suppress_tokens": st.just([toys.PAD, 6, 11]),
-        "begin_suppress_tokens": st.just([toys.EOS, 8]),
-        "eos_token_id": st.just([toys.EOS, 13, 21]),
-        "renormalize_logits": st.just(True),
-    }
-    return draw(st.fixed_dictionaries(required, optional=optional))
 
 
 @settings(max_examples=96)
@@ -68,12 +36,11 @@ def test_same_tokens_as_generate_in_float64(fast_rows, family, seed, options):
     assert toys.trimmed(output.predictions, ends) == expected
 
     if len(options.get("bad_words_ids", ())) <= 1:
-        plan = plan_generation(net, GenerationSettings.resolve(net, options), net.device)
-        check_fixed_shapes(plan)
-        with torch.no_grad():
-            encoded, mask = net.get_encoder()(**batch)[0], batch["attention_mask"].bool()
-            fixed = engine.decode_fixed(adapter_for(net), plan, encoded, mask, flush=lambda: None)
-        assert toys.trimmed(fixed.flatten(0, 1), ends) == expected
+        fast_rows.clear()
+        compiler = SingleDevice(net.device, nullcontext)
+        compiler.fixed_shapes = True
+        fixed = Generator(net, GenerationSettings.resolve(net, options), compiler).generate(batch)
+        assert toys.trimmed(fixed.sequences, ends) == expected and fixed.encoded is not None and not fast_rows
 
 
 def test_the_toy_models_make_the_comparison_worth_something():
@@ -123,13 +90,11 @@ def hooked():
 @pytest.mark.parametrize(
     ("make", "options", "reason"),
     [
-        (lambda: toys.model(cls=OwnForward), {}, "OwnForward.forward is overridden"),
         (lambda: toys.model(cls=OwnGenerate), {}, "OwnGenerate.generate is overridden"),
         (hooked, {}, "decoder.block.1 has a forward hook"),
-        (toys.model, {"do_sample": True, "top_k": 1}, "this is sample"),
+        (toys.model, {"do_sample": True, "top_k": 1, "top_h": 0.5}, "TopHLogitsWarper"),
         (toys.model, {"encoder_no_repeat_ngram_size": 2, "suppress_tokens": [toys.PAD]}, "EncoderNoRepeatNGram"),
         (toys.model, {"prefix_allowed_tokens_fn": lambda row, ids: [5, 6, 7]}, "prefix_allowed_tokens_fn"),
-        (lambda: toys.model("blenderbot-small"), {}, "does not know BlenderbotSmall"),
     ],
 )
 def test_falls_back_with_one_line(make, options, reason, fast_rows, said):
@@ -144,12 +109,52 @@ def test_falls_back_with_one_line(make, options, reason, fast_rows, said):
     assert reason in line
 
 
-def test_falls_back_when_upstreams_arithmetic_has_changed(monkeypatch, fast_rows, said):
+@pytest.mark.parametrize("beams", [1, 3])
+@pytest.mark.parametrize(
+    ("make", "reason"),
+    [
+        (lambda: toys.model(cls=OwnForward), "OwnForward.forward is overridden"),
+        (lambda: toys.model("mvp"), "no adapter"),
+    ],
+)
+def test_other_models_step_through_their_own_forward_as_rows_leave(make, reason, beams, fast_rows, said):
+    net, sizes = make(), []
+    options = {"num_beams": beams, "max_length": 20, "eos_token_id": [toys.EOS, 13, 21, 26, 38]}
+    rows = [*toys.rows(30, longest=4), {"input_ids": [5] * 50, "attention_mask": [1] * 50, "labels": [6] * 50}]
+    expected, loss = toys.generated(net, rows, **options), toys.token_mean_loss(net, rows).item()
+    encoded, encoder, decoder = [], net.get_encoder().embed_tokens, net.get_decoder().embed_tokens
+    encoder.forward = lambda ids, own=encoder.forward: encoded.append(len(ids)) or own(ids)
+    decoder.forward = lambda ids, own=decoder.forward: sizes.append(ids.shape) or own(ids)
+    output = toys.trainer(net, predict_with_generate=True, per_device_eval_batch_size=4).predict(rows, **options)
+    assert toys.trimmed(output.predictions, options["eos_token_id"]) == expected
+    assert output.metrics["test_loss"] == pytest.approx(loss, rel=1e-5)
+    (line,) = said("fast decoder")
+    assert "own forward" in line and reason in line and max(fast_rows) > 8
+    # The lean loss tries one row twice.
+    assert len(rows) <= sum(encoded) <= len(rows) + 2
+    assert len({size for size, width in sizes if width == 1}) > len(fast_rows) + 3
+    assert max(size for size, width in sizes if width > 1) <= 4
+
+
+def test_a_forward_that_depends_on_the_batch_falls_back(fast_rows, said):
+    class ByPlace(hf.T5ForConditionalGeneration):
+        def forward(self, input_ids=None, attention_mask=None, **rest):
+            output = super().forward(input_ids, attention_mask, **rest)
+            output.logits[0, :, 5] += 100
+            return output
+
+    rows = [{"input_ids": [5 + row, 1], "attention_mask": [1, 1]} for row in range(3)]
+    output = toys.trainer(toys.model(cls=ByPlace), predict_with_generate=True).predict(rows, max_length=8)
+    assert [set(ids[1:]) == {5} for ids in output.predictions.tolist()] == [True, False, False]
+    assert not fast_rows and said("change when a row leaves the batch")
+
+
+def test_falls_back_when_upstreams_arithmetic_has_changed(monkeypatch, said):
     monkeypatch.setattr(T5, "before_head", lambda self, hidden: self.decoder.final_layer_norm(hidden))
     net = toys.model()
     output = toys.trainer(net, predict_with_generate=True).predict(ROWS, max_length=8, num_beams=2)
     assert toys.trimmed(output.predictions) == toys.generated(net, ROWS, max_length=8, num_beams=2)
-    assert not fast_rows and said("its logits differ")
+    assert said("own forward: its logits differ")
 
 
 def test_fast_decoding_off_calls_generate_silently(fast_rows, said):
@@ -160,17 +165,18 @@ def test_fast_decoding_off_calls_generate_silently(fast_rows, said):
 
 def test_short_rows_travel_together_and_runaway_outputs_stay_in_the_budget(fast_rows, monkeypatch):
     rows = [*toys.rows(60, longest=3), {"input_ids": [5] * 100, "attention_mask": [1] * 100, "labels": [6] * 100}]
-    net, cached, grow = toys.model().double(), [], Decoder.grow
+    net, cached, step = toys.model().double(), [], CrossDecoder.step
 
-    def watched(self):
-        grow(self)
-        cached.append(sum(tensor.nbytes for pair in self._own + self._cross for tensor in pair))
+    def watched(self, *args):
+        logits = step(self, *args)
+        cached.append(sum(tensor.nbytes for pair in self._cache.layers + self._cross for tensor in pair))
+        return logits
 
-    monkeypatch.setattr(Decoder, "grow", watched)
+    monkeypatch.setattr(CrossDecoder, "step", watched)
     options = {"min_length": 0, "max_new_tokens": 90, "suppress_tokens": [toys.EOS, toys.PAD]}
     output = toys.trainer(net, predict_with_generate=True, per_device_eval_batch_size=4).predict(rows, **options)
     assert max(fast_rows) > 16 and sum(fast_rows) > len(rows)
-    assert max(cached) <= Footprint.of(T5(net), 1, 8).budget(4, 100, 90, 100)
+    assert max(cached) <= Footprint.of(T5(net), 1, 8).budget(4, 1, 100, 90, 100)
     batch = toys.collate(rows)
     assert toys.trimmed(output.predictions) == toys.trimmed(
         net.generate(batch["input_ids"], attention_mask=batch["attention_mask"], **options)
@@ -182,7 +188,7 @@ def test_out_of_memory_halves_the_batch_with_one_warning(monkeypatch, said):
     expected, decode = run.predict(ROWS), engine._decode_rows
 
     def small_device(*args):
-        if len(args[5]) > 2:
+        if len(args[1]) > 2:
             raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 GiB")
         return decode(*args)
 

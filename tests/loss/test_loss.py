@@ -185,6 +185,7 @@ def test_virtual_tokens_make_both_fast_paths_fall_back(said):
 )
 def test_bf16_weights_get_a_float32_cross_entropy(family, options):
     net, shift = toys.model(family).bfloat16(), int(family == "gpt2")
+    getattr(net, "final_logits_bias", torch.zeros(1)).zero_()
     row = toys.rows(1, seed=3)[0]
     row = {**row, "labels": row["input_ids"]} if shift else row
     batch = toys.collate([row])
@@ -198,9 +199,7 @@ def test_bf16_weights_get_a_float32_cross_entropy(family, options):
 
     losses = [expected(False), expected(True)]
     run = toys.trainer(net, [row], max_steps=1, **options)
-    # The lean loss adds BART's bias to logits that are not rounded again.
-    tolerance = 1e-6 if options else 2e-3
-    assert [run.evaluate([row])["eval_loss"], run.train().training_loss] == approx(losses, rel=tolerance)
+    assert [run.evaluate([row])["eval_loss"], run.train().training_loss] == approx(losses, rel=1e-6)
     assert net(**batch).logits.dtype == torch.bfloat16
 
 

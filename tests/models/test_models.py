@@ -97,47 +97,10 @@ def test_unknown_languages_are_named(row, message):
         toys.trainer(toys.model("m2m100"), target_language_from="language", **GENERATE).predict([{**ROWS[0], **row}])
 
 
-def features_collator(name):
-    def collate(rows):
-        labels = [torch.tensor(row["labels"]) for row in rows]
-        return {
-            name: torch.stack([row[name] for row in rows]),
-            "labels": torch.nn.utils.rnn.pad_sequence(labels, True, -100),
-        }
-
-    return collate
-
-
-def tiny_whisper():
-    special = {"pad_token_id": 1, "eos_token_id": 1, "bos_token_id": 1, "decoder_start_token_id": 3}
-    sizes = {
-        f"{side}_{name}": size
-        for side in ("encoder", "decoder")
-        for name, size in (("layers", 1), ("attention_heads", 2), ("ffn_dim", 16))
-    }
-    config = hf.WhisperConfig(
-        vocab_size=40,
-        d_model=16,
-        num_mel_bins=4,
-        max_source_positions=10,
-        max_target_positions=24,
-        init_std=0.5,
-        **sizes,
-        **special,
-    )
-    torch.manual_seed(0)
-    net = hf.WhisperForConditionalGeneration(config).eval()
-    tables = {"lang_to_id": {"<|en|>": 35, "<|fr|>": 36}, "task_to_id": {"transcribe": 37, "translate": 38}}
-    net.generation_config = hf.GenerationConfig(
-        is_multilingual=True, no_timestamps_token_id=39, max_length=12, **tables, **special
-    )
-    return net
-
-
 @pytest.mark.parametrize("source", ["labels", "spoken"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_whisper_in_half_precision_with_a_language_and_task_for_each_row(source, dtype, monkeypatch):
-    net, rows = tiny_whisper().to(dtype), []
+    net, rows = toys.whisper().to(dtype), []
     for number, row in enumerate(ROWS):
         spoken = [["en", "fr"][number % 2], ["transcribe", "translate"][number % 3 == 0]]
         prefix = [35 + number % 2, 37 + (number % 3 == 0), 39]
@@ -151,7 +114,7 @@ def test_whisper_in_half_precision_with_a_language_and_task_for_each_row(source,
     encoded, first = [], net.model.encoder.conv1
     monkeypatch.setattr(first, "forward", lambda x, forward=first.forward: encoded.append(len(x)) or forward(x))
     options = {
-        "data_collator": features_collator("input_features"),
+        "data_collator": toys.features_collator("input_features"),
         "processing_class": None,
         "target_language_from": source,
     }
@@ -187,7 +150,7 @@ def test_composed_models_train_and_evaluate(encoder):
         net, name = hf.VisionEncoderDecoderModel(config), "pixel_values"
         rows, options = (
             [{name: torch.randn(3, 8, 8), "labels": row["labels"]} for row in ROWS],
-            {"data_collator": features_collator(name)},
+            {"data_collator": toys.features_collator(name)},
         )
     for settings in (net.config, net.generation_config):
         settings.decoder_start_token_id, settings.pad_token_id, settings.eos_token_id = toys.BOS, toys.PAD, toys.EOS
@@ -241,7 +204,7 @@ def test_real_whisper(dtype):
             }
         )
     options = {
-        "data_collator": features_collator("input_features"),
+        "data_collator": toys.features_collator("input_features"),
         "processing_class": processor,
         "target_language_from": "labels",
     }
@@ -279,7 +242,7 @@ def test_a_ctc_loss_stays_a_mean_over_rows():
     convolution = {"conv_dim": [8], "conv_stride": [2], "conv_kernel": [2], "num_conv_pos_embedding_groups": 2}
     net = hf.Wav2Vec2ForCTC(hf.Wav2Vec2Config(vocab_size=40, ctc_loss_reduction="mean", **sizes, **convolution)).eval()
     rows = [{"input_values": torch.randn(80), "labels": row["labels"]} for row in ROWS]
-    collate = features_collator("input_values")
+    collate = toys.features_collator("input_values")
     metrics = toys.trainer(net, data_collator=collate, per_device_eval_batch_size=2).evaluate(rows)
     assert (
         metrics["eval_loss"] == approx(net(**collate(rows)).loss.item(), rel=1e-4) and "eval_perplexity" not in metrics

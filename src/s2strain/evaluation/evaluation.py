@@ -102,6 +102,7 @@ class Evaluation:
         has_own_code = self.setup.own_step or self.setup.own_loss
         self._in_step = is_sharded(self.model) or (self.setup.gathered and has_own_code)
         self.texts: EvalTexts | None = None
+        self.scores: np.ndarray | None = None
         self.derived_limit: int | None = None
         self.added_keys: set[str] = set()
         self.scoring: LogLine = {}
@@ -157,7 +158,7 @@ class Evaluation:
             known, generator = self._generator
             if known.keys() == options.keys() and all(known[name] is options[name] for name in known):
                 return generator
-        settings = GenerationSettings.resolve(self.model, *self.setup.layers, options)
+        settings = GenerationSettings.resolve(self.model, {"seed": self.args.seed}, *self.setup.layers, options)
         if settings.limit is None:
             limit = self.derived_limit = settings.limit_for(self.model, self._lengths)
             settings = settings.with_options({"max_new_tokens": limit})
@@ -174,6 +175,7 @@ class Evaluation:
             batch_size=self.batch_size,
             pad_token_id=self.pad_token_id,
             lengths=self._lengths,
+            labelled=self.batcher.adapter.decoder_only and self.data is not None and self.data.has_stored_labels,
         )
         self._generator = dict(options), generator
         return generator
@@ -255,7 +257,7 @@ class Evaluation:
             raise ValueError("The evaluation data gave no rows. Check its file and any filter applied to it.")
         whole = self._join(results)
         shown = whole if args.eval_do_concat_batches else scoring.as_batches([self._join([one]) for one in results])
-        self.texts = texts = self._texts(whole)
+        self.texts, self.scores = (texts := self._texts(whole)), shown.scores
         scorable = shown.labels is not None or isinstance(compute_metrics, TextMetrics)
         if compute_metrics is not None and not in_rounds and shown.predictions is not None and scorable:
             metrics = scoring.score_whole(compute_metrics, shown, include, texts)

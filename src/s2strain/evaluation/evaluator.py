@@ -5,9 +5,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from weakref import WeakKeyDictionary
 
+import numpy as np
 from torch.utils.data import DataLoader
 from transformers.trainer_callback import CallbackHandler
-from transformers.trainer_utils import EvalLoopOutput
+from transformers.trainer_utils import EvalLoopOutput, PredictionOutput
 
 from ..arguments import Seq2SeqTrainingArguments
 from ..logs import LogOnce
@@ -31,6 +32,12 @@ class Purpose:
     needs_predictions: bool = True
 
 
+class ScoredPredictions(PredictionOutput):
+    """Upstream's three fields, and as an attribute one score for each sequence."""
+
+    sequences_scores: np.ndarray
+
+
 class Evaluator:
     def __init__(self, args: Seq2SeqTrainingArguments, log_once: LogOnce) -> None:
         self._args, self._log_once = args, log_once
@@ -45,6 +52,8 @@ class Evaluator:
         """The keys that s2strain reports besides the user's."""
         self.derived_limit: int | None = None
         """The last length limit that had to be derived from the data."""
+        self.scores: np.ndarray | None = None
+        """Of the last evaluation's sequences."""
         self._sets: WeakKeyDictionary[Loader, EvalSet] = WeakKeyDictionary()
 
     def new(self, setup: Setup, loader: Loader | None, loss_only: bool, prefix: str = "eval") -> Evaluation:
@@ -86,8 +95,17 @@ class Evaluator:
             # Only on a change, so that evaluations with the same settings share one record.
             self.scoring[evaluation.prefix] = evaluation.scoring
         self.added_keys |= evaluation.added_keys
+        self.scores = evaluation.scores
         self.derived_limit = evaluation.derived_limit or self.derived_limit
         return output
+
+    def prediction(self, output: EvalLoopOutput, metrics: LogLine) -> PredictionOutput:
+        scores, self.scores = self.scores, None
+        if scores is None:
+            return PredictionOutput(output.predictions, output.label_ids, metrics)
+        scored = ScoredPredictions(output.predictions, output.label_ids, metrics)
+        scored.sequences_scores = scores
+        return scored
 
     def remember_scoring(self, prefix: str, timings: LogLine) -> None:
         """The time that an evaluation took tells its metrics from those of others, whenever they are saved."""

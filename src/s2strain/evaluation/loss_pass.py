@@ -1,4 +1,4 @@
-"""The loss of a batch that the fast decoder has encoded, and which may be larger than the user's batch size."""
+"""The loss of a batch that the fast decoder has generated for, and which may be larger than the user's batch size."""
 
 from collections.abc import Callable, Mapping
 
@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from transformers.modeling_outputs import BaseModelOutput
 
+from ..batching.collate import count_rows, take_rows
+from ..generation.encoder import EncoderMemory
 from ..generation.rows import real_widths
 from ..loss.objective import Loss
 from ..types import IGNORED, Inputs
@@ -31,9 +33,7 @@ def loss_from_encoded(
     )
     order = np.argsort(-targets, kind="stable")
     order = order[counts[order] > 0]
-    total = torch.zeros(
-        2, dtype=torch.float64 if encoded.dtype == torch.float64 else torch.float32, device=encoded.device
-    )
+    parts = []
     for start in range(0, len(order), batch_size):
         rows = order[start : start + batch_size]
         places, count = torch.from_numpy(rows).to(encoded.device), int(counts[rows].sum())
@@ -42,6 +42,37 @@ def loss_from_encoded(
             name: value[places, : source if name in _SOURCE_KEYS else target] for name, value in inputs.items()
         }
         part["encoder_outputs"] = BaseModelOutput(last_hidden_state=encoded[places, :source])
-        loss = mean_loss(part, count)
-        total += count * torch.stack([loss.mean, loss.mean if loss.unsmoothed is None else loss.unsmoothed])
-    return Loss(*(total / max(int(counts.sum()), 1)))
+        parts.append((count, mean_loss(part, count)))
+    return _mean_of(parts, encoded.device)
+
+
+def loss_in_parts(
+    mean_loss: Callable[[Inputs, int | None], Loss], inputs: Inputs, encoder: EncoderMemory, batch_size: int, shift: int
+) -> Loss:
+    """For any model, ``batch_size`` rows at a time. The first ``shift`` labels of a row are not predicted."""
+    size, labels = count_rows(inputs), inputs["labels"]
+    if size <= batch_size or labels.ndim != 2:
+        return mean_loss(inputs, None)
+    counts, sums = (labels[:, shift:] != IGNORED).sum(1).cpu().numpy(), []
+    # What is as wide as the labels, and so can lose the padding at their right.
+    aligned = [name for name in inputs if getattr(inputs[name], "shape", None) == labels.shape]
+    aligned = [name for name in aligned if shift or name == "labels" or name.startswith("decoder_")]
+    widths = real_widths(labels != IGNORED)
+    order = np.argsort(-widths, kind="stable")
+    order = order[counts[order] > 0]
+    for start in range(0, len(order), batch_size):
+        rows = order[start : start + batch_size]
+        part, encoder.rows = take_rows(inputs, rows.tolist(), size), torch.from_numpy(rows)
+        part |= {name: part[name][:, : widths[rows].max()].contiguous() for name in aligned}
+        sums.append((int(counts[rows].sum()), mean_loss(part, int(counts[rows].sum()))))
+    return _mean_of(sums, labels.device)
+
+
+def _mean_of(parts: list[tuple[int, Loss]], device: torch.device) -> Loss:
+    if not parts:
+        return Loss(*torch.zeros(2, device=device))
+    total = sum(count for count, _ in parts)
+    means = [(count / total, loss.mean.mean(), loss.unsmoothed) for count, loss in parts]
+    known = [share * unsmoothed for share, _, unsmoothed in means if unsmoothed is not None]
+    mean = torch.stack([share * mean for share, mean, _ in means]).sum()
+    return Loss(mean, torch.stack(known).sum() if len(known) == len(parts) else None)

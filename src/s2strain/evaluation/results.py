@@ -9,7 +9,7 @@ import torch
 
 from ..types import Nested, TextRecord
 
-ARRAY_FIELDS = ("predictions", "labels", "inputs", "losses", "answers", "lengths", "cut")
+ARRAY_FIELDS = ("predictions", "labels", "inputs", "losses", "answers", "lengths", "cut", "scores")
 
 
 def map_arrays(function: Callable[..., object], *nested: Nested) -> Nested:
@@ -62,6 +62,7 @@ class Result:
     lengths: np.ndarray | None = None
     cut: np.ndarray | None = None
     """Whether each sequence reached its length limit."""
+    scores: np.ndarray | None = None
 
     def map(self, function: Callable[[np.ndarray], object]) -> "Result":
         return replace(self, **{name: map_arrays(function, getattr(self, name)) for name in ARRAY_FIELDS})

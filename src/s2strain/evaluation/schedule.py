@@ -36,6 +36,10 @@ class EvalSet:
         return not (self.streamed or is_stored(self.raw) or isinstance(self.raw, list | tuple))
 
     @property
+    def has_stored_labels(self) -> bool:
+        return not (self.streamed or self.is_built_on_demand) and "labels" in self.indexed[0]
+
+    @property
     def model_rows(self) -> IndexedRows:
         return cast(IndexedRows, self.dataset)
 

@@ -37,7 +37,7 @@ def as_prediction(
         inputs=result.inputs if "inputs" in include else None,
         losses=result.losses if "loss" in include else None,
     )
-    vars(prediction).update(texts=texts, row_numbers=row_numbers)
+    vars(prediction).update(texts=texts, row_numbers=row_numbers, sequences_scores=result.scores)
     return prediction
 
 

@@ -40,4 +40,6 @@ def with_sequences(result: Result, outcome: Outcome, inputs: Inputs, generator: 
         lengths = generated_lengths(np.where(sequences == IGNORED, pad, sequences), settings, pad)
         limits = outcome.generated.limits if outcome.generated else None
         result = replace(result, lengths=lengths, cut=lengths >= (settings.limit if limits is None else limits))
+    if outcome.generated is not None and outcome.generated.scores is not None:
+        result = replace(result, scores=to_numpy(outcome.generated.scores))
     return result.map(decodable)

@@ -11,15 +11,17 @@ from accelerate.utils.memory import should_reduce_batch_size
 from torch import Tensor, nn
 from transformers.trainer_pt_utils import LabelSmoother
 
-from ..generation.cpu_matmul import fast_cpu_matmul
-from ..generation.encoder import remembering_encoder
+from ..batching.collate import count_rows
+from ..generation.encoder import EncoderMemory
 from ..generation.generator import Generated, Generator
 from ..logs import LogOnce
+from ..loss.lean import loss_of_states
 from ..loss.objective import Loss, Objective
 from ..models import Language, adapter_for
+from ..models.llama import Llama
 from ..models.wrappers import unwrap
 from ..types import Inputs, Nested
-from .loss_pass import loss_from_encoded
+from .loss_pass import loss_from_encoded, loss_in_parts
 
 StepOutput = tuple[Tensor | None, Nested, Nested]
 """What ``prediction_step`` returns: the loss, the predictions and the labels."""
@@ -75,7 +77,7 @@ class Scorer:
         try:
             return self.teacher_forced(inputs, loss_only=True)
         except Exception as error:
-            if self.stock_loss or is_out_of_memory(error):
+            if is_out_of_memory(error):
                 raise
             self.log_once.warn(
                 f"Your loss fails on an evaluation batch ({error!r}), so the model's own loss is reported there.",
@@ -86,21 +88,35 @@ class Scorer:
     def generating(
         self, inputs: Inputs, generator: Generator, languages: list[Language] | None, fixed_shapes: bool
     ) -> Outcome:
-        labels = inputs.get("labels")
+        labels, adapter, encoder = inputs.get("labels"), generator.adapter, EncoderMemory(generator.adapter)
         shareable = not (generator.sharded or fixed_shapes or isinstance(self.model, nn.DataParallel))
-        with remembering_encoder(generator.adapter) if shareable else nullcontext():
-            generated = generator.generate(inputs, languages)
-            sequences, encoded = generated.sequences, generated.encoded
+        for_loss = isinstance(adapter, Llama) and self.stock_loss and shareable and labels is not None
+        for_loss = for_loss and self.objective.lean_adapter(self.model, inputs, self.smoother) is not None
+        with encoder.remembering() if shareable else nullcontext():
+            generated = generator.generate(inputs, languages, for_loss)
             if labels is None or not generated.answers_in_inputs:
-                return Outcome(None, sequences, labels, None, generated)
-            if encoded is None or not self.stock_loss:
-                return self._loss_beside_generation(inputs)._replace(
-                    predictions=sequences, labels=labels, generated=generated
-                )
-        rows = None if fixed_shapes else generator.batch_size
-        with fast_cpu_matmul(generator.adapter.model.get_decoder()):
-            loss = loss_from_encoded(partial(self._mean_loss, unwrap(self.model)), inputs, encoded, rows)
-        return Outcome(loss.mean, sequences, labels, loss.unsmoothed, generated)
+                outcome = Outcome(None)
+            elif not self.stock_loss:
+                outcome = self._loss_beside_generation(inputs)
+            else:
+                with generator.products():
+                    loss = self._stock_loss(inputs, generator, generated, encoder, fixed_shapes)
+                outcome = Outcome(loss.mean.mean(), unsmoothed=loss.unsmoothed)
+        return outcome._replace(predictions=generated.sequences, labels=labels, generated=generated)
+
+    def _stock_loss(
+        self, inputs: Inputs, generator: Generator, generated: Generated, encoder: EncoderMemory, fixed_shapes: bool
+    ) -> Loss:
+        """From whatever generating has left of a pass over the batch."""
+        if generated.states is not None:
+            with torch.no_grad(), generator.autocast():
+                return Loss(*loss_of_states(generator.adapter, generated.states, getattr(self.smoother, "epsilon", 0)))
+        if generated.encoded is not None:
+            rows = None if fixed_shapes else generator.batch_size
+            return loss_from_encoded(partial(self._mean_loss, unwrap(self.model)), inputs, generated.encoded, rows)
+        rows = generator.batch_size if generator.memory else count_rows(inputs)
+        shift = int(generator.adapter.decoder_only)
+        return loss_in_parts(partial(self._mean_loss, self.model), inputs, encoder, rows, shift)
 
     def _mean_loss(self, model: nn.Module, inputs: Inputs, targets: int | None = None) -> Loss:
         with torch.no_grad(), self.loss_context():

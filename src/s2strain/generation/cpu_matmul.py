@@ -42,19 +42,20 @@ def _is_plain_linear(module: nn.Module) -> TypeGuard[nn.Linear]:
     return type(module.weight) is nn.Parameter and module.weight.is_cpu and module.weight.dtype == torch.float32
 
 
-def _linear(product: Product, layer: nn.Linear, inputs: Tensor) -> Tensor:
-    if torch.is_autocast_enabled("cpu"):
+def _linear(product: Product, contiguous: bool, layer: nn.Linear, inputs: Tensor) -> Tensor:
+    if torch.is_autocast_enabled("cpu") or not inputs.numel():
         return nn.functional.linear(inputs, layer.weight, layer.bias)
     result = product(inputs.reshape(-1, inputs.shape[-1]), layer.weight)
-    return (result if layer.bias is None else result.add_(layer.bias)).view(*inputs.shape[:-1], -1)
+    result = result.contiguous() if contiguous else result
+    return (result if layer.bias is None else result.add_(layer.bias)).view(*inputs.shape[:-1], result.shape[1])
 
 
 @contextmanager
-def fast_cpu_matmul(*parts: nn.Module) -> Iterator[None]:
+def fast_cpu_matmul(model: nn.Module, contiguous: bool) -> Iterator[None]:
     """For inference only. Needs no copy of the weights, as packing them would."""
     with ExitStack() as stack:
         if (product := _best_product()) is not None:
-            for module in (module for part in parts for module in part.modules()):
+            for module in model.modules():
                 if _is_plain_linear(module):
-                    stack.enter_context(replacing_forward(module, partial(_linear, product, module)))
+                    stack.enter_context(replacing_forward(module, partial(_linear, product, contiguous, module)))
         yield

@@ -1,34 +1,59 @@
-"""Whether the fast decoder computes what a model's own forward does."""
+"""Whether a decoder of ours computes what a model's own forward and ``generate`` do."""
 
 from collections.abc import Callable
 from typing import cast
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
+from accelerate.utils.memory import should_reduce_batch_size
 from torch import Tensor, nn
+from transformers import GenerationConfig
+from transformers.modeling_outputs import BaseModelOutput
 
-from ..models import LayeredAdapter, NotApplicable
-from ..models.eligibility import layered_adapter
+from ..models import LayeredAdapter, NotApplicable, adapter_for
+from ..models.base import Model
+from ..models.eligibility import check_plain_wrapper, layered_adapter
+from ..models.llama import Llama
 from ..models.wrappers import has_user_hooks, is_overridden, is_sharded, unwrap
-from ..upstream.internals import GENERATION_METHODS
-from .decoder import Decoder
+from ..types import Options
+from ..upstream.internals import GENERATION_LOOPS, greedy_logits, has_own_loop
+from .causal import CausalDecoder, Prompts
+from .decoder import CrossDecoder, Decoder
+from .forward import ForwardDecoder, before_first_step
+from .rows import Compaction
 
+_STEPS = 4
 _agrees: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()
+_forward_faults: WeakKeyDictionary[nn.Module, dict[frozenset[str], str | None]] = WeakKeyDictionary()
+
+
+def check_search(model: nn.Module) -> None:
+    """Raises ``NotApplicable`` unless our search may take the place of the loop in this model's ``generate``."""
+    base = adapter_for(model).model
+    if is_sharded(model):
+        raise NotApplicable("the weights are sharded")
+    check_plain_wrapper(model)
+    for owner in (unwrap(model), base):
+        for method in GENERATION_LOOPS:
+            if is_overridden(owner, method):
+                raise NotApplicable(f"{type(owner).__name__}.{method} is overridden")
+    if "text" not in getattr(base, "output_modalities", "text"):
+        raise NotApplicable(f"{type(base).__name__} does not generate text")
+    if has_own_loop(base):
+        raise NotApplicable(f"{type(base).__name__} has a generation loop of its own")
+    for name, module in base.named_modules():
+        if has_user_hooks(module):
+            raise NotApplicable(f"{name or type(base).__name__} has a forward hook")
 
 
 def checked_adapter(model: nn.Module, fixed_shapes: bool, flush: Callable[[], None]) -> LayeredAdapter:
-    """Raises ``NotApplicable`` unless the fast decoder gives this model's logits."""
+    """Raises ``NotApplicable`` unless a step through the adapter's layers gives this model's logits."""
     adapter = layered_adapter(model)
     base = adapter.model
-    if is_sharded(model):
-        raise NotApplicable("the weights are sharded")
-    for owner in (unwrap(model), base):
-        for method in GENERATION_METHODS:
-            if is_overridden(owner, method):
-                raise NotApplicable(f"{type(owner).__name__}.{method} is overridden")
+    if is_overridden(base, "prepare_inputs_for_generation"):
+        raise NotApplicable(f"{type(base).__name__}.prepare_inputs_for_generation is overridden")
     for name, module in base.named_modules():
-        if has_user_hooks(module):
-            raise NotApplicable(f"{name} has a forward hook")
         # Leaves, such as a quantised Linear or a fused norm, are called as they are.
         if next(module.children(), None) is not None and is_overridden(module, "forward"):
             raise NotApplicable(f"the forward of {name} is overridden")
@@ -46,29 +71,74 @@ def checked_adapter(model: nn.Module, fixed_shapes: bool, flush: Callable[[], No
 @torch.no_grad()
 def _agrees_with_forward(adapter: LayeredAdapter, fixed_shapes: bool, flush: Callable[[], None]) -> bool:
     """Upstream may change a model's arithmetic in any release, so compare a few steps on made-up tokens."""
-    model, length = adapter.model, 4
+    model, generator = adapter.model, torch.Generator().manual_seed(0)
     vocabulary = min(cast(Tensor, model.get_input_embeddings().weight).shape[0], adapter.head.weight.shape[0])
-    tokens = torch.randint(vocabulary, (2, 2, length), generator=torch.Generator().manual_seed(0))
-    tokens[tokens == model.config.pad_token_id] = (model.config.pad_token_id + 1) % vocabulary
-    mask = torch.tensor([[1] * length, [1] * (length - 1) + [0]])
-    source, target, mask = (tensor.to(model.device) for tensor in (tokens[0], tokens[1], mask))
-    expected = model(input_ids=source, attention_mask=mask, decoder_input_ids=target, use_cache=False, return_dict=True)
-    decoder = Decoder(adapter, expected.encoder_last_hidden_state, mask.bool(), 1, length, fixed_shapes)
-    if not fixed_shapes:
-        decoder.grow()
-    steps = [
-        decoder.step(target[:, index : index + 1], index, torch.tensor([index]).to(model.device))
-        for index in range(length)
-    ]
-    actual, wanted = torch.cat(steps, 1), expected.logits
+    tokens = torch.randint(vocabulary, (2, _STEPS), generator=generator)
+    if (pad := getattr(model.config, "pad_token_id", None)) is not None:
+        tokens[tokens == pad] = (pad + 1) % vocabulary
+    target, plain = tokens.to(model.device), {"use_cache": False, "return_dict": True}
+    decoder: Decoder
+    if isinstance(adapter, Llama):
+        first, real = 1, torch.ones_like(target, dtype=torch.bool)
+        wanted = model(input_ids=target, attention_mask=real.long(), **plain).logits[:, first:]
+        prompts = Prompts(adapter, target[:, :2], real[:, :2], torch.tensor([2, 2]), None, 2)
+        decoder = CausalDecoder(adapter, prompts, np.arange(2), 2, 1, _STEPS + 1)
+    else:
+        first, masks = 0, "attention_mask" not in adapter.encoder_ignores
+        mask = torch.tensor([[1] * _STEPS, [1] * (_STEPS - 1) + [1 - masks]]).to(model.device)
+        states = torch.randn(2, _STEPS, model.config.d_model, generator=generator).to(model.device, model.dtype)
+        source = {"encoder_outputs": BaseModelOutput(last_hidden_state=states), "attention_mask": mask}
+        wanted = model(**source, decoder_input_ids=target, **plain).logits
+        decoder = CrossDecoder(adapter, states, mask.bool(), target[:, :1], 1, _STEPS, fixed_shapes)
+    positions = ((index, torch.tensor([index]).to(model.device)) for index in range(first, _STEPS))
+    actual = torch.cat([decoder.step(target.unsqueeze(1), *position) for position in positions], 1)
     flush()
+    return _alike(actual, wanted, model, rounds=fixed_shapes)
+
+
+def check_forward(model: Model, config: GenerationConfig, prompts: Tensor, state: Options) -> None:
+    """Raises ``NotApplicable`` unless ``ForwardDecoder`` gives upstream's logits, while rows move and leave."""
+    faults, names = _forward_faults.setdefault(model, {}), frozenset(state)
+    if names not in faults:
+        try:
+            agrees = _agrees_with_generate(model, config, prompts, state)
+            faults[names] = (
+                None if agrees else f"the logits of {type(model).__name__} change when a row leaves the batch"
+            )
+        except NotApplicable:
+            raise
+        except Exception as error:
+            if should_reduce_batch_size(error):
+                raise
+            faults[names] = f"rows cannot leave a batch of {type(model).__name__} ({error!r})"
+    if (fault := faults[names]) is not None:
+        raise NotApplicable(fault)
+
+
+def _agrees_with_generate(model: Model, config: GenerationConfig, prompts: Tensor, state: Options) -> bool:
+    size, width, device = *prompts.shape, prompts.device
+    rows = torch.tensor([0, size // 2, size - 1], device=device)
+    length = min(width + _STEPS - 1, config.max_length)
+    history, wanted = greedy_logits(model, prompts[rows], config, length, before_first_step(state, rows, size))
+    decoder = ForwardDecoder(model, config, prompts[rows], before_first_step(state, rows, size), 1)
+    kept, actual, expected = np.arange(len(rows)), [], []
+    for index, logits in enumerate(wanted, width - 1):
+        actual.append(decoder.step(history[kept].unsqueeze(1), index, rows[:1]).squeeze(1))
+        expected.append(logits[kept])
+        if len(kept) > 1:
+            decoder.compact(compaction := Compaction.keeping(np.arange(len(kept)) > 0, device))
+            kept = kept[compaction.kept]
+    return _alike(torch.cat(actual), torch.cat(expected), model, rounds=False)
+
+
+def _alike(actual: Tensor, wanted: Tensor, model: Model, rounds: bool) -> bool:
+    """TPUs and TF32 round the inputs of a float32 product, so those count as low precision too."""
     actual, wanted = actual.cpu().float(), wanted.cpu().float()
-    # TPUs and TF32 round the inputs of a float32 product, so those count as low precision too.
-    exact = model.dtype.itemsize >= 4 and not torch.is_autocast_enabled(model.device.type)
-    exact = exact and not fixed_shapes and not (model.device.type == "cuda" and _allows_tf32())
+    rounds = rounds or model.dtype.itemsize < 4 or torch.is_autocast_enabled(model.device.type)
+    rounds = rounds or (model.device.type == "cuda" and _allows_tf32())
     finite = wanted.isfinite()
     error, spread = (actual - wanted)[finite].norm(), (wanted[finite] - wanted[finite].mean()).norm()
-    return bool(error <= (1e-3 if exact else 0.1) * spread)
+    return bool(error <= (0.1 if rounds else 1e-3) * spread)
 
 
 def _allows_tf32() -> bool:

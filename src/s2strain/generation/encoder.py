@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 from transformers.utils import ModelOutput
 
+from ..batching.collate import count_rows
 from ..models import ModelAdapter
 from ..models.base import Model
 from ..types import Options
 from ..upstream.patches import intercepting_calls
+from .forward import with_rows
 from .rows import real_widths
 
 _WITHOUT_EFFECT = ("return_dict", "use_cache", "labels", "num_items_in_batch")
@@ -43,35 +45,46 @@ def _same(first: object, second: object) -> bool:
     return first is second
 
 
-def remembering_encoder(adapter: ModelAdapter) -> AbstractContextManager[None]:
-    """Within the block, a call of the encoder with the same inputs as the last one returns its result again.
+class EncoderMemory:
+    """While it is ``remembering``, an encoder's call with the inputs of the last one returns that one's result.
 
     Comparing the inputs makes this safe under any ``forward``, ``generate`` or ``compute_loss`` of the user's.
     """
-    if not adapter.is_encoder_decoder:
-        return nullcontext()
-    encoder = adapter.model.get_encoder()
-    names = list(inspect.signature(encoder.forward).parameters)
-    ignored = (*_WITHOUT_EFFECT, *adapter.encoder_ignores)
-    last: list[tuple[Options, ModelOutput]] = []
 
-    def remembering(call: Callable[..., object]) -> Callable[..., object]:
-        def run(*args: object, **kwargs: object) -> object:
-            given = {**dict(zip(names, args, strict=False)), **kwargs}
-            key = {name: value for name, value in given.items() if name not in ignored}
-            key = {name: value for name, value in key.items() if value is not None and value is not False}
-            if encoder.training or given.get("return_dict") is False:
-                return call(*args, **kwargs)
-            if not (
-                last and key.keys() == last[0][0].keys() and all(_same(key[name], last[0][0][name]) for name in key)
-            ):
-                output = call(*args, **kwargs)
-                if not isinstance(output, ModelOutput):
-                    return output
-                last[:] = [(key, output)]
-            # Beam search replaces the tensors in what it gets.
-            return copy.copy(last[0][1])
+    def __init__(self, adapter: ModelAdapter) -> None:
+        self._adapter = adapter
+        self._last: tuple[Options, ModelOutput] | None = None
+        self.rows: Tensor | None = None
+        """Which rows of the last call the next ones may be for, if not all."""
 
-        return run
+    def remembering(self) -> AbstractContextManager[None]:
+        if not self._adapter.is_encoder_decoder:
+            return nullcontext()
+        encoder = self._adapter.model.get_encoder()
+        names = list(inspect.signature(encoder.forward).parameters)
 
-    return intercepting_calls(encoder, remembering)
+        def wrap(call: Callable[..., object]) -> Callable[..., object]:
+            def run(*args: object, **kwargs: object) -> object:
+                given = {**dict(zip(names, args, strict=False)), **kwargs}
+                if encoder.training or given.get("return_dict") is False:
+                    return call(*args, **kwargs)
+                return self._result(given, lambda: call(*args, **kwargs))
+
+            return run
+
+        return intercepting_calls(encoder, wrap)
+
+    def _result(self, given: Options, encode: Callable[[], object]) -> object:
+        ignored = (*_WITHOUT_EFFECT, *self._adapter.encoder_ignores)
+        key = {name: value for name, value in given.items() if name not in ignored}
+        key = {name: value for name, value in key.items() if value is not None and value is not False}
+        if self._last is not None:
+            known, output = self._last
+            if self.rows is not None:
+                known, output = with_rows(self._last, self.rows, count_rows(known))
+            if key.keys() == known.keys() and all(_same(key[name], known[name]) for name in key):
+                # Beam search replaces the tensors in what it gets.
+                return copy.copy(output)
+        if isinstance(fresh := encode(), ModelOutput) and self.rows is None:
+            self._last = key, copy.copy(fresh)
+        return fresh

@@ -23,6 +23,8 @@ _UNTOUCHED = 1.0
 
 
 def check_fixed_shapes(plan: GenerationPlan) -> None:
+    if plan.config.do_sample:
+        raise NotApplicable("sampling has no form with fixed shapes")
     for processor in plan.processors:
         if type(processor).__name__ not in _BY_POSITION | _ON_DEVICE:
             raise NotApplicable(f"{type(processor).__name__} has no form with fixed shapes")

@@ -1,46 +1,36 @@
 """Generates for a batch: with the fast decoder where it applies, and otherwise with ``model.generate``."""
 
-import copy
 import sys
-from collections.abc import Mapping
-from contextlib import nullcontext
-from functools import cached_property
-from itertools import chain
-from typing import NamedTuple, cast
+from contextlib import AbstractContextManager, nullcontext
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from accelerate.utils import send_to_device
 from torch import Tensor, nn
-from transformers.integrations import is_deepspeed_zero3_enabled
 
 from ..backends import Backend, SingleDevice
 from ..batching.collate import count_rows, take_rows
 from ..batching.lengths import Lengths
 from ..logs import LogOnce
-from ..models import Language, LayeredAdapter, NotApplicable, adapter_for
-from ..models.base import Model
-from ..models.wrappers import base_model, is_sharded
-from ..types import Inputs, Nested
-from ..upstream.patches import with_generation_config
-from .cpu_matmul import fast_cpu_matmul
-from .eligibility import checked_adapter
-from .encoder import encode
-from .engine import MemoryBudget, decode, decode_fixed
-from .fixed_processors import check_fixed_shapes
+from ..models import Language, NotApplicable, adapter_for
+from ..types import IGNORED, Inputs
+from .fast import FastDecoding, Found
 from .languages import rows_by_language
-from .memory import Footprint
-from .plan import GenerationPlan, plan_generation
+from .memory import Footprint, MemoryBudget
+from .plain import PlainDecoding
 from .prompts import generation_inputs, holds_answers, left_padded_prompts
 from .sequences import join_rows, pad_after_end
 from .settings import GenerationSettings
-from .sharded import with_root_gathered
 
 
 class Generated(NamedTuple):
     sequences: Tensor
+    scores: Tensor | None = None
+    """With ``output_scores``, one for each sequence; NaN where ``model.generate`` gives none."""
     encoded: Tensor | None = None
     """The encoder's output, if the fast decoder ran on the whole batch."""
+    states: list[tuple[Tensor, Tensor]] | None = None
+    """A decoder-only model's inputs to its head at the labelled positions, with their labels."""
     limits: np.ndarray | None = None
     """For each sequence, if a long prompt has left it less room than the settings allow."""
     answers_in_inputs: bool = True
@@ -55,6 +45,7 @@ class Generator:
         fast: Use the fast decoder where it applies.
         batch_size: How many rows of the longest kind fit in memory.
         lengths: Of all rows to come; they decide how much memory a batch may take.
+        labelled: A decoder-only model's rows have labels, for whose logits stock would need room.
     """
 
     def __init__(
@@ -68,37 +59,51 @@ class Generator:
         batch_size: int = 32,
         pad_token_id: int | None = None,
         lengths: Lengths | None = None,
+        labelled: bool = False,
     ) -> None:
-        self._model, self.adapter, self.settings = model, adapter_for(model), settings
-        self._base = self.adapter.model
-        self._backend = backend = backend or SingleDevice(self._base.device, nullcontext)
+        self.adapter, self.settings = adapter_for(model), settings
+        self._backend = backend = backend or SingleDevice(self.adapter.model.device, nullcontext)
         self._log_once, self.batch_size = log_once or LogOnce(), batch_size
         self.pad_token_id = (self.adapter.pad_token_id(None) or 0) if pad_token_id is None else pad_token_id
-        self.sharded = is_sharded(model)
+        self._plain = PlainDecoding(model, backend)
+        self.sharded, self.autocast = self._plain.sharded, backend.autocast
         self._answers_apart = False
-        self._plans: dict[Language, GenerationPlan] = {}
-        self._layered: LayeredAdapter | None = None
+        self._samples = (settings.config.do_sample and settings.config.num_return_sequences) or 1
+        self._fast: FastDecoding | None = None
         self.memory: MemoryBudget | None = None
         try:
             if fast:
-                self._prepare(lengths)
+                with torch.no_grad():
+                    self._fast = FastDecoding(model, settings, backend, self._log_once, batch_size)
+                self._fast.memory = self.memory = self._budget(self._fast, lengths, labelled)
             elif backend.fixed_shapes:
                 raise NotApplicable("fast_decoding is off")
         except NotApplicable as reason:
-            self._layered = None
             self._fall_back(reason)
 
-    @torch.no_grad()
-    def _prepare(self, lengths: Lengths | None) -> None:
-        backend = self._backend
+    def products(self) -> AbstractContextManager[None]:
+        """For a pass over the batch beside generating, such as the loss's."""
+        return nullcontext() if self._fast is None else self._fast.products()
+
+    def _budget(self, fast: FastDecoding, lengths: Lengths | None, labelled: bool) -> MemoryBudget | None:
+        """``None`` where the rows' lengths do not tell what they cost, as with sound and images."""
+        base, backend, beams = self.adapter.model, self._backend, self.settings.config.num_beams or 1
+        reads_text = base.main_input_name == "input_ids" and not {"vision_config", "audio_config"} & {
+            *base.config.sub_configs
+        }
+        if lengths is None or backend.fixed_shapes or not reads_text or not lengths.source.all():
+            return None
         with backend.autocast():
-            self._layered = checked_adapter(self._model, backend.fixed_shapes, backend.flush)
-            low_precision = torch.is_autocast_enabled(backend.device.type)
-        beams = self._plan(()).search.beams
-        if lengths is not None and not backend.fixed_shapes:
-            footprint = Footprint.of(self._layered, beams, 2 if low_precision else self._base.dtype.itemsize)
-            longest = (int(side.max()) for side in (lengths.source, self._expected(lengths), lengths.target))
-            self.memory = MemoryBudget(footprint, footprint.budget(self.batch_size, *longest), self.batch_size)
+            size = 2 if torch.is_autocast_enabled(backend.device.type) else base.dtype.itemsize
+        footprint = (
+            Footprint.of(fast.layered, beams, size) if fast.layered else Footprint.guessed(self.adapter, beams, size)
+        )
+        if footprint is None:
+            return None
+        labels = lengths.source if labelled and self.adapter.decoder_only else lengths.target
+        longest = (int(side.max()) for side in (lengths.source, self._expected(lengths), labels))
+        budget = footprint.budget(self.batch_size, self._samples, *longest)
+        return MemoryBudget(footprint, budget, self.batch_size * self._samples)
 
     def _expected(self, lengths: Lengths) -> np.ndarray:
         expected = np.where(lengths.target > 0, lengths.target, lengths.source)
@@ -109,84 +114,72 @@ class Generator:
         """How many of these rows, sorted from long to short, to take as the next batch."""
         if (memory := self.memory) is None:
             return self.batch_size
-        return max(memory.footprint.rows_in_batch(lengths, self._expected, memory.budget), memory.rows)
-
-    def _plan(self, language: Language) -> GenerationPlan:
-        if language not in self._plans:
-            settings = self.settings.with_options(dict(language))
-            device = torch.device("cpu") if self._backend.fixed_shapes else self._base.device
-            plan = plan_generation(self._base, settings, device)
-            if self._backend.fixed_shapes:
-                check_fixed_shapes(plan)
-            self._plans[language] = plan
-        return self._plans[language]
+        rows = memory.footprint.rows_in_batch(lengths, self._expected, memory.budget // self._samples)
+        return max(rows, self.batch_size)
 
     def _fall_back(self, reason: object) -> None:
+        self._fast = None
         where = " on the host, from a copy of the weights" if self._backend.fixed_shapes else ""
         self._log_once.info(f"The fast decoder falls back to model.generate{where}: {reason}.")
 
     @torch.no_grad()
-    def generate(self, inputs: Inputs, languages: list[Language] | None = None) -> Generated:
+    def generate(self, inputs: Inputs, languages: list[Language] | None = None, for_loss: bool = False) -> Generated:
+        """With ``for_loss``, a decoder-only model's one pass over its prompts covers their answers too."""
         groups = rows_by_language(languages or [()])
         if len(groups) == 1:
-            return self._generate(inputs, next(iter(groups)))
+            return self._generate(inputs, next(iter(groups)), for_loss)
         if self.sharded:
             raise ValueError("With sharded weights, a batch must hold one target language: let the trainer batch them.")
         size = count_rows(inputs)
         return self._in_parts(
-            [(rows, self._generate(take_rows(inputs, rows.tolist(), size), key)) for key, rows in groups.items()]
+            [(rows, self._generate(take_rows(inputs, rows.tolist(), size), key, False)) for key, rows in groups.items()]
         )
 
     def _in_parts(self, parts: list[tuple[np.ndarray, Generated]]) -> Generated:
         """Put together, in the batch's order, what was generated for some of its rows at a time."""
+        if len(parts) == 1:
+            return parts[0][1]
         each = len(parts[0][1].sequences) // len(parts[0][0])
         rows = np.argsort(np.concatenate([rows for rows, _ in parts]))
         order = (rows[:, None] * each + np.arange(each)).ravel()
-        sequences = join_rows([part.sequences for _, part in parts], self.pad_token_id)[order.tolist()]
+        scores = [part.scores for _, part in parts if part.scores is not None]
         limits = [part.limits for _, part in parts if part.limits is not None]
-        answered = all(part.answers_in_inputs for _, part in parts)
-        return Generated(sequences, None, np.concatenate(limits)[order] if limits else None, answered)
+        return Generated(
+            join_rows([part.sequences for _, part in parts], self.pad_token_id)[order.tolist()],
+            torch.cat(scores)[order.tolist()] if scores else None,
+            limits=np.concatenate(limits)[order] if limits else None,
+            answers_in_inputs=all(part.answers_in_inputs for _, part in parts),
+        )
 
-    def _generate(self, inputs: Inputs, language: Language) -> Generated:
-        if self._layered is not None:
-            given = generation_inputs(inputs)
-            if given.keys() == {"input_ids", "attention_mask"}:
-                with self._backend.autocast():
-                    return self._decode(
-                        self._layered, self._plan(language), given["input_ids"], given["attention_mask"]
-                    )
-            self._fall_back(f"it takes input_ids and attention_mask, and the batch has {', '.join(given)}")
-        settings, size = self.settings.with_options(dict(language)), count_rows(inputs)
+    def _generate(self, inputs: Inputs, language: Language, for_loss: bool) -> Generated:
+        settings = self.settings.with_options(dict(language)) if language else self.settings
         if self.adapter.decoder_only:
-            return self._continue_prompts(inputs, settings)
-        inputs = self.adapter.in_own_precision(generation_inputs(inputs))
+            return self._continue_prompts(inputs, settings, for_loss)
+        return self._search(self.adapter.in_own_precision(generation_inputs(inputs)), settings, language, None)
+
+    def _search(
+        self, inputs: Inputs, settings: GenerationSettings, language: Language, answered: Inputs | None
+    ) -> Generated:
+        size, prompt = count_rows(inputs), inputs["input_ids"].shape[1] if self.adapter.decoder_only else 0
+        try:
+            if self._fast is not None:
+                return self._tidied(self._fast.generate(inputs, settings, language, answered), settings, prompt)
+        except NotApplicable as reason:
+            self._fall_back(reason)
         # Only a batch that was enlarged for the fast decoder is cut.
-        step = self.batch_size if self.memory else size
-        parts = [take_rows(inputs, slice(start, start + step), size) for start in range(0, size, step)]
-        parts = parts if len(parts) > 1 else [dict(inputs)]
-        return Generated(join_rows([self._call_generate(part, settings) for part in parts], self.pad_token_id))
+        if self.memory is None or size <= self.batch_size:
+            return self._tidied(self._plain.generate(inputs, settings), settings, prompt)
+        parts = np.split(np.arange(size), range(self.batch_size, size, self.batch_size))
+        return self._in_parts(
+            [(rows, self._search(take_rows(inputs, rows.tolist(), size), settings, language, None)) for rows in parts]
+        )
 
-    def _decode(self, adapter: LayeredAdapter, plan: GenerationPlan, ids: Tensor, mask: Tensor) -> Generated:
-        fixed = self._backend.fixed_shapes
-        with fast_cpu_matmul(self._base.get_encoder()):
-            encoded = encode(self._base, ids, mask, self.batch_size, trim=not fixed)
-        if fixed:
-            sequences = decode_fixed(adapter, plan, encoded, mask.bool(), self._backend.flush)
-        else:
-            sequences = decode(adapter, plan, encoded, mask.bool(), self.memory)
-        return Generated(pad_after_end(sequences.flatten(0, 1), self.settings, self.pad_token_id), encoded)
+    def _tidied(self, found: Found, settings: GenerationSettings, prompt: int) -> Generated:
+        sequences = pad_after_end(found.sequences[:, prompt:].long(), settings, self.pad_token_id)
+        scores = torch.full((len(sequences),), torch.nan) if found.scores is None else found.scores
+        return Generated(sequences, scores.float().cpu() if settings.scored else None, found.encoded, found.states)
 
-    @cached_property
-    def _host_model(self) -> nn.Module:
-        """``generate`` would compile a new graph for every token on the device."""
-        self._backend.flush()
-        copies: dict[int, Tensor] = {}
-        for tensor in chain(self._model.parameters(), self._model.buffers()):
-            on_host = tensor.detach().cpu()
-            copies[id(tensor)] = nn.Parameter(on_host, False) if isinstance(tensor, nn.Parameter) else on_host
-        return copy.deepcopy(self._model, copies)
-
-    def _continue_prompts(self, inputs: Inputs, settings: GenerationSettings) -> Generated:
+    def _continue_prompts(self, inputs: Inputs, settings: GenerationSettings, for_loss: bool) -> Generated:
         # Once seen, the layout also settles a batch whose answers are copies of their prompts.
         self._answers_apart = self._answers_apart or (
             "labels" in inputs and not holds_answers(inputs, self.pad_token_id)
@@ -196,13 +189,17 @@ class Generator:
         limits, size = self._limits_after(prompts, settings), count_rows(prompts)
         if settings.config.pad_token_id is None:
             settings = settings.with_options({"pad_token_id": self.pad_token_id})
+        # The pass leaves the padding out, and numbers the positions itself.
+        shares = for_loss and answered and inputs.keys() == {"input_ids", "attention_mask", "labels"}
+        shares = shares and not ((inputs["labels"] != IGNORED) & (inputs["attention_mask"] == 0)).any()
         parts = []
         for limit in np.unique(limits).tolist():
             rows = np.flatnonzero(limits == limit)
             part = left_padded_prompts(take_rows(prompts, rows.tolist(), size), self.pad_token_id, with_answers=False)
-            own = settings.with_options({"max_new_tokens": limit})
-            sequences = self._call_generate(part, own, part["input_ids"].shape[1])
-            parts.append((rows, Generated(sequences, None, np.full(len(sequences), limit), answered)))
+            whole = inputs if shares and len(rows) == size else None
+            generated = self._search(part, settings.with_options({"max_new_tokens": limit}), (), whole)
+            own_limits = np.full(len(generated.sequences), limit)
+            parts.append((rows, generated._replace(limits=own_limits, answers_in_inputs=answered)))
         return self._in_parts(parts)
 
     def _limits_after(self, prompts: Inputs, settings: GenerationSettings) -> np.ndarray:
@@ -218,20 +215,3 @@ class Generator:
             len(value) != len(lengths) for value in prompts.values() if isinstance(value, Tensor)
         )
         return np.full_like(limits, limits.min()) if whole else limits
-
-    def _call_generate(self, inputs: Inputs, settings: GenerationSettings, prompt: int = 0) -> Tensor:
-        model = self._model
-        if self._backend.fixed_shapes:
-            model, inputs = self._host_model, send_to_device(inputs, "cpu")
-        options = dict(settings.options)
-        # Only ranks with sharded weights run in step. Under ZeRO-3 `generate` would wait for the others in any model.
-        if self.sharded or "synced_gpus" in options or is_deepspeed_zero3_enabled():
-            options["synced_gpus"] = self.sharded
-
-        def generate() -> Nested:
-            return cast(Model, model).generate(**inputs, **options)
-
-        with with_generation_config(base_model(model), copy.deepcopy(settings.config)), self._backend.autocast():
-            output = with_root_gathered(model, generate) if self.sharded else generate()
-        sequences = output["sequences"] if isinstance(output, Mapping) else output
-        return pad_after_end(sequences[:, prompt:], settings, self.pad_token_id)

@@ -22,7 +22,7 @@ Adjust = Callable[[Tensor, Tensor], Tensor]
 
 @dataclass(frozen=True)
 class SearchConfig:
-    prompt: tuple[int, ...]
+    prompt_width: int
     max_length: int
     eos_tokens: tuple[int, ...]
     pad_token: int
@@ -30,13 +30,16 @@ class SearchConfig:
     returned: int
     length_penalty: float
     early_stopping: bool | str
+    top_k: int | None = None
+    scored: bool = False
+    """Whether a search without beams keeps scores too, which costs it a softmax for each token."""
 
 
 class Search(ABC):
-    def __init__(self, config: SearchConfig, rows: int, device: torch.device) -> None:
-        self.config = config
-        start = [*config.prompt, *[config.pad_token] * (config.max_length - len(config.prompt))]
-        self.tokens = torch.tensor(start).expand(rows, config.beams, -1).contiguous().to(device)
+    def __init__(self, config: SearchConfig, prompts: Tensor) -> None:
+        self.config, (rows, width), device = config, prompts.shape, prompts.device
+        padded = torch.nn.functional.pad(prompts, (0, config.max_length - width), value=config.pad_token)
+        self.tokens = padded.unsqueeze(1).repeat(1, config.beams, 1)
         self.done = torch.zeros(rows, dtype=torch.bool, device=device)
         self._steps = torch.arange(config.max_length, device=device)
         self._eos = torch.tensor(config.eos_tokens or (-1,)).to(device)
@@ -46,8 +49,8 @@ class Search(ABC):
         """Choose the tokens at ``position``. Returns the beam that each beam continues, if they can differ."""
 
     @abstractmethod
-    def best(self) -> Tensor:
-        """The sequences to return, (rows, returned, max_length); final for the rows that are done."""
+    def best(self) -> tuple[Tensor, Tensor]:
+        """The sequences to return, (rows, returned, max_length), and their scores; final for the rows that are done."""
 
     def compact(self, compaction: Compaction) -> None:
         self.tokens, self.done = compaction(self.tokens), compaction(self.done)
@@ -60,14 +63,37 @@ class Search(ABC):
 
 
 class Greedy(Search):
+    """A sequence's score is the log-probability that the model gives it, over its length to the ``length_penalty``."""
+
+    def __init__(self, config: SearchConfig, prompts: Tensor) -> None:
+        super().__init__(config, prompts)
+        self._total, self._length = torch.zeros(2, len(prompts), 1, device=prompts.device).unbind()
+
+    def choose(self, scores: Tensor, position: Tensor) -> Tensor:
+        return scores.max(-1).indices
+
     def advance(self, logits: Tensor, adjust: Adjust, position: Tensor) -> None:
-        scores = adjust(self.tokens.squeeze(1), logits.squeeze(1).float())
-        chosen = scores.max(-1).indices.masked_fill(self.done, self.config.pad_token)
+        raw = logits.squeeze(1).float()
+        log_probs = raw.log_softmax(-1) if self.config.scored else None
+        chosen = self.choose(adjust(self.tokens.squeeze(1), raw), position)
+        if log_probs is not None:
+            running = ~self.done.unsqueeze(1)
+            self._total = self._total + log_probs.gather(1, chosen.unsqueeze(1)).where(running, 0)
+            self._length = self._length + running
+        chosen = chosen.masked_fill(self.done, self.config.pad_token)
         self.tokens = self._write(self.tokens, chosen.unsqueeze(1), position)
         self.done = self.done | self._ends(chosen, position)
 
-    def best(self) -> Tensor:
-        return self.tokens
+    def best(self) -> tuple[Tensor, Tensor]:
+        return (
+            self.tokens,
+            self._total / self._length** self.config.length_penalty if self.config.scored else self._total,
+        )
+
+    def compact(self, compaction: Compaction) -> None:
+        super().compact(compaction)
+        if self.config.scored:
+            self._total, self._length = compaction(self._total), compaction(self._length)
 
 
 def _pick(sequences: Tensor, beams: Tensor) -> Tensor:
@@ -75,15 +101,16 @@ def _pick(sequences: Tensor, beams: Tensor) -> Tensor:
 
 
 class Beam(Search):
-    def __init__(self, config: SearchConfig, rows: int, device: torch.device) -> None:
-        super().__init__(config, rows, device)
+    def __init__(self, config: SearchConfig, prompts: Tensor) -> None:
+        super().__init__(config, prompts)
+        rows, device = len(prompts), prompts.device
         # The beams start alike, so only the first may have children.
         self._scores = torch.tensor([[0.0] + [_NO_SCORE] * (config.beams - 1)] * rows, dtype=torch.float32).to(device)
         self._finished = self.tokens.clone()
         self._finished_scores = torch.full_like(self._scores, _NO_SCORE)
         # Enough candidates that a full set runs on even if every beam ends in every possible way.
         self._candidates = max(2, 1 + len(config.eos_tokens)) * config.beams
-        generated = [max(position + 1 - len(config.prompt), 1) for position in range(config.max_length)]
+        generated = [max(position + 1 - config.prompt_width, 1) for position in range(config.max_length)]
         divisors = [float(length) ** config.length_penalty for length in generated]
         hopeful = config.early_stopping == "never" and config.length_penalty > 0
         best_case = [divisors[-1]] * len(divisors) if hopeful else divisors
@@ -117,14 +144,10 @@ class Beam(Search):
         self.done = self.done | hopeless | (position == self.config.max_length - 1)
         return parents.gather(1, running)
 
-    def best(self) -> Tensor:
-        return self._finished[:, : self.config.returned]
+    def best(self) -> tuple[Tensor, Tensor]:
+        return self._finished[:, : self.config.returned], self._finished_scores[:, : self.config.returned]
 
     def compact(self, compaction: Compaction) -> None:
         super().compact(compaction)
         self._scores, self._finished = compaction(self._scores), compaction(self._finished)
         self._finished_scores = compaction(self._finished_scores)
-
-
-def start_search(config: SearchConfig, rows: int, device: torch.device) -> Search:
-    return (Greedy if config.beams == 1 else Beam)(config, rows, device)

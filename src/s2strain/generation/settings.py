@@ -11,12 +11,12 @@ from transformers import GenerationConfig
 from ..batching.lengths import Lengths
 from ..models import adapter_for
 from ..models.base import token_ids
-from ..types import Options
+from ..types import Nested, Options
 from ..upstream.internals import set_generation_options
 from ..upstream.patches import with_generation_config
 
 _RIVALS = (("max_length", "max_new_tokens"), ("min_length", "min_new_tokens"))
-# Only the sequences come back, so asking for more would cost memory for nothing.
+# Only the sequences and their scores come back, so asking for more would cost memory for nothing.
 _EXTRA_OUTPUTS = (
     "return_dict_in_generate",
     "output_scores",
@@ -57,19 +57,23 @@ class GenerationSettings:
         config: Stands in for the model's generation config while generating.
         options: What is passed to ``generate`` besides.
         prompt_tokens, hidden_prompt_tokens: As the model's adapter has them.
+        scored: ``output_scores`` was asked for, which here means one score for each sequence.
+        seed: For sampling.
     """
 
     config: GenerationConfig
     options: Options
     prompt_tokens: int
     hidden_prompt_tokens: int = 0
+    scored: bool = False
+    seed: int = 0
 
     @classmethod
     def resolve(cls, model: nn.Module, *layers: Options) -> "GenerationSettings":
         """Each layer holds keyword arguments of ``generate``, and overrides the model and the layers before it."""
         adapter = adapter_for(model)
         config = copy.deepcopy(getattr(adapter.model, "generation_config", None) or GenerationConfig())
-        passed: Options = {}
+        passed: dict[str, Nested] = {}
         for layer in layers:
             options = {name: value for name, value in layer.items() if value is not None or name not in _UNSET_BY_NONE}
             if (given := options.pop("generation_config", None)) is not None:
@@ -78,11 +82,13 @@ class GenerationSettings:
                 vars(config).update({name: value for name, value in own.items() if not hasattr(config, name)})
                 config = merge_config(config, own)
             config, passed = merge_config(config, options), {**passed, **options}
+        scored, seed = bool(config.output_scores), passed.pop("seed", 0)
         vars(config).update(dict.fromkeys(_EXTRA_OUTPUTS))
         if adapter.decoder_only and config.max_length is not None:
             # Counting the prompt would make a row's limit depend on the padding of its batch.
             config = merge_config(config, {"max_new_tokens": config.max_length})
-        return cls(config, _as_merged(passed, config), adapter.prompt_tokens, adapter.hidden_prompt_tokens)
+        prompts = adapter.prompt_tokens, adapter.hidden_prompt_tokens
+        return cls(config, _as_merged(passed, config), *prompts, scored, seed)
 
     def with_options(self, options: Options) -> "GenerationSettings":
         config = merge_config(self.config, options)
@@ -102,6 +108,7 @@ class GenerationSettings:
     def describe(self) -> Options:
         """What a score depends on, as far as JSON can hold it."""
         options = {**set_generation_options(self.config), **self.options, "max_new_tokens": self.limit}
+        options |= {"seed": self.seed} if self.config.do_sample else {}
         unshown = ("max_length", "lang_to_id", "task_to_id", "alignment_heads", "use_cache")
         return {
             name: value if _survives_json(value) else type(value).__name__

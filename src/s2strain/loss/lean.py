@@ -1,19 +1,30 @@
 """The loss without a batch x length x vocabulary tensor."""
 
+import sys
+from weakref import WeakKeyDictionary
+
 import torch
+from accelerate.utils.memory import should_reduce_batch_size
 from torch import Tensor, nn
 
-from ..models import LayeredAdapter, NotApplicable
-from ..models.eligibility import layered_adapter
+from ..batching.collate import count_rows, take_rows
+from ..models import LayeredAdapter, ModelAdapter, NotApplicable, adapter_for
+from ..models.eligibility import check_plain_forward
 from ..models.wrappers import has_user_hooks, is_overridden, unwrap
 from ..types import IGNORED, Inputs
 from ..upstream.patches import replacing_forward
 from .chunked import summed_cross_entropy
 
+_PLAIN_INPUTS = {"input_ids", "attention_mask", "labels", "position_ids"}
+_faults: WeakKeyDictionary[nn.Module, dict[tuple[bool, frozenset[str]], str | None]] = WeakKeyDictionary()
 
-def lean_adapter(model: nn.Module) -> LayeredAdapter:
-    """Raises ``NotApplicable`` unless the model's logits are one plain product."""
-    adapter = layered_adapter(model)
+
+def lean_adapter(model: nn.Module, inputs: Inputs) -> ModelAdapter:
+    """Raises ``NotApplicable`` unless the model's loss is the cross-entropy of one plain product."""
+    adapter = adapter_for(model)
+    if not adapter.can_generate:
+        raise NotApplicable(f"it does not know {type(adapter.model).__name__}")
+    check_plain_forward(model)
     head = adapter.head
     if type(head) is not nn.Linear or head.bias is not None or is_overridden(head, "forward") or has_user_hooks(head):
         raise NotApplicable("lm_head is wrapped, hooked or has a bias")
@@ -21,18 +32,62 @@ def lean_adapter(model: nn.Module) -> LayeredAdapter:
         raise NotApplicable("final_logits_bias is trained")
     if isinstance(model, nn.DataParallel):
         raise NotApplicable("DataParallel copies the model for each batch")
+    # Whisper says so only when it is given the labels.
+    if inputs["labels"].shape[-1] > getattr(adapter.model, "max_target_positions", sys.maxsize):
+        raise NotApplicable("the labels are longer than the model's positions")
+    known = isinstance(adapter, LayeredAdapter) and adapter.knows_layers
+    if not known or (adapter.decoder_only and not inputs.keys() <= _PLAIN_INPUTS):
+        faults, case = _faults.setdefault(adapter.model, {}), (adapter.model.training, frozenset(inputs))
+        if case not in faults:
+            faults[case] = _find_fault(adapter, inputs)
+        if (fault := faults[case]) is not None:
+            raise NotApplicable(fault)
     return adapter
 
 
+@torch.no_grad()
+def _find_fault(adapter: ModelAdapter, inputs: Inputs) -> str | None:
+    """Try one row with a head that gives made-up logits, large enough to show any cap or scale that follows it."""
+    model, name, device = adapter.model, type(adapter.model).__name__, adapter.head.weight.device
+    row, generator = take_rows(inputs, slice(1), count_rows(inputs)), torch.Generator().manual_seed(0)
+    if not isinstance(labels := row["labels"], Tensor) or labels.ndim != 2:
+        return "the labels are not one sequence for each row"
+    row["labels"], given = labels.clamp(min=0), []
+
+    def made_up(hidden: Tensor) -> Tensor:
+        noise = torch.randn(len(adapter.head.weight), generator=generator) * 20
+        given.append(noise.to(device).expand(*hidden.shape[:-1], -1).contiguous())
+        return given[-1].clone()
+
+    try:
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            with replacing_forward(adapter.head, made_up):
+                loss = model(**row, use_cache=False, return_dict=True).loss
+            lean_loss(model, adapter, row, 0.0, None)
+        logits = given[0][0] if adapter.logits_bias is None else given[0][0] + adapter.logits_bias
+        plain = nn.functional.cross_entropy(logits, _targets(adapter, row["labels"]))
+    except Exception as error:
+        if should_reduce_batch_size(error):
+            raise
+        return f"{name} does not compute its loss in the usual way ({type(error).__name__})"
+    same = len(given) == 1 and torch.isclose(loss.float(), plain, rtol=1e-5).all()
+    return None if same else f"the loss of {name} is more than the cross-entropy of its lm_head"
+
+
+def _targets(adapter: ModelAdapter, labels: Tensor) -> Tensor:
+    """What each position predicts."""
+    return (nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORED) if adapter.decoder_only else labels).reshape(-1)
+
+
 def lean_loss(
-    model: nn.Module, adapter: LayeredAdapter, inputs: Inputs, smoothing: float, targets: int | None
+    model: nn.Module, adapter: ModelAdapter, inputs: Inputs, smoothing: float, targets: int | None
 ) -> tuple[Tensor, Tensor]:
     """The mean smoothed and unsmoothed loss. Knowing the number of real ``targets`` saves a host read.
 
     The model's own forward runs, with ``lm_head`` standing in for the loss. That keeps the loss inside DDP's forward
     and inside mixed precision, and after whatever scaling the model applies.
     """
-    labels = inputs["labels"].reshape(-1)
+    labels = _targets(adapter, inputs["labels"])
     ignored = labels == IGNORED
     if targets is None:
         targets = int((~ignored).sum())
@@ -40,6 +95,11 @@ def lean_loss(
     losses: list[Tensor] = []
 
     def head(hidden: Tensor) -> Tensor:
+        if hidden.shape[:-1] != inputs["labels"].shape:
+            raise ValueError(
+                f"The labels have shape {tuple(inputs['labels'].shape)}, but the model predicts "
+                f"{tuple(hidden.shape[:-1])} tokens. A decoder-only model needs one label for each input token."
+            )
         # Looked up inside the forward, where a wrapper may have put another tensor in its place.
         weight = adapter.head.weight
         states = hidden.reshape(len(labels), -1).index_select(0, real)
@@ -50,3 +110,12 @@ def lean_loss(
     with unwrap(model).register_forward_hook(lambda *_: losses[0]), replacing_forward(adapter.head, head):
         loss = model(**{**adapter.without_labels(inputs), "use_cache": False})
     return loss / max(targets, 1), losses[1] / max(targets, 1)
+
+
+def loss_of_states(
+    adapter: ModelAdapter, states: list[tuple[Tensor, Tensor]], smoothing: float
+) -> tuple[Tensor, Tensor]:
+    """As ``lean_loss``, from the head's inputs at the labelled positions and their labels."""
+    hidden, labels = map(torch.cat, zip(*states, strict=True))
+    smoothed, plain = summed_cross_entropy(hidden, adapter.head.weight, adapter.logits_bias, labels, smoothing)
+    return smoothed / max(len(labels), 1), plain / max(len(labels), 1)

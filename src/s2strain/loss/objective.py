@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers.trainer_pt_utils import LabelSmoother
 
 from ..logs import LogOnce
-from ..models import LayeredAdapter, NotApplicable, adapter_for
+from ..models import ModelAdapter, NotApplicable, adapter_for
 from ..models.wrappers import base_model, is_overridden
 from ..types import IGNORED, Inputs, Nested
 from .lean import lean_adapter, lean_loss
@@ -44,7 +44,7 @@ class Objective:
     ) -> Loss:
         inputs = adapter_for(model).in_own_precision(inputs)
         labelled = inputs.get("labels") is not None
-        if labelled and not need_outputs and (adapter := self._lean_adapter(model, smoother)):
+        if labelled and not need_outputs and (adapter := self.lean_adapter(model, inputs, smoother)):
             return Loss(*lean_loss(model, adapter, inputs, smoother.epsilon if smoother else 0.0, targets))
         # The labels stay in even for smoothing: some models can make their decoder's input in no other way.
         outputs = model(**inputs)
@@ -91,7 +91,7 @@ class Objective:
             logits, labels = logits[:, :-1], labels[:, 1:]
         return torch.nn.functional.cross_entropy(logits.flatten(0, 1).float(), labels.flatten(), ignore_index=IGNORED)
 
-    def _lean_adapter(self, model: nn.Module, smoother: LabelSmoother | None) -> LayeredAdapter | None:
+    def lean_adapter(self, model: nn.Module, inputs: Inputs, smoother: LabelSmoother | None) -> ModelAdapter | None:
         if not self.lean:
             return None
         try:
@@ -99,7 +99,7 @@ class Objective:
                 raise NotApplicable(self.obstacle)
             if smoother is not None and (type(smoother) is not LabelSmoother or smoother.ignore_index != IGNORED):
                 raise NotApplicable("the label smoother is the user's own")
-            return lean_adapter(model)
+            return lean_adapter(model, inputs)
         except NotApplicable as reason:
             self.log_once.info(f"The lean loss falls back to full logits: {reason}.")
             return None

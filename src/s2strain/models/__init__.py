@@ -21,6 +21,9 @@ def adapter_for(model: nn.Module) -> ModelAdapter:
     # BART's decoder alone is a "bart" too.
     if ModelAdapter(base).can_generate and not base.config.is_encoder_decoder and not adapter.decoder_only:
         adapter = DecoderOnly
+    # And a Llama with a classifier's head is a "llama".
+    elif adapter.decoder_only and not ModelAdapter(base).can_generate:
+        adapter = ModelAdapter
     return adapter(base)
 
 

@@ -34,10 +34,6 @@ class Bart(LayeredAdapter):
     def decoder(self) -> "BartDecoder":
         return self.model.get_decoder()
 
-    @property
-    def logits_bias(self) -> Tensor | None:
-        return getattr(self.model, "final_logits_bias", None)
-
     def find_layers(self) -> list[Layer]:
         return [_layer(cast("BartDecoderLayer", layer)) for layer in self.decoder.layers]
 
@@ -47,7 +43,7 @@ class Bart(LayeredAdapter):
         return Sizes(heads, config.d_model // heads, config.decoder_ffn_dim)
 
     def _positions(self, length: int) -> Tensor:
-        return torch.arange(min(length, self.model.config.max_position_embeddings), device=self.model.device)
+        return torch.arange(min(length, self.position_limit or length), device=self.model.device)
 
     def position_table(self, length: int) -> Tensor:
         return self.decoder.embed_positions(None, position_ids=self._positions(length))[0]

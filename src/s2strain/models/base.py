@@ -65,7 +65,17 @@ class ModelAdapter:
     def position_limit(self) -> int | None:
         """The longest sequence that the decoder has position embeddings for."""
         config = getattr(self.model.config, "decoder", None) or self.model.config
-        return getattr(config, "max_target_positions", None) or getattr(config, "max_position_embeddings", None)
+        limit = getattr(config, "max_target_positions", None) or getattr(config, "max_position_embeddings", None)
+        return limit and int(limit)
+
+    @property
+    def head(self) -> nn.Linear:
+        return self.model.get_output_embeddings()
+
+    @property
+    def logits_bias(self) -> Tensor | None:
+        """What the model adds to the head's output."""
+        return getattr(self.model, "final_logits_bias", None)
 
     def pad_token_id(self, tokenizer: PreTrainedTokenizerBase | None) -> int | None:
         owners = (tokenizer, getattr(self.model, "generation_config", None), getattr(self.model, "config", None))

@@ -8,18 +8,27 @@ from .layered import LayeredAdapter
 from .wrappers import has_user_hooks, is_overridden, learns_prompts, unwrap
 
 
-def layered_adapter(model: nn.Module) -> LayeredAdapter:
-    """The adapter of a model whose top-level forward is upstream's and sees only real tokens."""
-    adapter, outer = adapter_for(model), unwrap(model)
-    if not (isinstance(adapter, LayeredAdapter) and adapter.knows_layers):
-        raise NotApplicable(f"it does not know {type(adapter.model).__name__}")
-    if learns_prompts(outer):
+def check_plain_wrapper(model: nn.Module) -> None:
+    """Raises ``NotApplicable`` unless the model sees only real tokens, on one device."""
+    if learns_prompts(unwrap(model)):
         raise NotApplicable("the adapter adds virtual tokens")
-    for module in (model, outer, adapter.model):
+    if len(set((getattr(adapter_for(model).model, "hf_device_map", None) or {}).values())) > 1:
+        raise NotApplicable("the model is spread over several devices")
+
+
+def check_plain_forward(model: nn.Module) -> None:
+    """As ``check_plain_wrapper``, and unless its top-level forward is upstream's."""
+    check_plain_wrapper(model)
+    for module in (model, unwrap(model), adapter_for(model).model):
         if is_overridden(module, "forward"):
             raise NotApplicable(f"{type(module).__name__}.forward is overridden")
         if has_user_hooks(module):
             raise NotApplicable(f"{type(module).__name__} has a forward hook")
-    if len(set((getattr(adapter.model, "hf_device_map", None) or {}).values())) > 1:
-        raise NotApplicable("the model is spread over several devices")
+
+
+def layered_adapter(model: nn.Module) -> LayeredAdapter:
+    adapter = adapter_for(model)
+    if not (isinstance(adapter, LayeredAdapter) and adapter.knows_layers):
+        raise NotApplicable(f"it has no adapter for {type(adapter.model).__name__}")
+    check_plain_forward(model)
     return adapter

@@ -1,4 +1,4 @@
-"""An adapter that knows a decoder's layers, as the fast decoder and the lean loss need.
+"""An adapter that knows a decoder's layers, so that the fast decoder can step through them itself.
 
 Every weight is reached through the model's own modules, so LoRA and quantised layers work as they are.
 """
@@ -6,9 +6,9 @@ Every weight is reached through the model's own modules, so LoRA and quantised l
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import cached_property
-from typing import ClassVar, NamedTuple, cast
+from typing import ClassVar, NamedTuple
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from .base import ModelAdapter
 
@@ -22,11 +22,12 @@ class Attention(NamedTuple):
     value: Function
     output: Function
     scale: float
+    rotates: bool = False
 
 
 class Layer(NamedTuple):
     self_attention: Attention
-    cross_attention: Attention
+    cross_attention: Attention | None
     feed_forward_norm: Function
     feed_forward: Function
 
@@ -35,6 +36,8 @@ class Sizes(NamedTuple):
     heads: int
     head_size: int
     feed_forward: int
+    key_heads: int | None = None
+    """If several heads share their keys and values."""
 
 
 class LayeredAdapter(ModelAdapter, ABC):
@@ -56,14 +59,12 @@ class LayeredAdapter(ModelAdapter, ABC):
     def sizes(self) -> Sizes:
         return self.find_sizes()
 
-    @property
-    def head(self) -> nn.Linear:
-        return cast(nn.Linear, self.model.lm_head)
-
-    @property
-    def logits_bias(self) -> Tensor | None:
-        """What the model adds to the head's output."""
-        return None
+    def logits(self, hidden: Tensor) -> Tensor:
+        """From the last layer's output."""
+        logits = self.head(self.before_head(hidden))
+        if (offset := self.logits_bias) is None:
+            return logits
+        return logits.add_(offset) if offset.dtype == logits.dtype else logits + offset
 
     @abstractmethod
     def find_layers(self) -> list[Layer]: ...

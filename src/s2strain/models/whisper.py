@@ -1,16 +1,26 @@
 """Whisper, whose ``generate`` takes a language and a task by name and leaves its prompt out of the result."""
 
+from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from .base import Language, ModelAdapter
+from .bart import Bart
+from .base import Language
 
 
-class Whisper(ModelAdapter):
+class Whisper(Bart):
     model_types = ("whisper",)
+    model_classes = ("WhisperForConditionalGeneration",)
+    norm_first = True
     prompt_tokens = 0
     # Start of transcript, language, task and "no timestamps".
     hidden_prompt_tokens = 4
     encoder_ignores = ("attention_mask",)
+
+    def position_table(self, length: int) -> Tensor:
+        return self.decoder.embed_positions(None, position_ids=self._positions(length))
+
+    def embed(self, tokens: Tensor, position: Tensor | None) -> Tensor:
+        return self.decoder.embed_tokens(tokens) + position
 
     def language_in_labels(self, labels: list[int]) -> Language:
         return tuple(

@@ -1,17 +1,18 @@
 """Patches without which upstream's use of FSDP and DeepSpeed fails or goes quietly wrong."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 
 import torch
 import transformers.trainer
-from accelerate.utils import FullyShardedDataParallelPlugin, is_peft_model
+from accelerate.utils import FullyShardedDataParallelPlugin, broadcast_object_list, is_peft_model
 from torch import Tensor, nn
 from transformers import Trainer
 from transformers.integrations.fsdp import update_fsdp_plugin_peft
 
+from ..types import Nested
 from .patches import Patch, shadow
 from .threads import Function, shadow_in_thread
 
@@ -71,16 +72,24 @@ def _before_deepspeed_trains(trainer: Trainer, model: nn.Module) -> Iterator[Non
 
 
 def loading_adapters_under_fsdp1() -> Patch:
-    """PEFT takes FSDP1's prefix in the weights' names for a sign of another layout, and then silently loads none."""
+    """PEFT silently loads nothing: it is misled by the prefix in the weights' names, and by ranks that list none."""
 
     def wrap(load: Function) -> Function:
         def load_model(plugin: object, accelerator: object, model: nn.Module, *args: object, **own: object) -> object:
-            named = model.named_parameters
+            named_parameters, state_dict = model.named_parameters, model.state_dict
 
-            def plainly_named(**options: bool) -> Iterator[tuple[str, nn.Parameter]]:
-                return ((name.removeprefix("_fsdp_wrapped_module."), weight) for name, weight in named(**options))  # type: ignore[arg-type]
+            def plainly_named(*args: Nested, **options: Nested) -> Iterator[tuple[str, nn.Parameter]]:
+                named = named_parameters(*args, **options)
+                return ((name.removeprefix("_fsdp_wrapped_module."), weight) for name, weight in named)
 
-            with shadow(model, named_parameters=plainly_named):
+            def with_all_names() -> Mapping[str, Tensor | None]:
+                names = broadcast_object_list([list(held := state_dict())])[0]
+                return held or dict.fromkeys(names)
+
+            affected = getattr(plugin, "fsdp_version", 1) == 1 and is_peft_model(model)
+            with (
+                shadow(model, named_parameters=plainly_named, state_dict=with_all_names) if affected else nullcontext()
+            ):
                 return load(plugin, accelerator, model, *args, **own)
 
         return load_model

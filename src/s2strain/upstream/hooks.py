@@ -102,6 +102,11 @@ HOOKS = (
     Hook("transformers.integrations.integration_utils:WandbCallback", "_initialized"),
     Hook("transformers.generation.utils:GenerationMixin", "_sample"),
     Hook("transformers.generation.utils:GenerationMixin", "_beam_search"),
+    Hook("transformers.generation.utils:GenerationMixin", "_prepare_model_inputs"),
+    Hook("transformers.generation.utils:GenerationMixin", "_prefill", "input_ids generation_config model_kwargs"),
+    Hook(
+        "transformers.generation.utils:GenerationMixin", "_update_model_kwargs_for_generation", "outputs model_kwargs"
+    ),
     Hook("accelerate.accelerator", "_is_accelerate_prepared"),
     Hook("accelerate.accelerator", "_models"),
     Hook("accelerate.state:PartialState", "_shared_state"),

@@ -1,19 +1,26 @@
 """Reads of private attributes, each under a name that says what it tells."""
 
+import copy
 import inspect
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers import GenerationConfig
+from transformers import GenerationConfig, GenerationMixin, LogitsProcessorList, MaxLengthCriteria, StoppingCriteriaList
+
+from ..types import Nested
 
 if TYPE_CHECKING:
     from datasets import Dataset
     from transformers.models.t5.modeling_t5 import T5Attention
 
-GENERATION_METHODS = ("generate", "prepare_inputs_for_generation", "_sample", "_beam_search")
+    from ..models.base import Model
+
+State = dict[str, Nested]
+GENERATION_LOOPS = ("generate", "_sample", "_beam_search")
 
 
 def forget_preparation(model: nn.Module) -> bool:
@@ -55,6 +62,7 @@ def innermost_function(function: Callable[..., object]) -> Callable[..., object]
     """The function under every decorator and binding, such as accelerate's mixed-precision wrappers."""
     while True:
         inner = getattr(function, "__func__", None) or inspect.unwrap(function)
+        inner = inner.func if isinstance(inner, partial) else inner
         if inner is function:
             return function
         function = inner
@@ -101,6 +109,40 @@ def set_generation_options(config: GenerationConfig) -> dict[str, object]:
         for name, value in vars(config).items()
         if value is not None and not name.startswith("_") and name != "transformers_version"
     }
+
+
+def has_own_loop(model: "Model") -> bool:
+    """Or its own handling of the loop's state, as in models that go on reading sound while they generate."""
+    names = ("_sample", "_beam_search", "_prepare_model_inputs")
+    own = any(getattr(type(model), name, None) is not getattr(GenerationMixin, name) for name in names)
+    return own or hasattr(model, "_reorder_cache")
+
+
+def first_step(model: "Model", prompts: Tensor, config: GenerationConfig, state: State) -> tuple[Tensor, State]:
+    """The next token's logits, and what ``generate`` would carry on to its next step."""
+    return _after_step(model, model._prefill(prompts, config, state), state)  # type: ignore[misc, arg-type]
+
+
+def next_step(model: "Model", tokens: Tensor, state: State) -> tuple[Tensor, State]:
+    inputs = model.prepare_inputs_for_generation(tokens, next_sequence_length=1, **state)
+    return _after_step(model, model(**inputs, return_dict=True), state)
+
+
+def _after_step(model: "Model", outputs: Nested, state: State) -> tuple[Tensor, State]:
+    is_encoder_decoder = model.config.is_encoder_decoder
+    state = model._update_model_kwargs_for_generation(outputs, state, is_encoder_decoder=is_encoder_decoder)
+    return outputs.logits[:, -1], state
+
+
+def greedy_logits(
+    model: "Model", prompts: Tensor, config: GenerationConfig, length: int, state: State
+) -> tuple[Tensor, tuple[Tensor, ...]]:
+    """Upstream's own loop without processors, up to ``length``: the sequences, and each step's logits."""
+    config = copy.copy(config)
+    config.do_sample, config.return_dict_in_generate, config.output_logits = False, True, True
+    stop = StoppingCriteriaList([MaxLengthCriteria(length)])
+    output: Nested = model._sample(prompts, LogitsProcessorList(), stop, config, **state)  # type: ignore[misc, arg-type]
+    return output.sequences, output.logits
 
 
 class NoBatches:

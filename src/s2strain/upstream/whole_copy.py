@@ -41,8 +41,7 @@ def whole_copy(model: nn.Module, device: torch.device, dtype: torch.dtype | None
 
 
 def _is_engines(function: Callable[..., object]) -> bool:
-    function = innermost_function(getattr(function, "func", function))
-    return (getattr(function, "__module__", None) or "").startswith(_ENGINES)
+    return (getattr(innermost_function(function), "__module__", None) or "").startswith(_ENGINES)
 
 
 def only_wraps_method(module: nn.Module, name: str) -> bool:

@@ -1,0 +1,69 @@
+"""``model.generate`` with upstream's own loop, for what the fast decoder cannot do."""
+
+import copy
+from collections.abc import Mapping
+from functools import cached_property
+from itertools import chain
+from typing import cast
+
+import torch
+from accelerate.utils import send_to_device
+from torch import Tensor, nn
+from transformers.integrations import is_deepspeed_zero3_enabled
+
+from ..backends import Backend
+from ..models.base import Model
+from ..models.wrappers import base_model, is_sharded
+from ..types import Inputs, Nested
+from ..upstream.patches import with_generation_config
+from .fast import Found
+from .settings import GenerationSettings
+from .sharded import with_root_gathered
+
+
+class PlainDecoding:
+    def __init__(self, model: nn.Module, backend: Backend) -> None:
+        self._model, self._backend, self.sharded = model, backend, is_sharded(model)
+
+    @cached_property
+    def _host_model(self) -> nn.Module:
+        """``generate`` would compile a new graph for every token on the device."""
+        self._backend.flush()
+        copies: dict[int, Tensor] = {}
+        for tensor in chain(self._model.parameters(), self._model.buffers()):
+            on_host = tensor.detach().cpu()
+            copies[id(tensor)] = nn.Parameter(on_host, False) if isinstance(tensor, nn.Parameter) else on_host
+        return copy.deepcopy(self._model, copies)
+
+    def generate(self, inputs: Inputs, settings: GenerationSettings) -> Found:
+        model, config, options = self._model, copy.deepcopy(settings.config), dict(settings.options)
+        if self._backend.fixed_shapes:
+            model, inputs = self._host_model, send_to_device(inputs, "cpu")
+        # Only ranks with sharded weights run in step. Under ZeRO-3 `generate` would wait for the others in any model.
+        if self.sharded or "synced_gpus" in options or is_deepspeed_zero3_enabled():
+            options["synced_gpus"] = self.sharded
+        # Asked for more than tokens, Whisper returns them in another layout.
+        if settings.scored and not settings.hidden_prompt_tokens:
+            config.return_dict_in_generate = True
+            setattr(config, "output_scores" if (config.num_beams or 1) > 1 else "output_logits", True)
+
+        def generate() -> Nested:
+            return cast(Model, model).generate(**inputs, **options)
+
+        with with_generation_config(base_model(model), config), self._backend.autocast():
+            output = with_root_gathered(model, generate) if self.sharded else generate()
+        if not isinstance(output, Mapping):
+            return Found(output)
+        if settings.scored and output.get("logits"):
+            return Found(output["sequences"], _scores(output["sequences"], output["logits"], settings))
+        return Found(output["sequences"], output.get("sequences_scores"))
+
+
+def _scores(sequences: Tensor, logits: tuple[Tensor, ...], settings: GenerationSettings) -> Tensor:
+    """As ``Greedy`` scores its sequences."""
+    tokens = sequences[:, -len(logits) :]
+    gains = torch.cat([step.log_softmax(-1).gather(1, tokens[:, [at]]) for at, step in enumerate(logits)], 1)
+    ends = torch.isin(tokens, tokens.new_tensor(settings.eos_tokens)).long()
+    counted = ends.cumsum(1) - ends == 0
+    penalty = 1.0 if settings.config.length_penalty is None else settings.config.length_penalty
+    return gains.where(counted, 0).sum(1) / counted.sum(1).float() ** penalty
