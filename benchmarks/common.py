@@ -61,6 +61,11 @@ def sentence_lengths(count, seed=0):
     return np.stack([source, source * rng.lognormal(0.1, 0.18, count)], axis=1).astype(np.int32) + 2
 
 
+def load_pairs(options, path=None):
+    pairs = [json.loads(line) for line in Path(path or options.data).read_bytes().splitlines()]
+    return [pairs[row] for row in np.random.default_rng(0).permutation(len(pairs))[: options.rows]]
+
+
 def load_rows(options, tokenizer, path=None):
     """Tokenised rows and their references."""
     rng = np.random.default_rng(0)
@@ -69,8 +74,7 @@ def load_rows(options, tokenizer, path=None):
         ids = [[[*rng.integers(3, 32000, length - 1).tolist(), 1] for length in pair] for pair in lengths]
         rows = [{"input_ids": source, "attention_mask": [1] * len(source), "labels": target} for source, target in ids]
         return rows, None
-    pairs = [json.loads(line) for line in Path(path).read_bytes().splitlines()]
-    pairs = [pairs[row] for row in rng.permutation(len(pairs))[: options.rows]]
+    pairs = load_pairs(options, path)
     sources = tokenizer([options.prefix + p["source"] for p in pairs], truncation=True, max_length=options.max_source)
     references = [pair["target"] for pair in pairs]
     labels = tokenizer(text_target=references, truncation=True, max_length=options.max_target).input_ids
@@ -78,12 +82,12 @@ def load_rows(options, tokenizer, path=None):
     return [dict(zip(("input_ids", "attention_mask", "labels"), row, strict=True)) for row in rows], references
 
 
-def make_trainer(library, model, tokenizer, train=None, **options):
+def make_trainer(library, model, tokenizer, train=None, collator=None, cls=None, **options):
     logging.getLogger("s2strain").setLevel(logging.ERROR)
     quiet = {"save_strategy": "no", "report_to": "none", "disable_tqdm": True, "use_cpu": not CUDA}
     args = library.Seq2SeqTrainingArguments(tempfile.mkdtemp(dir=_SCRATCH.name), **{**quiet, **options})
-    collator = hf.DataCollatorForSeq2Seq(tokenizer)
-    trainer = library.Seq2SeqTrainer(model, args, collator, train, processing_class=tokenizer)
+    collator = collator or hf.DataCollatorForSeq2Seq(tokenizer)
+    trainer = (cls or library.Seq2SeqTrainer)(model, args, collator, train, processing_class=tokenizer)
     trainer.remove_callback(hf.PrinterCallback)
     return trainer
 

@@ -51,6 +51,7 @@ from .training.search import Trial
 from .training.step import Count, with_item_count
 from .types import Collator, Inputs, Loader, LogLine, Options, Rows
 from .upstream import engines, patches
+from .upstream.engine_checkpoints import loading_all_of_a_checkpoint, saves_modules_under_fsdp1, saving_whole_weights
 from .upstream.hooks import check_hooks
 from .upstream.internals import NoBatches
 from .upstream.threads import LOADING
@@ -126,6 +127,7 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
         with patches.without_options_that_we_handle(args):
             super().__init__(**inherited)
         engines.leave_outputs_unrounded(self)
+        preflight.check_not_wrapped_inside(self.model)
         self.state = TrainerState.from_stock(self.state)
         given = cast(str | transformers.GenerationConfig | None, args.generation_config)
         self._generation_config = self.load_generation_config(given) if given else None
@@ -262,11 +264,12 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
     def _prepare_for_training(
         self, max_steps: int, train_dataloader: Loader, resume_from_checkpoint: str | None
     ) -> tuple[nn.Module, Loader]:
+        preflight.check_fsdp(self.args, engines.fsdp_of(self), saves_modules_under_fsdp1(self, self.model))
         self._backend.adopt(self.model)
         # Upstream has destroyed the DeepSpeed engine of any earlier evaluation or training, and would use it again.
         wrapped = self.model if self.is_deepspeed_enabled else self.model_wrapped
         self.model_wrapped: nn.Module = self._backend.model_to_wrap(self.model, wrapped)
-        with engines.sharding_embeddings_with_root(self, self.model), engines.loading_adapters_under_fsdp1():
+        with engines.sharding_embeddings_with_root(self, self.model), loading_all_of_a_checkpoint(self._note_settings):
             prepared = super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
         self._objective = self._new_objective()
         resume.note_initial_rates(self.optimizer, self.lr_scheduler)
@@ -278,7 +281,12 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
         done = options["steps_trained_in_current_epoch"] if epoch == options["epochs_trained"] else 0
         self._run.start_epoch(options["train_dataloader"], epoch, done, options["steps_in_epoch"])
         weighing = engines.scaling_backward(self, self._run.step_weight) if self.is_deepspeed_enabled else nullcontext()
-        with patches.nonfinite_filter(self.args, enabled=False), weighing, self._backend.reading_batches():
+        with (
+            patches.nonfinite_filter(self.args, enabled=False),
+            engines.recomputing_exactly(self, self.model),
+            self._backend.reading_batches(),
+            weighing,
+        ):
             super()._run_epoch(**options)
         self._stop_if_agreed(options["model"], options["trial"])
 
@@ -355,7 +363,7 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
         self._stop_if_agreed(self.model_wrapped, trial)
         self._reporter.close_window(self.state)
         self._run.folder.confirm_best(self.state)
-        with patches.checkpoints_under(self, self._run.folder.staging.root), engines.loading_adapters_under_fsdp1():
+        with patches.checkpoints_under(self, self._run.folder.staging.root), loading_all_of_a_checkpoint():
             output = super()._finalize_training(trial, num_train_samples, start_time)
         self._run.folder.saver.finish(self.state)
         return output._replace(training_loss=output.metrics["train_loss"])
@@ -624,7 +632,7 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
         folder, sharded = self._run.folder, is_sharded(self.model)
         with (
             folder.keeping_finished_model(target),
-            nullcontext() if folder.saver.is_saving else engines.saving_whole_weights(self, self.model, sharded),
+            nullcontext() if folder.saver.is_saving else saving_whole_weights(self, self.model, sharded),
             ready_to_save(self.model, config, target, self.args),
         ):
             super().save_model(output_dir, _internal_call)
@@ -650,10 +658,15 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
                 self._push_from_checkpoint(str(saver.path_for(self.state.global_step)))
         saver.rotate(self.state)
 
+    def _note_settings(self) -> None:
+        self._run.optimizer_settings = resume.settings_of(self.optimizer, self.lr_scheduler)
+
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         # DeepSpeed has loaded its optimizer by now.
-        folder = None if checkpoint is None or self.is_deepspeed_enabled else Path(checkpoint)
-        settings = resume.keeping_settings(self.optimizer, self.lr_scheduler, folder, self.state.global_step)
+        if not self.is_deepspeed_enabled:
+            self._note_settings()
+        wanted, step = self._run.optimizer_settings, self.state.global_step
+        settings = resume.keeping_settings(self.optimizer, self.lr_scheduler, wanted, checkpoint, step)
         with patches.restorable_device(self.args), settings:
             super()._load_optimizer_and_scheduler(checkpoint)
 

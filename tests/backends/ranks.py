@@ -110,6 +110,7 @@ def evaluation():
     scoring = toys.trainer(compute_metrics=s2strain.TextMetrics("chrf"), **GENERATE)
     results["chrf"] = [scoring.evaluate(kind(texts))["eval_chrf"] for kind in (list, toys.OnTheFly, toys.Stream)]
     results["several"] = summary(run.predict(ROWS, num_beams=2, num_return_sequences=2))
+    results["samples"] = summary(run.predict(ROWS, do_sample=True))["ids"]
     results["one row"] = summary(run.predict(ROWS[:1]))
     results["logits"] = (
         toys.trainer(preprocess_logits_for_metrics=lambda logits, _: logits[0].argmax(-1))

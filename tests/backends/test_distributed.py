@@ -78,6 +78,11 @@ def test_ranks_share_the_building_of_rows_whose_references_travel_with_them(laun
     )
 
 
+def test_samples_do_not_depend_on_the_ranks(launch):
+    alone = toys.trainer(predict_with_generate=True).predict(ROWS, do_sample=True, max_length=9).predictions
+    assert [result["samples"] for result in results(launch[0], "evaluation")] == [toys.trimmed(alone)] * 2
+
+
 def test_logits_come_back_in_order(launch):
     expected = [[*ids, toys.PAD, toys.PAD][1] for ids in toys.generated(toys.model(), ROWS, max_length=2)]
     assert [result["logits"] for result in results(launch[0], "evaluation")] == [expected] * 2

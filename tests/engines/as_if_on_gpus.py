@@ -27,7 +27,7 @@ def pretend():
     transformers.training_args.is_torch_bf16_gpu_available = lambda: True
     s2strain.arguments._launched_without_accelerator = lambda: False
 
-    # FSDP1 moves what it has gathered to the CPU and then frees or reuses the original, which on a CPU is the same tensor.
+    # FSDP1 moves what it gathers to the CPU and frees or reuses the original, which on a CPU is the same tensor.
     unshard = _unshard_param_utils._unshard_fsdp_state_params
 
     def in_place(module, state, writeback, rank0_only, offload_to_cpu, with_grads):

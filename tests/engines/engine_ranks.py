@@ -130,6 +130,26 @@ class OwnGeneration(s2strain.Seq2SeqTrainer):
         return torch.zeros(()), self.model.generate(**inputs, max_length=LIMIT), labels
 
 
+def refusals():
+    def error_of(function, *args):
+        try:
+            function(*args)
+        except ValueError as error:
+            return str(error)
+
+    def with_head(**options):
+        args = trainer("t5", "habits/head", max_steps=1, **options).args
+        net = toys.lora(load("t5"), modules_to_save=["lm_head"])
+        return s2strain.Seq2SeqTrainer(net, args, None, ROWS, None, toys.tokenizer())
+
+    if ENGINE == "fsdp2":
+        return [error_of(trainer("t5", "habits/adafactor", optim="adafactor").train)]
+    net = (run := with_head()).model
+    run.train()
+    run.save_model()
+    return [error_of(with_head(save_strategy="steps").train), error_of(s2strain.Seq2SeqTrainer, net, run.args)]
+
+
 def habits():
     """What scripts do besides one training."""
     results = {}
@@ -148,6 +168,25 @@ def habits():
     run = trainer("t5", "habits/recomputed", max_steps=1, gradient_checkpointing=True, cls=toys.PlainMean)
     run.train()
     results["recomputed"] = [*toys.logged(run, "loss"), *toys.logged(run, "grad_norm")]
+    options = {"optim": "adamw_torch", "lr_scheduler_type": "linear", "save_strategy": "steps", "save_steps": 2}
+    trainer("t5", "habits/longer", max_steps=2, **options).train()
+    run = trainer("t5", "habits/longer", max_steps=4, learning_rate=0.02, **options)
+    run.train(True)
+    results["rates"] = toys.logged(run, "learning_rate")
+    if "fsdp" in ENGINE:
+        runs = [
+            trainer("t5", "habits/dropout", {"activation_checkpointing": on}, dropout=0.3, max_steps=1)
+            for on in (False, True)
+        ]
+        for run in runs:
+            hf.set_seed(0)
+            run.train()
+        results["with dropout"] = [toys.logged(run, "grad_norm")[0] for run in runs]
+        trainer("t5", "habits/sgd", max_steps=1, save_strategy="steps").train()
+        run = trainer("t5", "habits/sgd", max_steps=2, save_strategy="steps")
+        run.train(True)
+        results["resumed sgd"] = toys.logged(run, "loss")
+        results["refused"] = refusals()
     if ENGINE == "fsdp1":
         results["flat"] = [
             predicted(trainer(name, "habits/flat", {"use_orig_params": False}), gathered)["ids"]

@@ -183,6 +183,24 @@ def test_an_engines_own_settings(launch):
     assert result.get("own optimizer") == ("AdamW" if "zero" in launch.engine else None)
 
 
+def test_a_longer_run_takes_the_new_rate_and_schedule(launch):
+    assert launch.result("habits")["rates"] == approx([RATE, RATE / 2, 0.02 / 2, 0.02 / 4])
+
+
+def test_fsdps_recomputation_stateless_resumes_and_refusals(launch):
+    if "fsdp" not in launch.engine:
+        pytest.skip("for FSDP")
+    result = launch.result("habits")
+    plain, recomputed = result["with dropout"]
+    assert recomputed == approx(plain, rel=1e-5) != approx(by_hand("t5")[1]["grad_norm"][0], rel=1e-2)
+    assert result["resumed sgd"] == approx(by_hand("t5")[1]["loss"][:2], rel=1e-4)
+    causes = ["Adafactor"] if launch.engine == "fsdp2" else ["modules_to_save", "another trainer"]
+    assert all(cause in message for cause, message in zip(causes, result["refused"], strict=True))
+    if launch.engine == "fsdp1":
+        saved = load_file(launch.folder / "habits/head/adapter_model.safetensors")
+        assert saved["base_model.model.lm_head.weight"].shape == (len(toys.WORDS), 16)
+
+
 def test_bf16_has_a_float32_loss(launch):
     *evaluations, step, dtypes = launch.result("bf16")
     assert evaluations == approx([toys.token_mean_loss(fresh("t5"), HELD_OUT).item()] * 2, rel=0.02)

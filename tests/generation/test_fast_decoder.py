@@ -121,7 +121,7 @@ def test_other_models_step_through_their_own_forward_as_rows_leave(make, reason,
     net, sizes = make(), []
     options = {"num_beams": beams, "max_length": 20, "eos_token_id": [toys.EOS, 13, 21, 26, 38]}
     rows = [*toys.rows(30, longest=4), {"input_ids": [5] * 50, "attention_mask": [1] * 50, "labels": [6] * 50}]
-    expected, loss = toys.generated(net, rows, **options), toys.token_mean_loss(net, rows).item()
+    expected, loss = toys.generated(net, rows, **options), net(**toys.collate(rows)).loss.item()
     encoded, encoder, decoder = [], net.get_encoder().embed_tokens, net.get_decoder().embed_tokens
     encoder.forward = lambda ids, own=encoder.forward: encoded.append(len(ids)) or own(ids)
     decoder.forward = lambda ids, own=decoder.forward: sizes.append(ids.shape) or own(ids)

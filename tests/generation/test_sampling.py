@@ -54,7 +54,7 @@ def test_pairs_of_tokens_follow_upstreams_distribution(family, options, fast_row
     seen = np.zeros_like(expected)
     np.add.at(seen, tuple(samples.T), 1)
     assert sum(fast_rows) == count and not seen[expected == 0].any()
-    # Pearson's statistic, with the rare pairs as one cell. Its mean is the number of cells, and its variance twice that.
+    # Pearson's statistic, with rare pairs as one cell. Its mean is the number of cells, and its variance twice that.
     common = expected >= 5
     cells = [(seen[common], expected[common]), (seen[~common].sum(), max(expected[~common].sum(), 1e-9))]
     statistic = sum(np.sum((found - wanted) ** 2 / wanted) for found, wanted in cells)
@@ -89,7 +89,7 @@ def test_a_rows_samples_depend_on_the_seed_and_the_row_alone(family):
 
 
 @pytest.mark.parametrize("fast", [True, False])
-@pytest.mark.parametrize("family", ["t5", "bart", "llama", "gpt2", "mvp"])
+@pytest.mark.parametrize("family", ["t5", "bart", "llama", "gpt2", "blenderbot-small"])
 def test_the_n_best_and_their_scores_are_upstreams(family, fast):
     net, rows = toys.model(family).double(), data_for(family)
     options = {"num_beams": 4, "num_return_sequences": 3, "max_new_tokens": 9, "length_penalty": 0.7}

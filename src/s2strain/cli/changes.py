@@ -43,7 +43,7 @@ def check_changes(setup: Setup, earlier: EarlierRun, checkpoint: Path | None, co
     changed, before, now = training_changes(setup, earlier, checkpoint, consent), earlier.config or {}, setup.values
     fixed = set(with_effect(changed, Effect.FIXED))
     # These restore their own settings with their state.
-    if setup.args.deepspeed:
+    if {"optimizer", "scheduler"} & {*getattr(setup.args.deepspeed_plugin, "deepspeed_config", ())}:
         fixed |= {*keys.OPTIMIZER, "warmup_steps", "warmup_ratio", "lr_scheduler_type", "lr_scheduler_kwargs"}
     if {value_of(values, "lr_scheduler_type") for values in (before, now)} & _SCHEDULES_WITH_STATE:
         fixed |= {"lr_scheduler_type", "lr_scheduler_kwargs"}

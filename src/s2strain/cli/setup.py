@@ -15,7 +15,7 @@ from ..checkpoints.records import weights_checksum
 from ..checkpoints.run_folder import RunFolder
 from ..data.sources import DataSpec, Source, find_source
 from ..data.tokenised import Tokenised, Tokenising, load_tokenised
-from ..logs import current_rank, set_up_logging
+from ..logs import current_rank, set_up_logging, warn
 from ..metrics import TextMetrics
 from ..models.loading import ModelSpec, load_config_and_tokenizer
 from ..types import Options
@@ -153,6 +153,8 @@ def _arguments(values: Values, metrics: TextMetrics, validates: bool, trains: bo
     # Sharded weights can be loaded again only from a whole checkpoint.
     reloadable = not (args.save_only_model and (args.fsdp or args.deepspeed))
     args.load_best_model_at_end = args.eval_strategy != "no" and (reloadable if keeps_best is None else keeps_best)
+    if args.eval_strategy != "no" and keeps_best is None and not reloadable:
+        warn("With save_only_model, FSDP and DeepSpeed cannot load the best checkpoint, so the last step is kept.")
     if keeps_best and not args.load_best_model_at_end and trains:
         raise ValueError("load_best_model_at_end needs evaluations during training: set validation_file.")
     set_up_logging(args.log_level)

@@ -50,7 +50,7 @@ def loss_in_parts(
     mean_loss: Callable[[Inputs, int | None], Loss], inputs: Inputs, encoder: EncoderMemory, batch_size: int, shift: int
 ) -> Loss:
     """For any model, ``batch_size`` rows at a time. The first ``shift`` labels of a row are not predicted."""
-    size, labels = count_rows(inputs), inputs["labels"]
+    size, labels, encoder.keeps = count_rows(inputs), inputs["labels"], True
     if size <= batch_size or labels.ndim != 2:
         return mean_loss(inputs, None)
     counts, sums = (labels[:, shift:] != IGNORED).sum(1).cpu().numpy(), []

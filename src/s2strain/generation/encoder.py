@@ -56,6 +56,8 @@ class EncoderMemory:
         self._last: tuple[Options, ModelOutput] | None = None
         self.rows: Tensor | None = None
         """Which rows of the last call the next ones may be for, if not all."""
+        self.keeps = False
+        """The last call stays the remembered one, whatever other inputs come."""
 
     def remembering(self) -> AbstractContextManager[None]:
         if not self._adapter.is_encoder_decoder:
@@ -85,6 +87,6 @@ class EncoderMemory:
             if key.keys() == known.keys() and all(_same(key[name], known[name]) for name in key):
                 # Beam search replaces the tensors in what it gets.
                 return copy.copy(output)
-        if isinstance(fresh := encode(), ModelOutput) and self.rows is None:
+        if isinstance(fresh := encode(), ModelOutput) and not self.keeps:
             self._last = key, copy.copy(fresh)
         return fresh

@@ -88,10 +88,9 @@ class Generator:
     def _budget(self, fast: FastDecoding, lengths: Lengths | None, labelled: bool) -> MemoryBudget | None:
         """``None`` where the rows' lengths do not tell what they cost, as with sound and images."""
         base, backend, beams = self.adapter.model, self._backend, self.settings.config.num_beams or 1
-        reads_text = base.main_input_name == "input_ids" and not {"vision_config", "audio_config"} & {
-            *base.config.sub_configs
-        }
-        if lengths is None or backend.fixed_shapes or not reads_text or not lengths.source.all():
+        parts = {base.main_input_name, *base.config.sub_configs}
+        has_media = "input_ids" not in parts or parts & {"vision_config", "audio_config"}
+        if lengths is None or backend.fixed_shapes or has_media or not lengths.source.all():
             return None
         with backend.autocast():
             size = 2 if torch.is_autocast_enabled(backend.device.type) else base.dtype.itemsize

@@ -1,7 +1,9 @@
 """What can be said of a set-up before any step runs."""
 
+from accelerate.utils import FullyShardedDataParallelPlugin
 from torch import nn
 from transformers import DataCollatorForSeq2Seq, PreTrainedTokenizerBase
+from transformers.training_args import OptimizerNames
 
 from ..arguments import Seq2SeqTrainingArguments
 from ..batching.checks import check_data
@@ -52,3 +54,23 @@ def lean_loss_obstacle(args: Seq2SeqTrainingArguments, model: nn.Module) -> str 
     if is_sharded(model):
         return "the weights are sharded"
     return "the model is compiled" if args.torch_compile or is_compiled(model) else None
+
+
+def check_fsdp(
+    args: Seq2SeqTrainingArguments, fsdp: FullyShardedDataParallelPlugin | None, hangs_in_saving: bool
+) -> None:
+    if fsdp is not None and fsdp.fsdp_version == 2 and args.optim == OptimizerNames.ADAFACTOR:
+        raise ValueError("Adafactor's factored moments cannot be sharded by FSDP2. Use optim='adamw_torch'.")
+    if hangs_in_saving and args.save_strategy != "no":
+        raise ValueError(
+            "Under FSDP1, PEFT hangs when it writes a checkpoint with modules_to_save. Set version: 2 in fsdp_config."
+        )
+
+
+def check_not_wrapped_inside(model: nn.Module) -> None:
+    kinds = [type(module).__name__ for module in model.modules()]
+    if "FullyShardedDataParallel" in kinds and "FullyShardedDataParallel" not in kinds[: 1 + is_compiled(model)]:
+        raise ValueError(
+            "FSDP1 has sharded this model for another trainer. Pass that trainer's `model`, load the model again, or "
+            "set version: 2 in fsdp_config."
+        )

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import cast
 
 import numpy as np
+from accelerate.utils import DeepSpeedSchedulerWrapper
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 from transformers import EarlyStoppingCallback, TrainerCallback, TrainingArguments
@@ -56,18 +57,23 @@ def restore_patience(state: TrainerState, callbacks: list[TrainerCallback], keep
     return stopped
 
 
+def settings_of(optimizer: Optimizer | None, scheduler: LRScheduler | None) -> list[Options]:
+    """Empty if a schedule in DeepSpeed's config restores itself."""
+    if optimizer is None or scheduler is None or isinstance(scheduler, DeepSpeedSchedulerWrapper):
+        return []
+    note_initial_rates(optimizer, scheduler)
+    return [{key: group[key] for key in _OPTIMIZER_SETTINGS if key in group} for group in optimizer.param_groups]
+
+
 @contextmanager
 def keeping_settings(
-    optimizer: Optimizer | None, scheduler: LRScheduler | None, checkpoint: Path | None, step: int
+    optimizer: Optimizer | None, scheduler: LRScheduler | None, wanted: list[Options], checkpoint: str | None, step: int
 ) -> Iterator[None]:
     """Around the loading of a checkpoint's optimizer and schedule, which would bring its settings back too."""
-    if optimizer is None or scheduler is None or checkpoint is None:
-        yield
-        return
-    note_initial_rates(optimizer, scheduler)
-    wanted = [{key: group[key] for key in _OPTIMIZER_SETTINGS if key in group} for group in optimizer.param_groups]
     yield
-    if not (checkpoint / "scheduler.pt").exists():
+    if optimizer is None or scheduler is None or checkpoint is None or not wanted:
+        return
+    if not Path(checkpoint, "scheduler.pt").exists():
         warn(
             f"{checkpoint} has no optimizer state, as with save_only_model. The optimizer starts again, so the run "
             f"will differ from an uninterrupted one; the learning rate schedule goes on from step {step}."
@@ -80,7 +86,7 @@ def keeping_settings(
         # Other schedulers, such as OneCycleLR, vary the momentum by themselves.
         for key in settings if known else settings.keys() & {"initial_lr"}:
             # torch-xla saves tuples as lists.
-            if not np.array_equal(stored := group.get(key, settings[key]), settings[key]):
+            if not np.array_equal(stored := {**settings, **group}[key], settings[key]):
                 changes[_OPTIMIZER_SETTINGS[key]] = stored, settings[key]
                 if key == "initial_lr":
                     group["lr"] = settings[key]

@@ -16,7 +16,7 @@ from ..checkpoints.shelf import Shelf
 from ..checkpoints.signals import StopSignal
 from ..models.wrappers import base_model
 from ..state import TrainerState
-from ..types import Inputs, Loader, Rows
+from ..types import Inputs, Loader, Options, Rows
 from . import resume
 from .step import Count, Step, with_item_count
 from .step_loader import Order, StepLoader, describe_batches, find_order
@@ -40,6 +40,8 @@ class TrainingRun:
         self.resumed_from: Path | None = None
         self.trains = True
         """False for a resumed run that has no step left."""
+        self.optimizer_settings: list[Options] = []
+        """Today's, noted before a checkpoint's are loaded over them."""
         self.steps_per_epoch: int | None = None
         self.hides_nonfinite = args.logging_nan_inf_filter
         self.flops_per_input: int | None = None

@@ -84,6 +84,8 @@ HOOKS = (
     Hook(_TRAINER, "current_gradient_accumulation_steps"),
     Hook("transformers.training_args:TrainingArguments", "_setup_devices"),
     Hook("transformers.trainer", "load_fsdp_model"),
+    Hook("transformers.trainer", "load_fsdp_optimizer"),
+    Hook("transformers.trainer", "deepspeed_load_checkpoint"),
     Hook("transformers.masking_utils", "is_tracing"),
     Hook("transformers.modeling_utils", "should_save_on_this_rank"),
     Hook("torch.nn.modules.module:Module", "_call_impl", ""),
