@@ -25,7 +25,7 @@ LISTS = {
 CLASSES = {cls: (kind, name) for kind, classes in LISTS.items() for name, cls in classes.items()}
 VOCABULARY = len(toys.WORDS)
 SIZES = {
-    1: "speech_encoder_layers word_timestamp_layer",
+    1: "speech_encoder_layers word_timestamp_layer word_boundary_layer",
     2: """encoder_layers num_encoder_layers encoder_num_hidden_layers num_blocks num_filters
         num_hidden_layers num_layers n_layer decoder_layers num_decoder_layers decoder_num_hidden_layers
         num_key_value_heads num_kv_heads encoder_num_key_value_heads decoder_num_key_value_heads
@@ -145,11 +145,12 @@ def outcome(cls):
         return f"`generate`: {reason}".replace(cls, "it"), "not run"
     rows, said = rows_for(net), []
     first = int(net.config.is_encoder_decoder and net.config.model_type != "whisper")
+    prompt = {"decoder_input_ids": torch.tensor([[toys.BOS, 5]] * 6)} if "CohereAsrV2" in cls else {}
     for beams in (1, 2):
-        ids, loss = by_transformers(net, rows, num_beams=beams, **OPTIONS)
+        ids, loss = by_transformers(net, rows, num_beams=beams, **prompt, **OPTIONS)
         run = toys.trainer(net, data_collator=collator(net), predict_with_generate=True)
         with patch.object(logging.getLogger("s2strain"), "info", said.append):
-            output = run.predict(rows, num_beams=beams, **OPTIONS)
+            output = run.predict(rows, num_beams=beams, **prompt, **OPTIONS)
         ends = OPTIONS["eos_token_id"]
         assert toys.trimmed(output.predictions, ends, first) == toys.trimmed(ids, ends, first)
         assert abs(output.metrics["test_loss"] - loss) < 1e-4 * loss

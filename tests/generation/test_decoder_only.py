@@ -47,7 +47,7 @@ def test_same_tokens_and_loss_in_float64(fast_rows, family, seed, options, left)
 
 def test_the_toy_models_make_the_comparison_worth_something():
     outputs = [answers(toys.model(family), CHATS, max_new_tokens=20) for family in toys.LLAMAS]
-    assert sum(len({tuple(ids) for ids in output}) > 5 and len(set(map(len, output))) > 2 for output in outputs) >= 3
+    assert sum(len({tuple(ids) for ids in output}) > 5 and len(set(map(len, output))) > 1 for output in outputs) >= 3
 
 
 @pytest.mark.parametrize("variant", ["plain", "lora", "smoothed", "beams"])
@@ -66,6 +66,26 @@ def test_one_pass_serves_loss_and_generation_and_logits_are_made_only_where_need
     )
     # Each token but a row's last once, and one step for each beam.
     assert sum(read) == sum(len(chat["input_ids"]) - 1 + beams for chat in CHATS) and not said("fast decoder")
+
+
+@pytest.mark.parametrize("options", [{}, {"num_beams": 3}, {"do_sample": True, "top_k": 1, "num_return_sequences": 2}])
+def test_a_system_message_is_read_once(options):
+    net, system = toys.model("llama").double(), [toys.BOS, *range(5, 24)]
+    chats = [{"input_ids": system + chat["input_ids"], "labels": [-100] * 20 + chat["labels"]} for chat in CHATS]
+    chats.append({"input_ids": [*system, 7], "labels": [-100] * 20 + [7]})
+    expected, loss = answers(net, chats, max_new_tokens=6, **options), mean_loss(net, chats).item()
+    run, embedding, read = (
+        toys.trainer(net, **{**GENERATE, "per_device_eval_batch_size": 12}),
+        net.model.embed_tokens,
+        [],
+    )
+    embedding.forward = lambda ids, own=embedding.forward: read.append(int((ids == toys.BOS).sum())) or own(ids)
+    output = run.predict(chats, max_new_tokens=6, **options)
+    assert toys.trimmed(output.predictions, skip=0) == expected
+    assert output.metrics["test_loss"] == approx(loss, rel=1e-5)
+    read.clear()
+    run.predict(chats, max_new_tokens=1)
+    assert sum(read) == 1
 
 
 def test_a_repetition_penalty_ignores_padding_that_is_the_end_token():

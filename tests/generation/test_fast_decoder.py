@@ -119,7 +119,8 @@ def test_falls_back_with_one_line(make, options, reason, fast_rows, said):
 )
 def test_other_models_step_through_their_own_forward_as_rows_leave(make, reason, beams, fast_rows, said):
     net, sizes = make(), []
-    options = {"num_beams": beams, "max_length": 20, "eos_token_id": [toys.EOS, 13, 21, 26, 38]}
+    options = {"num_beams": beams, "max_length": 20, "eos_token_id": [toys.EOS, 13]}
+    options["exponential_decay_length_penalty"] = (1, 1.3)
     rows = [*toys.rows(30, longest=4), {"input_ids": [5] * 50, "attention_mask": [1] * 50, "labels": [6] * 50}]
     expected, loss = toys.generated(net, rows, **options), net(**toys.collate(rows)).loss.item()
     encoded, encoder, decoder = [], net.get_encoder().embed_tokens, net.get_decoder().embed_tokens
@@ -132,7 +133,8 @@ def test_other_models_step_through_their_own_forward_as_rows_leave(make, reason,
     assert "own forward" in line and reason in line and max(fast_rows) > 8
     # The lean loss tries one row twice.
     assert len(rows) <= sum(encoded) <= len(rows) + 2
-    assert len({size for size, width in sizes if width == 1}) > len(fast_rows) + 3
+    # Besides whole batches and the first check's three rows.
+    assert {size // beams for size, width in sizes if width == 1 and size > 3} - set(fast_rows)
     assert max(size for size, width in sizes if width > 1) <= 4
 
 

@@ -1,6 +1,6 @@
 """A decoder-only model of the Llama layout: one pass over the prompts, then steps whose beams share its keys."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import numpy as np
@@ -15,6 +15,8 @@ from .cache import BeamCache
 from .decoder import split_heads
 from .rows import Compaction
 
+# In tokens.
+_SHORTEST_COMMON_START, _PADDING_WORTH_A_PASS = 8, 128
 Attend = Callable[[int, Attention, Tensor, Tensor, Tensor], Tensor]
 """(layer, its attention, queries, keys, values) -> the mixed values, all as (rows, heads, tokens, head size)."""
 
@@ -65,29 +67,61 @@ class Prompts:
         lengths, distinct = self.lengths if labels is None else self._with_answers, np.unique(rows)
         distinct, device = distinct[np.argsort(-lengths[distinct], kind="stable")], self._ids.device
 
+        common = self._common_start(distinct)
+        opening: list[tuple[Tensor, ...]] = []
+
         def attend(
-            copies: Tensor, kept: int, layer: int, attention: Attention, queries: Tensor, *pair: Tensor
+            copies: Tensor, kept: int, layer: int, attention: Attention, queries: Tensor, *own: Tensor
         ) -> Tensor:
+            pair = own
+            if layer < len(opening):
+                starts = (each.expand(len(queries), -1, -1, -1) for each in opening[layer])
+                pair = tuple(torch.cat(parts, 2) for parts in zip(starts, own, strict=True))
+            elif common:
+                opening.append(own)
             caches[:] = caches or [make_cache(pair[0].new_empty(len(rows)))]
             for stored, new in zip(caches[0].layers[layer], pair, strict=True):
                 stored[copies[0], :, :kept] = new[copies[1], :, :kept]
-            keys, values = (each.repeat_interleave(queries.shape[1] // each.shape[1], 1) for each in pair)
-            return scaled_dot_product_attention(queries, keys, values, is_causal=True, scale=attention.scale)
+            return _attend_causally(queries, pair[0], pair[1], attention.scale)
 
-        for start in range(0, len(distinct), self._batch_size):
-            part = distinct[start : start + self._batch_size]
-            width, chosen = max(int(lengths[part].max()) - 1, 1), torch.from_numpy(part).to(device)
+        def through(part: np.ndarray, first: int, stop: int, kept: int) -> Tensor:
             copies = torch.from_numpy(np.stack(np.nonzero(rows[:, None] == part))).to(device)
-            attend_in_part = partial(attend, copies, int(self.lengths[part].max()) - 1)
-            positions = torch.arange(width, device=device).unsqueeze(0)
-            hidden = _through_layers(self._adapter, self._ids[chosen, :width], positions, attend_in_part)
+            positions = torch.arange(first, stop, device=device).unsqueeze(0)
+            return _through_layers(self._adapter, self._ids[part, first:stop], positions, partial(attend, copies, kept))
+
+        if common:
+            through(distinct[:1], 0, common, 0)
+        for part in self._parts(distinct, lengths[distinct] - common):
+            stop = max(int(lengths[part].max()) - 1, common + 1)
+            hidden = through(part, common, stop, int(self.lengths[part].max()) - 1)
             if labels is not None:
-                wanted = labels[chosen, 1 : width + 1]
+                wanted = labels[part, common + 1 : stop + 1]
                 labelled = wanted != IGNORED
-                self.scored.append(
-                    (self._adapter.before_head(hidden[:, : wanted.shape[1]][labelled]), wanted[labelled])
-                )
+                states = self._adapter.before_head(hidden[:, : wanted.shape[1]][labelled])
+                self.scored.append((states, wanted[labelled]))
         return caches[0]
+
+    def _parts(self, rows: np.ndarray, lengths: np.ndarray) -> Iterator[np.ndarray]:
+        """Of rows from long to short. A part ends early where its padding would cost more than another pass."""
+        while len(rows):
+            size = int((np.cumsum(lengths[0] - lengths[: self._batch_size]) <= _PADDING_WORTH_A_PASS).sum())
+            yield rows[:size]
+            rows, lengths = rows[size:], lengths[size:]
+
+    def _common_start(self, rows: np.ndarray) -> int:
+        """How many tokens all these prompts begin with, such as a system message, if that is worth reading once."""
+        starts = self._ids[rows, : int(self.lengths[rows].min()) - 1]
+        common = int((starts == starts[:1]).all(0).cumprod(0).sum())
+        return common if common >= _SHORTEST_COMMON_START and len(rows) > 1 else 0
+
+
+def _attend_causally(queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+    """The queries are those of the last keys."""
+    keys, values = (each.repeat_interleave(queries.shape[1] // each.shape[1], 1) for each in (keys, values))
+    if not (earlier := keys.shape[2] - queries.shape[2]):
+        return scaled_dot_product_attention(queries, keys, values, is_causal=True, scale=scale)
+    seen = torch.ones(queries.shape[2], keys.shape[2], dtype=torch.bool, device=keys.device).tril(earlier)
+    return scaled_dot_product_attention(queries, keys, values, attn_mask=seen, scale=scale)
 
 
 class CausalDecoder:

@@ -4,16 +4,18 @@ import copy
 import inspect
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from typing import cast
 
 import torch
 from torch import Tensor
+from transformers.modeling_outputs import BaseModelOutput
 from transformers.utils import ModelOutput
 
 from ..batching.collate import count_rows
 from ..models import ModelAdapter
 from ..models.base import Model
 from ..types import Options
-from ..upstream.patches import intercepting_calls
+from ..upstream.patches import intercepting_calls, replacing_forward
 from .forward import with_rows
 from .rows import real_widths
 
@@ -39,10 +41,30 @@ def encode(model: Model, ids: Tensor, mask: Tensor, batch_size: int, trim: bool)
     return encoded
 
 
+def hearing_row_by_row(model: Model) -> AbstractContextManager[None]:
+    """On a CPU, one row of sound fills the products, and a batch's activations would fall out of the cache."""
+    encoder = model.get_encoder()
+    forward = encoder.forward
+
+    def by_row(input_features: Tensor, *_: object, **__: object) -> BaseModelOutput:
+        states = [forward(row, return_dict=True).last_hidden_state for row in input_features.split(1)]
+        return BaseModelOutput(last_hidden_state=cast(torch.FloatTensor, torch.cat(states)))
+
+    return replacing_forward(encoder, by_row)
+
+
 def _same(first: object, second: object) -> bool:
     if isinstance(first, Tensor) and isinstance(second, Tensor):
         return first.dtype == second.dtype and torch.equal(first, second)
     return first is second
+
+
+def _own_copy(output: ModelOutput) -> ModelOutput:
+    """Beam search replaces the tensors in what it gets, and some decoders add to them in place."""
+    output = copy.copy(output)
+    for name in [name for name, value in output.items() if isinstance(value, Tensor)]:
+        output[name] = output[name].clone()
+    return output
 
 
 class EncoderMemory:
@@ -85,8 +107,7 @@ class EncoderMemory:
             if self.rows is not None:
                 known, output = with_rows(self._last, self.rows, count_rows(known))
             if key.keys() == known.keys() and all(_same(key[name], known[name]) for name in key):
-                # Beam search replaces the tensors in what it gets.
-                return copy.copy(output)
+                return _own_copy(output)
         if isinstance(fresh := encode(), ModelOutput) and not self.keeps:
-            self._last = key, copy.copy(fresh)
+            self._last = key, _own_copy(fresh)
         return fresh

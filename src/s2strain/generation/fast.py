@@ -1,7 +1,7 @@
 """Our search in the place of ``generate``'s loop, over an adapter's layers or else over the model's own forward."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -20,7 +20,7 @@ from .causal import CausalDecoder, Prompts
 from .cpu_matmul import fast_cpu_matmul
 from .decoder import CrossDecoder, Decoder
 from .eligibility import check_forward, check_search, checked_adapter
-from .encoder import encode
+from .encoder import encode, hearing_row_by_row
 from .engine import Decoded, Job, decode, decode_fixed
 from .fixed_processors import check_fixed_shapes
 from .forward import ForwardDecoder, beams_of, before_first_step
@@ -96,7 +96,9 @@ class FastDecoding:
                 return self._from_text(self.layered, inputs, settings, language)
             if self._backend.fixed_shapes:
                 raise NotApplicable(f"it takes input_ids and attention_mask, and the batch has {', '.join(inputs)}")
-            return self._within_generate(inputs, settings, answered)
+            hears = self.layered is not None and "input_features" in inputs and self._base.device.type == "cpu"
+            with hearing_row_by_row(self._base) if hears else nullcontext():
+                return self._within_generate(inputs, settings, answered)
 
     def _keys(self, plan: GenerationPlan, inputs: Inputs, settings: GenerationSettings) -> Tensor | None:
         if not plan.config.do_sample:

@@ -70,7 +70,7 @@ def _find_fault(adapter: ModelAdapter, inputs: Inputs) -> str | None:
         if should_reduce_batch_size(error):
             raise
         return f"{name} does not compute its loss in the usual way ({type(error).__name__})"
-    same = len(given) == 1 and torch.isclose(loss.float(), plain, rtol=1e-5).all()
+    same = len(given) == 1 and torch.isclose(loss.float(), plain.float(), rtol=1e-5).all()
     return None if same else f"the loss of {name} is more than the cross-entropy of its lm_head"
 
 
