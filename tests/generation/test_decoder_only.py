@@ -143,6 +143,13 @@ def test_half_precision_keeps_the_adapter(dtype, said):
     assert output.metrics["test_loss"] == approx(loss, rel=0.02) and not said("fast decoder")
 
 
+def test_a_batch_of_mixed_adapters_falls_back(said):
+    net, chats = toys.lora(toys.model("llama")).eval(), [{"input_ids": [5, 6, 7], "labels": [-100, -100, 7]}] * 2
+    output = toys.trainer(net, **GENERATE).predict(chats, max_new_tokens=6, adapter_names=["default", "__base__"])
+    expected = [answers(each, chats[:1], max_new_tokens=6)[0] for each in (net, toys.model("llama"))]
+    assert toys.trimmed(output.predictions, skip=0) == expected and said("treats the batch's rows differently")
+
+
 def test_a_llama_classifier_is_no_language_model():
     net = hf.LlamaForSequenceClassification(toys.model("llama").config).eval()
     rows = [{"input_ids": [5 + row, 6, 7], "labels": row % 2} for row in range(5)]

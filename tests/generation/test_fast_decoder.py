@@ -120,7 +120,7 @@ def test_falls_back_with_one_line(make, options, reason, fast_rows, said):
 def test_other_models_step_through_their_own_forward_as_rows_leave(make, reason, beams, fast_rows, said):
     net, sizes = make(), []
     options = {"num_beams": beams, "max_length": 20, "eos_token_id": [toys.EOS, 13]}
-    options["exponential_decay_length_penalty"] = (1, 1.3)
+    options |= {"exponential_decay_length_penalty": (1, 1.3), **({"length_penalty": 0.0} if beams > 1 else {})}
     rows = [*toys.rows(30, longest=4), {"input_ids": [5] * 50, "attention_mask": [1] * 50, "labels": [6] * 50}]
     expected, loss = toys.generated(net, rows, **options), net(**toys.collate(rows)).loss.item()
     encoded, encoder, decoder = [], net.get_encoder().embed_tokens, net.get_decoder().embed_tokens

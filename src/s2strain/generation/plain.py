@@ -13,7 +13,7 @@ from transformers.integrations import is_deepspeed_zero3_enabled
 
 from ..backends import Backend
 from ..models.base import Model
-from ..models.wrappers import base_model, is_sharded
+from ..models.wrappers import base_model, is_overridden, is_sharded
 from ..types import Inputs, Nested
 from ..upstream.patches import with_generation_config
 from .fast import Found
@@ -42,8 +42,8 @@ class PlainDecoding:
         # Only ranks with sharded weights run in step. Under ZeRO-3 `generate` would wait for the others in any model.
         if self.sharded or "synced_gpus" in options or is_deepspeed_zero3_enabled():
             options["synced_gpus"] = self.sharded
-        # Asked for more than tokens, Whisper returns them in another layout.
-        if settings.scored and not settings.hidden_prompt_tokens:
+        # Asked for more than tokens, Whisper returns them in another layout, and a subclass may expect only those.
+        if settings.scored and not settings.hidden_prompt_tokens and not is_overridden(base_model(model), "generate"):
             config.return_dict_in_generate = True
             setattr(config, "output_scores" if (config.num_beams or 1) > 1 else "output_logits", True)
 
