@@ -1,5 +1,8 @@
 """Against ``model.generate`` on one prompt at a time, which has no padding."""
 
+import json
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -32,17 +35,15 @@ def mean_loss(net, chats, smoothing=0.0):
 @given(st.sampled_from([*toys.LLAMAS, "gpt2"]), st.integers(0, 999), generation_options(), st.booleans())
 def test_same_tokens_and_loss_in_float64(fast_rows, family, seed, options, left):
     fast_rows.clear()
-    # These two count the prompt.
-    options = {name.replace("_length", "_new_tokens"): value for name, value in options.items()}
-    options.pop("forced_bos_token_id", None)
+    given = {name: value for name, value in options.items() if name != "forced_bos_token_id"}
+    # For a decoder-only model, s2strain's limits count new tokens alone.
+    options = {name.replace("_length", "_new_tokens"): value for name, value in given.items()}
     net, chats, tokenizer = toys.model(family, seed).double(), toys.chats(5, seed), toys.tokenizer()
     tokenizer.padding_side = "left" if left else "right"
-    output = toys.trainer(net, data_collator=hf.DataCollatorForSeq2Seq(tokenizer), **GENERATE).predict(chats, **options)
+    output = toys.trainer(net, data_collator=hf.DataCollatorForSeq2Seq(tokenizer), **GENERATE).predict(chats, **given)
     ends = np.ravel(options.get("eos_token_id", toys.EOS)).tolist()
     assert toys.trimmed(output.predictions, ends, skip=0) == answers(net, chats, **options) and sum(fast_rows) >= 5
-    # GPT-2's positions count the padding at the left, here as in transformers.
-    if family != "gpt2" or not left:
-        assert output.metrics["test_loss"] == approx(mean_loss(net, chats).item(), rel=1e-5)
+    assert output.metrics["test_loss"] == approx(mean_loss(net, chats).item(), rel=1e-5)
 
 
 def test_the_toy_models_make_the_comparison_worth_something():
@@ -141,6 +142,15 @@ def test_half_precision_keeps_the_adapter(dtype, said):
     output = run.predict(CHATS, max_new_tokens=2)
     assert np.mean([a == b for a, b in zip(toys.trimmed(output.predictions, skip=0), expected, strict=True)]) > 0.7
     assert output.metrics["test_loss"] == approx(loss, rel=0.02) and not said("fast decoder")
+
+
+def test_a_dialogue_is_scored_by_its_first_answer_and_saved_without_it():
+    net, ids = toys.model("llama"), [5, 6, 7, 8, toys.EOS, 9, 10, 11, toys.EOS]
+    chat = {"input_ids": ids, "labels": [-100, -100, *ids[2:5], -100, -100, *ids[7:]]}
+    output = toys.trainer(net, save_predictions=True, **GENERATE).predict([chat], max_new_tokens=3)
+    (record,) = (json.loads(path.read_text()) for path in Path("out/predictions").iterdir())
+    assert (record["source"], record["reference"], toys.text(output.label_ids[0])) == ("w5 w6", "w7 w8", "w7 w8")
+    assert output.metrics["test_loss"] == approx(mean_loss(net, [chat]).item(), rel=1e-5)
 
 
 def test_a_batch_of_mixed_adapters_falls_back(said):

@@ -71,6 +71,14 @@ def test_samples_do_not_depend_on_the_batch(fast_rows):
     assert first == second != without_padding(greedy) and sum(fast_rows) == 3 * len(ROWS)
 
 
+def test_a_list_of_languages_is_refused_and_copies_are_announced(said):
+    run = trainer(toys.whisper())
+    with pytest.raises(ValueError, match="target_language_from"):
+        run.predict(ROWS[:2], language=["en", "fr"])
+    first, second = run.predict(ROWS[:1], num_beams=2, num_return_sequences=2).predictions.tolist()
+    assert first == second and said("copies of the best")
+
+
 def test_the_lean_loss(said):
     net = toys.whisper()
     loss = net(**COLLATE(ROWS)).loss

@@ -20,6 +20,7 @@ from ..logs import LogOnce
 from ..metrics.references import check_column, check_count, list_for_set
 from ..metrics.text import TextMetrics
 from ..models import Language
+from ..models.whisper import Whisper
 from ..models.wrappers import is_sharded
 from ..types import IGNORED, Inputs, Loader, LogLine, Nested, Options, Row, Rows, TextRecord
 from . import scoring
@@ -307,11 +308,25 @@ class Evaluation:
     def check(self, options: Options) -> None:
         """Raise what would otherwise go wrong only in or after the loop."""
         if self.generates:
-            GenerationSettings.resolve(self.model, *self.setup.layers, options).config.validate()
+            (settings := GenerationSettings.resolve(self.model, *self.setup.layers, options)).config.validate()
+            self._check_options(settings)
         if isinstance(compute_metrics := self.setup.compute_metrics, TextMetrics) and not self.loss_only:
             if not self.generates:
                 raise ValueError("TextMetrics scores generated text: set predict_with_generate=True.")
             list_for_set(compute_metrics.references, self.prefix, self._set_name)
+
+    def _check_options(self, settings: GenerationSettings) -> None:
+        languages, config = settings.options.get("language"), settings.config
+        if isinstance(languages, list | tuple) and len(set(languages)) > 1 and not self._sharder().in_order:
+            raise ValueError(
+                "A list of languages cannot follow rows that are sorted into batches. Put each row's language in a "
+                "column, and name that as target_language_from."
+            )
+        copies = (config.num_return_sequences or 1) > 1 and not settings.options.get("temperature")
+        if copies and isinstance(self.batcher.adapter, Whisper):
+            self.log_once.warn(
+                "Whisper's generate returns copies of the best sequence, not the n best. With temperature it samples."
+            )
 
     def rehearse(self) -> None:
         """As ``check``, before training, where it is worth building a row and the set is the trainer's own."""

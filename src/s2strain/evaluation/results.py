@@ -9,7 +9,7 @@ import torch
 
 from ..types import Nested, TextRecord
 
-ARRAY_FIELDS = ("predictions", "labels", "inputs", "losses", "answers", "lengths", "cut", "scores")
+ARRAY_FIELDS = ("predictions", "labels", "inputs", "losses", "answers", "lengths", "cut", "scores", "prompts")
 
 
 def map_arrays(function: Callable[..., object], *nested: Nested) -> Nested:
@@ -63,6 +63,8 @@ class Result:
     cut: np.ndarray | None = None
     """Whether each sequence reached its length limit."""
     scores: np.ndarray | None = None
+    prompts: np.ndarray | None = None
+    """The inputs without their answers, if they have them."""
 
     def map(self, function: Callable[[np.ndarray], object]) -> "Result":
         return replace(self, **{name: map_arrays(function, getattr(self, name)) for name in ARRAY_FIELDS})

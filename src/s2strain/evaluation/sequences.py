@@ -40,6 +40,9 @@ def with_sequences(result: Result, outcome: Outcome, inputs: Inputs, generator: 
         lengths = generated_lengths(np.where(sequences == IGNORED, pad, sequences), settings, pad)
         limits = outcome.generated.limits if outcome.generated else None
         result = replace(result, lengths=lengths, cut=lengths >= (settings.limit if limits is None else limits))
+    answered = generator.adapter.decoder_only and outcome.generated and outcome.generated.answers_in_inputs
+    if answered and _are_ids(result.inputs) and np.shape(result.labels) == result.inputs.shape:
+        result = replace(result, prompts=np.where((result.labels != IGNORED).cumsum(1) == 0, result.inputs, pad))
     if outcome.generated is not None and outcome.generated.scores is not None:
         result = replace(result, scores=to_numpy(outcome.generated.scores))
     return result.map(decodable)

@@ -14,6 +14,7 @@ from transformers.trainer_pt_utils import LabelSmoother
 from ..batching.collate import count_rows
 from ..generation.encoder import EncoderMemory
 from ..generation.generator import Generated, Generator
+from ..generation.prompts import first_answers
 from ..logs import LogOnce
 from ..loss.lean import loss_of_states
 from ..loss.objective import Loss, Objective
@@ -102,6 +103,8 @@ class Scorer:
                 with generator.products():
                     loss = self._stock_loss(inputs, generator, generated, encoder, fixed_shapes)
                 outcome = Outcome(loss.mean.mean(), unsmoothed=loss.unsmoothed)
+        if labels is not None and adapter.decoder_only and generated.answers_in_inputs:
+            labels = first_answers(labels.cpu(), generator.settings.eos_tokens).to(labels.device)
         return outcome._replace(predictions=generated.sequences, labels=labels, generated=generated)
 
     def _stock_loss(

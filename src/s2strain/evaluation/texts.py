@@ -119,7 +119,7 @@ class EvalTexts:
         for row in np.unique(np.linspace(0, count - 1, _SAMPLES, dtype=int)).tolist() if only_samples else range(count):
             predictions = decode(tokenizer, generated[row * each : (row + 1) * each])
             yield {
-                "source": text(sources, result.inputs, row),
+                "source": text(sources, result.inputs if result.prompts is None else result.prompts, row),
                 "prediction": predictions[0] if each == 1 else predictions,
                 "reference": text(references, result.labels, row),
             }

@@ -32,6 +32,12 @@ def holds_answers(inputs: Inputs, pad_token_id: int) -> bool:
     return bool(same.all() or (masks_prompts and same.float().mean() > 0.5))
 
 
+def first_answers(labels: Tensor, eos_tokens: tuple[int, ...]) -> Tensor:
+    """A dialogue's labels without the turns after the one that is generated, which ends with an end token."""
+    ended = torch.isin(labels, labels.new_tensor(eos_tokens)).cumsum(1) > 0
+    return labels.masked_fill((ended & (labels == IGNORED)).cumsum(1) > 0, IGNORED)
+
+
 def left_padded_prompts(inputs: Inputs, pad_token_id: int, with_answers: bool) -> Inputs:
     """A decoder-only model's inputs up to each row's answer, aligned at the right."""
     ids, prompt = inputs["input_ids"], _real_positions(inputs, pad_token_id)

@@ -87,7 +87,7 @@ class Greedy(Search):
     def best(self) -> tuple[Tensor, Tensor]:
         return (
             self.tokens,
-            self._total / self._length** self.config.length_penalty if self.config.scored else self._total,
+            self._total / self._length**self.config.length_penalty if self.config.scored else self._total,
         )
 
     def compact(self, compaction: Compaction) -> None:

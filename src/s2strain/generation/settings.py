@@ -84,9 +84,10 @@ class GenerationSettings:
             config, passed = merge_config(config, options), {**passed, **options}
         scored, seed = bool(config.output_scores), passed.pop("seed", 0)
         vars(config).update(dict.fromkeys(_EXTRA_OUTPUTS))
-        if adapter.decoder_only and config.max_length is not None:
+        for total, new in _RIVALS if adapter.decoder_only else ():
             # Counting the prompt would make a row's limit depend on the padding of its batch.
-            config = merge_config(config, {"max_new_tokens": config.max_length})
+            if getattr(config, total):
+                config = merge_config(config, {new: getattr(config, total)})
         prompts = adapter.prompt_tokens, adapter.hidden_prompt_tokens
         return cls(config, _as_merged(passed, config), *prompts, scored, seed)
 

@@ -42,7 +42,7 @@ class Objective:
         need_outputs: bool,
         targets: int | None = None,
     ) -> Loss:
-        inputs = adapter_for(model).in_own_precision(inputs)
+        inputs = (own := adapter_for(model)).with_positions(own.in_own_precision(inputs))
         labelled = inputs.get("labels") is not None
         if labelled and not need_outputs and (adapter := self.lean_adapter(model, inputs, smoother)):
             return Loss(*lean_loss(model, adapter, inputs, smoother.epsilon if smoother else 0.0, targets))
@@ -73,7 +73,7 @@ class Objective:
     ) -> Loss:
         """``compute_loss_func``, which gets the outputs of a forward without labels."""
         adapter = adapter_for(model)
-        outputs = model(**adapter.without_labels(adapter.in_own_precision(inputs)))
+        outputs = model(**adapter.without_labels(adapter.with_positions(adapter.in_own_precision(inputs))))
         return Loss(function(outputs, inputs.get("labels"), num_items_in_batch=count), None, outputs)
 
     def count_targets(self, batches: list[Inputs]) -> Tensor | None:

@@ -92,6 +92,10 @@ class ModelAdapter:
             return inputs
         return {**inputs, **{name: inputs[name].to(dtype) for name in features}}
 
+    def with_positions(self, inputs: Inputs) -> Inputs:
+        """For the loss, so that it does not depend on the padding."""
+        return inputs
+
     def decoder_input_ids(self, labels: Tensor) -> Tensor:
         if (own := getattr(self.model, "prepare_decoder_input_ids_from_labels", None)) is not None:
             return own(labels=labels)
