@@ -266,8 +266,7 @@ def whisper(seed=0, **changes):
         max_source_positions=10,
         max_target_positions=24,
         init_std=0.5,
-        **sizes,
-        **{**special, **changes},
+        **{**sizes, **special, **changes},
     )
     torch.manual_seed(seed)
     net = hf.WhisperForConditionalGeneration(config).eval()

@@ -29,11 +29,11 @@ SIZES = {
     2: """encoder_layers num_encoder_layers encoder_num_hidden_layers num_blocks num_filters
         num_hidden_layers num_layers n_layer decoder_layers num_decoder_layers decoder_num_hidden_layers
         num_key_value_heads num_kv_heads encoder_num_key_value_heads decoder_num_key_value_heads
-        num_local_experts num_experts num_experts_per_tok num_global_tokens""",
+        num_local_experts num_experts num_experts_per_tok num_global_tokens n_groups n_routed_experts""",
     4: """num_attention_heads num_heads n_head encoder_attention_heads decoder_attention_heads
         num_encoder_attention_heads num_decoder_attention_heads encoder_num_attention_heads
         decoder_num_attention_heads speech_encoder_attention_heads block_size local_radius attention_window""",
-    8: "head_dim d_kv dim_head query_pre_attn_scalar",
+    8: "mamba_num_heads mamba_head_dim ssm_state_size chunk_size head_dim d_kv dim_head query_pre_attn_scalar",
     32: """hidden_size d_model n_embd hidden_dim word_embed_proj_dim encoder_hidden_size intermediate_size d_ff ffn_dim
         encoder_ffn_dim decoder_ffn_dim moe_intermediate_size speech_encoder_intermediate_size conv_channels
         output_dim projector_hidden_size downsample_hidden_size linear_dim prompt_mid_dim cross_attention_hidden_size

@@ -157,7 +157,7 @@ def test_a_batch_of_mixed_adapters_falls_back(said):
     net, chats = toys.lora(toys.model("llama")).eval(), [{"input_ids": [5, 6, 7], "labels": [-100, -100, 7]}] * 2
     output = toys.trainer(net, **GENERATE).predict(chats, max_new_tokens=6, adapter_names=["default", "__base__"])
     expected = [answers(each, chats[:1], max_new_tokens=6)[0] for each in (net, toys.model("llama"))]
-    assert toys.trimmed(output.predictions, skip=0) == expected and said("treats the batch's rows differently")
+    assert toys.trimmed(output.predictions, skip=0) == expected and said("the option adapter_names")
 
 
 def test_a_llama_classifier_is_no_language_model():

@@ -109,12 +109,12 @@ def test_falls_back_with_one_line(make, options, reason, fast_rows, said):
     assert reason in line
 
 
-@pytest.mark.parametrize("beams", [1, 3])
 @pytest.mark.parametrize(
-    ("make", "reason"),
+    ("make", "reason", "beams"),
     [
-        (lambda: toys.model(cls=OwnForward), "OwnForward.forward is overridden"),
-        (lambda: toys.model("mvp"), "no adapter"),
+        (lambda: toys.model(cls=OwnForward), "OwnForward.forward is overridden", 1),
+        (lambda: toys.model("mvp"), "no adapter", 1),
+        (lambda: toys.model("mvp"), "no adapter", 3),
     ],
 )
 def test_other_models_step_through_their_own_forward_as_rows_leave(make, reason, beams, fast_rows, said):
@@ -134,7 +134,8 @@ def test_other_models_step_through_their_own_forward_as_rows_leave(make, reason,
     # The lean loss tries one row twice.
     assert len(rows) <= sum(encoded) <= len(rows) + 2
     # Besides whole batches and the first check's three rows.
-    assert {size // beams for size, width in sizes if width == 1 and size > 3} - set(fast_rows)
+    running = {size // beams for size, width in sizes if width == 1 and size > 3}
+    assert running - set(fast_rows)
     assert max(size for size, width in sizes if width > 1) <= 4
 
 

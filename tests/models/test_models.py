@@ -100,7 +100,8 @@ def test_unknown_languages_are_named(row, message):
 @pytest.mark.parametrize("source", ["labels", "spoken"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_whisper_in_half_precision_with_a_language_and_task_for_each_row(source, dtype, monkeypatch):
-    net, rows = toys.whisper().to(dtype), []
+    # As in real Whispers, attention's scale is a power of two, and so rounds alike wherever it is applied.
+    net, rows = toys.whisper(decoder_attention_heads=4).to(dtype), []
     for number, row in enumerate(ROWS):
         spoken = [["en", "fr"][number % 2], ["transcribe", "translate"][number % 3 == 0]]
         prefix = [35 + number % 2, 37 + (number % 3 == 0), 39]
@@ -121,8 +122,7 @@ def test_whisper_in_half_precision_with_a_language_and_task_for_each_row(source,
     run = toys.trainer(net, rows, sortish_sampler=True, num_train_epochs=1, **options, **GENERATE)
     output = run.predict(rows)
     got, expected = ([[t for t in ids if t != 1] for ids in each] for each in (output.predictions.tolist(), expected))
-    # In bf16 two logits are often equal but for rounding.
-    assert np.mean([a == b for a, b in zip(got, expected, strict=True)]) >= (0.6 if dtype == torch.bfloat16 else 1)
+    assert got == expected
     assert sum(encoded) == len(rows) and np.isfinite(output.metrics["test_loss"])
     assert output.metrics["test_gen_len"] == approx(np.mean(list(map(len, got))))
     run.train()

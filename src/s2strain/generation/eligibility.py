@@ -15,7 +15,7 @@ from ..models import LayeredAdapter, NotApplicable, adapter_for
 from ..models.base import Model
 from ..models.eligibility import check_plain_wrapper, layered_adapter
 from ..models.llama import Llama
-from ..models.wrappers import has_user_hooks, is_overridden, is_sharded, unwrap
+from ..models.wrappers import adapts_each_row, has_user_hooks, is_overridden, is_sharded, unwrap
 from ..types import Options
 from ..upstream.internals import GENERATION_LOOPS, greedy_logits, has_own_loop
 from .causal import CausalDecoder, Prompts
@@ -34,6 +34,8 @@ def check_search(model: nn.Module) -> None:
     if is_sharded(model):
         raise NotApplicable("the weights are sharded")
     check_plain_wrapper(model)
+    if adapts_each_row(model):
+        raise NotApplicable("the adapter treats each row in its own way")
     for owner in (unwrap(model), base):
         for method in GENERATION_LOOPS:
             if is_overridden(owner, method):

@@ -14,7 +14,6 @@ from ..logs import LogOnce
 from ..models import LayeredAdapter, NotApplicable, adapter_for
 from ..models.base import Model
 from ..models.llama import Llama
-from ..models.wrappers import has_inputs_by_row
 from ..types import Inputs, Nested, Options
 from ..upstream.patches import with_generation_config
 from .causal import CausalDecoder, Prompts
@@ -142,8 +141,6 @@ class FastDecoding:
             generation_config: GenerationConfig,
             **state: Nested,
         ) -> Tensor:
-            if has_inputs_by_row(model):
-                raise NotApplicable("PEFT treats the batch's rows differently")
             width, beams = input_ids.shape[1], generation_config.num_beams
             plan = plan_from(width, logits_processor, stopping_criteria, generation_config, settings.scored)
             prompts, keys = input_ids[::beams], self._keys(plan, inputs, settings)

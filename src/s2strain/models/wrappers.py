@@ -47,12 +47,8 @@ def learns_prompts(model: nn.Module) -> bool:
     return bool(getattr(getattr(unwrap(model), "active_peft_config", None), "is_prompt_learning", False))
 
 
-def _home(function: Callable[..., object]) -> str:
-    return getattr(innermost_function(function), "__module__", None) or ""
-
-
 def _is_upstream(function: Callable[..., object]) -> bool:
-    return _home(function).startswith(_UPSTREAM)
+    return (getattr(innermost_function(function), "__module__", None) or "").startswith(_UPSTREAM)
 
 
 def is_overridden(module: nn.Module, method: str) -> bool:
@@ -64,10 +60,13 @@ def has_user_hooks(module: nn.Module) -> bool:
     return not all(_is_upstream(hook) for hook in forward_hooks(module))
 
 
-def has_inputs_by_row(model: nn.Module) -> bool:
-    """Whether PEFT is handing its layers something for each row, as it does for a batch of mixed adapters."""
-    hooks = (hook for module in model.modules() for hook in forward_hooks(module))
-    return any(_home(hook).startswith("peft.") for hook in hooks)
+def adapts_each_row(model: nn.Module) -> bool:
+    """Whether PEFT hands its layers something for each row of the batch, so that none can leave it."""
+    config = getattr(unwrap(model), "active_peft_config", None)
+    return bool(getattr(config, "alora_invocation_tokens", None)) or getattr(config, "peft_type", "") in (
+        "POLY",
+        "XLORA",
+    )
 
 
 def find_tokenizer(*owners: object) -> PreTrainedTokenizerBase | None:
