@@ -43,15 +43,9 @@ _PROCESSORS = {
 _WARPERS = {f"{name}LogitsWarper" for name in ("Temperature", "TopK", "TopP", "MinP", "Typical", "Epsilon", "Eta")}
 _STOPPING_CRITERIA = {"MaxLengthCriteria", "EosTokenCriteria"}
 _OPTIONS_OF_THE_LOOP = (
-    *(
-        "logits_processor",
-        "stopping_criteria",
-        "prefix_allowed_tokens_fn",
-        "custom_generate",
-        "streamer",
-        "adapter_names",
-    ),
+    *("logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn", "custom_generate", "streamer"),
     *("assistant_model", "cache", "past_key_values", "token_healing", "low_memory", "stop_strings", "max_time"),
+    "adapter_names",
 )
 _CACHES_THAT_CHANGE_NO_RESULT = (None, "dynamic", "static", "hybrid", "sliding_window")
 
