@@ -49,6 +49,7 @@ class Seq2SeqTrainingArguments(transformers.Seq2SeqTrainingArguments):
     )
     lean_loss: bool = _option(True, "Compute the loss in chunks at real label positions, where the model allows it.")
     fast_decoding: bool = _option(True, "Generate with the fast decoder where it applies. False calls model.generate.")
+    cuda_graphs: bool = _option(True, "On CUDA, the fast decoder captures its step as a graph and replays it.")
     gather_for_eval: bool | None = _option(
         None, "Evaluate sharded weights through a whole copy on each rank. Default: if it fits in memory."
     )

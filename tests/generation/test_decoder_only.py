@@ -10,6 +10,7 @@ import toys
 import transformers as hf
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from operators import tape_graphs
 from options import generation_options
 from pytest import approx
 
@@ -32,15 +33,20 @@ def mean_loss(net, chats, smoothing=0.0):
 
 
 @settings(max_examples=40)
-@given(st.sampled_from([*toys.LLAMAS, "gpt2"]), st.integers(0, 999), generation_options(), st.booleans())
-def test_same_tokens_and_loss_in_float64(fast_rows, family, seed, options, left):
+@given(st.sampled_from([*toys.LLAMAS, "gpt2"]), st.integers(0, 999), generation_options(), st.booleans(), st.booleans())
+def test_same_tokens_and_loss_in_float64(fast_rows, family, seed, options, left, replayed):
     fast_rows.clear()
     given = {name: value for name, value in options.items() if name != "forced_bos_token_id"}
     # For a decoder-only model, s2strain's limits count new tokens alone.
     options = {name.replace("_length", "_new_tokens"): value for name, value in given.items()}
     net, chats, tokenizer = toys.model(family, seed).double(), toys.chats(5, seed), toys.tokenizer()
     tokenizer.padding_side = "left" if left else "right"
-    output = toys.trainer(net, data_collator=hf.DataCollatorForSeq2Seq(tokenizer), **GENERATE).predict(chats, **given)
+    with pytest.MonkeyPatch.context() as patches:
+        if replayed:
+            tape_graphs(patches)
+        output = toys.trainer(net, data_collator=hf.DataCollatorForSeq2Seq(tokenizer), **GENERATE).predict(
+            chats, **given
+        )
     ends = np.ravel(options.get("eos_token_id", toys.EOS)).tolist()
     assert toys.trimmed(output.predictions, ends, skip=0) == answers(net, chats, **options) and sum(fast_rows) >= 5
     assert output.metrics["test_loss"] == approx(mean_loss(net, chats).item(), rel=1e-5)

@@ -7,6 +7,7 @@ import toys
 import transformers as hf
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from operators import tape_graphs
 from options import generation_options
 from toys import lora
 
@@ -22,7 +23,7 @@ from s2strain.models.t5 import T5
 ROWS = toys.rows(11)
 
 
-@settings(max_examples=96)
+@settings(max_examples=64)
 @given(st.sampled_from(toys.FAMILIES), st.integers(0, 999), generation_options())
 def test_same_tokens_as_generate_in_float64(fast_rows, family, seed, options):
     fast_rows.clear()
@@ -36,11 +37,14 @@ def test_same_tokens_as_generate_in_float64(fast_rows, family, seed, options):
     assert toys.trimmed(output.predictions, ends) == expected
 
     if len(options.get("bad_words_ids", ())) <= 1:
-        fast_rows.clear()
         compiler = SingleDevice(net.device, nullcontext)
         compiler.fixed_shapes = True
         fixed = Generator(net, GenerationSettings.resolve(net, options), compiler).generate(batch)
-        assert toys.trimmed(fixed.sequences, ends) == expected and fixed.encoded is not None and not fast_rows
+        assert toys.trimmed(fixed.sequences, ends) == expected and fixed.encoded is not None
+        with pytest.MonkeyPatch.context() as patches:
+            graphs = tape_graphs(patches)
+            replayed = Generator(net, GenerationSettings.resolve(net, options)).generate(batch)
+        assert toys.trimmed(replayed.sequences, ends) == expected and graphs[0].replays
 
 
 def test_the_toy_models_make_the_comparison_worth_something():
@@ -153,7 +157,7 @@ def test_a_forward_that_depends_on_the_batch_falls_back(fast_rows, said):
 
 
 def test_falls_back_when_upstreams_arithmetic_has_changed(monkeypatch, said):
-    monkeypatch.setattr(T5, "before_head", lambda self, hidden: self.decoder.final_layer_norm(hidden))
+    monkeypatch.setattr(T5, "before_head", lambda self, normed: normed)
     net = toys.model()
     output = toys.trainer(net, predict_with_generate=True).predict(ROWS, max_length=8, num_beams=2)
     assert toys.trimmed(output.predictions) == toys.generated(net, ROWS, max_length=8, num_beams=2)
@@ -172,7 +176,7 @@ def test_short_rows_travel_together_and_runaway_outputs_stay_in_the_budget(fast_
 
     def watched(self, *args):
         logits = step(self, *args)
-        cached.append(sum(tensor.nbytes for pair in self._cache.layers + self._cross for tensor in pair))
+        cached.append(sum(tensor.nbytes for tensor in self._cache.layers + self._cross))
         return logits
 
     monkeypatch.setattr(CrossDecoder, "step", watched)

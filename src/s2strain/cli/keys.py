@@ -59,7 +59,7 @@ _KEYS = {
         include_for_metrics batch_eval_metrics save_predictions fast_decoding lean_loss use_cache gather_for_eval
         gradient_checkpointing gradient_checkpointing_kwargs activation_checkpointing activation_checkpointing_kwargs
         torch_compile torch_compile_backend torch_compile_mode torch_empty_cache_steps full_determinism
-        use_cpu local_rank xla_launch ddp_find_unused_parameters ddp_bucket_cap_mb ddp_broadcast_buffers
+        cuda_graphs use_cpu local_rank xla_launch ddp_find_unused_parameters ddp_bucket_cap_mb ddp_broadcast_buffers
         ddp_static_graph ddp_backend ddp_timeout dataloader_num_workers dataloader_pin_memory
         dataloader_persistent_workers dataloader_prefetch_factor dataloader_multiprocessing_context
         dataloader_in_order remove_unused_columns

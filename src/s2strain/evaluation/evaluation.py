@@ -173,6 +173,7 @@ class Evaluation:
             self.backend,
             self.log_once,
             fast=self.args.fast_decoding,
+            cuda_graphs=self.args.cuda_graphs,
             batch_size=self.batch_size,
             pad_token_id=self.pad_token_id,
             lengths=self._lengths,

@@ -9,7 +9,7 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from ..batching.collate import count_rows, take_rows
 from ..generation.encoder import EncoderMemory
-from ..generation.rows import real_widths
+from ..generation.rows import in_parts, real_widths
 from ..loss.objective import Loss
 from ..types import IGNORED, Inputs
 
@@ -31,11 +31,8 @@ def loss_from_encoded(
         real_widths(inputs["attention_mask"].bool()),
         real_widths(real),
     )
-    order = np.argsort(-targets, kind="stable")
-    order = order[counts[order] > 0]
     parts = []
-    for start in range(0, len(order), batch_size):
-        rows = order[start : start + batch_size]
+    for rows in in_parts(np.flatnonzero(counts), batch_size, encoded.device, targets):
         places, count = torch.from_numpy(rows).to(encoded.device), int(counts[rows].sum())
         source, target = int(sources[rows].max()), int(targets[rows].max())
         part: dict[str, object] = {
@@ -58,10 +55,7 @@ def loss_in_parts(
     aligned = [name for name in inputs if getattr(inputs[name], "shape", None) == labels.shape]
     aligned = [name for name in aligned if shift or name == "labels" or name.startswith("decoder_")]
     widths = real_widths(labels != IGNORED)
-    order = np.argsort(-widths, kind="stable")
-    order = order[counts[order] > 0]
-    for start in range(0, len(order), batch_size):
-        rows = order[start : start + batch_size]
+    for rows in in_parts(np.flatnonzero(counts), batch_size, labels.device, widths):
         part, encoder.rows = take_rows(inputs, rows.tolist(), size), torch.from_numpy(rows)
         part |= {name: part[name][:, : widths[rows].max()].contiguous() for name in aligned}
         sums.append((int(counts[rows].sum()), mean_loss(part, int(counts[rows].sum()))))

@@ -42,6 +42,16 @@ def _is_plain_linear(module: nn.Module) -> TypeGuard[nn.Linear]:
     return type(module.weight) is nn.Parameter and module.weight.is_cpu and module.weight.dtype == torch.float32
 
 
+def product_for(weight: Tensor) -> Product | None:
+    """``None`` where torch's own choice stands."""
+    applies = weight.is_cpu and weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    return _best_product() if applies else None
+
+
+def is_replacement(forward: object) -> bool:
+    return isinstance(forward, partial) and forward.func is _linear
+
+
 def _linear(product: Product, contiguous: bool, layer: nn.Linear, inputs: Tensor) -> Tensor:
     if torch.is_autocast_enabled("cpu") or not inputs.numel():
         return nn.functional.linear(inputs, layer.weight, layer.bias)

@@ -1,34 +1,38 @@
 """One step of an encoder-decoder's decoder. A row's beams are the queries of one attention call, and share its keys."""
 
-from collections.abc import Callable
-from functools import partial
 from typing import Protocol
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 
-from ..models import Attention, LayeredAdapter
+from ..models import Attention
 from .cache import BeamCache
+from .fused import FusedLinear, Room
+from .pace import Lazy, Pace, aligned
 from .rows import Compaction, real_widths
+from .stack import Stack
 
 
 class Decoder(Protocol):
-    """What the search drives. ``index`` is the place in ``history`` of the last token that is known."""
+    """What the search drives. ``index`` is the place in the search's history of the last token that is known."""
 
     held_tokens: int
     """Of sources or prompts, whose keys and values stay allocated while any row runs."""
     idle_share: float
     """Finished rows stay in the batch until they are this share of it, where dropping them is not cheap."""
 
-    def step(self, history: Tensor, index: int, position: Tensor) -> Tensor:
+    def growth(self, index: int) -> int | None:
+        """If the step at ``index`` takes more memory, for how many generated tokens."""
+
+    def prepare(self, index: int) -> None:
+        """The host's part of a step."""
+
+    def step(self, history: Tensor, position: Tensor) -> Tensor:
         """Logits, (rows, beams, vocabulary), after ``history``, (rows, beams, length).
 
         ``position`` is ``index`` as a tensor of one element: a graph that uses only the tensor serves every step.
         """
-
-    def growth(self, index: int) -> int | None:
-        """If that step takes more memory, for how many generated tokens."""
 
     def follow(self, parents: Tensor) -> None:
         """Each beam now continues the beam of its row that ``parents`` names."""
@@ -36,9 +40,19 @@ class Decoder(Protocol):
     def compact(self, compaction: Compaction) -> None: ...
 
 
-def split_heads(projected: Tensor, head_size: int) -> Tensor:
-    """From (rows, tokens, width) to (rows, heads, tokens, head size)."""
-    return projected.unflatten(2, (-1, head_size)).transpose(1, 2)
+def _source_keys_and_values(attention: Attention, encoded: Tensor, real: Tensor | None, head_size: int) -> Tensor:
+    """(rows, heads of keys and then of values, source, head size). Only the ``real`` places, if given, are computed."""
+    states = encoded.flatten(0, 1) if real is None else encoded[real[0], real[1]]
+    pair = [
+        FusedLinear([layer], Room(0))(states).unflatten(1, (-1, head_size))
+        for layer in (attention.key, attention.value)
+    ]
+    if real is None:
+        return torch.cat([each.unflatten(0, encoded.shape[:2]).transpose(1, 2) for each in pair], 1)
+    stored = pair[0].new_zeros(len(encoded), 2 * pair[0].shape[1], encoded.shape[1], head_size)
+    for half, each in zip(stored.transpose(1, 2).chunk(2, 2), pair, strict=True):
+        half[real[0], real[1]] = each
+    return stored
 
 
 class CrossDecoder:
@@ -53,41 +67,52 @@ class CrossDecoder:
 
     def __init__(
         self,
-        adapter: LayeredAdapter,
+        stack: Stack,
         encoded: Tensor,
         source_mask: Tensor | None,
         prompts: Tensor,
         beams: int,
         max_length: int,
-        fixed_shapes: bool = False,
+        pace: Pace,
     ) -> None:
-        self._adapter, self._beams = adapter, beams
-        self._split = partial(split_heads, head_size=adapter.sizes.head_size)
-        self._widths = None if source_mask is None or fixed_shapes else real_widths(source_mask)
-        if source_mask is not None and self._widths is not None:
+        self._stack, adapter, device = stack, stack.adapter, encoded.device
+        self._widths = real = None
+        if source_mask is not None and not isinstance(pace, Lazy):
+            self._widths = real_widths(source_mask)
             encoded, source_mask = encoded[:, : self._widths.max()], source_mask[:, : self._widths.max()]
-        self.held_tokens = encoded.shape[0] * encoded.shape[1]
+            # A row with no real place attends to all alike.
+            real = (source_mask | ~source_mask.any(1, keepdim=True)).nonzero().T
+        rows, width = encoded.shape[:2]
+        self.held_tokens = rows * width
         self._cross = [
-            [self._split(project(encoded)).contiguous() for project in (attention.key, attention.value)]
-            for attention in (layer.cross_attention for layer in adapter.layers)
-            if attention is not None
+            _source_keys_and_values(layer.cross_attention, encoded, real, adapter.sizes.head_size)
+            for layer in adapter.layers
+            if layer.cross_attention is not None
         ]
-        like = self._cross[0][0]
-        self._zero, self._blocked = like.new_zeros(()), like.new_full((), torch.finfo(like.dtype).min)
+        like = self._cross[0]
         self._source_bias = None
         if source_mask is not None:
-            self._source_bias = torch.where(source_mask, self._zero, self._blocked)[:, None, None, :]
+            bias = like.new_zeros(rows, width).masked_fill(~source_mask, torch.finfo(like.dtype).min)
+            self._source_bias = pad(bias, (0, aligned(width) - width))[:, None, None, :width]
         self._positions = adapter.position_table(max_length)
         self._distance_bias = adapter.distance_bias(max_length)
-        self._cache = BeamCache(adapter, like, beams, max_length, fixed_shapes)
+        if self._distance_bias is not None:
+            # Places that lie ahead of the position read the zeros.
+            self._distance_bias = pad(self._distance_bias.to(like.dtype), (max_length, 0))
+            self._distances = (max_length - torch.arange(max_length * beams) // beams).to(device)
+        self._cache = BeamCache(adapter, like, like.new_zeros(rows, 0), beams, max_length, pace)
         for index in range(prompts.shape[1] - 1):
-            self._read(prompts[:, index, None].expand(-1, beams), index, self._cache.steps[index : index + 1])
-
-    def step(self, history: Tensor, index: int, position: Tensor) -> Tensor:
-        return self._adapter.logits(self._read(history.index_select(2, position).squeeze(2), index, position))
+            self.prepare(index)
+            self._read(prompts[:, index, None].expand(-1, beams), torch.tensor([index]).to(device))
 
     def growth(self, index: int) -> int | None:
         return self._cache.growth(index)
+
+    def prepare(self, index: int) -> None:
+        self._cache.prepare(index)
+
+    def step(self, history: Tensor, position: Tensor) -> Tensor:
+        return self._stack.logits(self._read(history.index_select(2, position).squeeze(2), position))
 
     def follow(self, parents: Tensor) -> None:
         self._cache.follow(parents)
@@ -99,40 +124,21 @@ class CrossDecoder:
             self._widths = self._widths[compaction.kept]
             width = self._widths.max()
             self._source_bias = compaction(self._source_bias)[..., :width]
-        self._cross = [[compaction(tensor)[:, :, :width] for tensor in pair] for pair in self._cross]
+        self._cross = [compaction(stored)[:, :, :width] for stored in self._cross]
 
-    def _read(self, tokens: Tensor, index: int, position: Tensor) -> Tensor:
-        adapter = self._adapter
-        bias = self._self_bias(self._cache.begin_step(index, position), position)
-        hidden = adapter.embed(tokens, None if self._positions is None else self._positions.index_select(0, position))
-        for number, (layer, cross) in enumerate(zip(adapter.layers, self._cross, strict=True)):
-            assert layer.cross_attention is not None
-            attend_to_self = partial(self._attend_to_self, layer.self_attention, number, bias)
-            attend_to_source = partial(self._attend, layer.cross_attention, cross, self._source_bias)
-            hidden = self._block(hidden, layer.self_attention.norm, attend_to_self)
-            hidden = self._block(hidden, layer.cross_attention.norm, attend_to_source)
-            hidden = self._block(hidden, layer.feed_forward_norm, layer.feed_forward)
-        return hidden
-
-    def _block(self, hidden: Tensor, norm: Callable[[Tensor], Tensor], body: Callable[[Tensor], Tensor]) -> Tensor:
-        hidden = hidden + body(norm(hidden)) if self._adapter.norm_first else norm(hidden + body(hidden))
-        return self._adapter.after_block(hidden)
-
-    def _attend(self, attention: Attention, cache: list[Tensor], bias: Tensor | None, hidden: Tensor) -> Tensor:
-        queries = self._split(attention.query(hidden).contiguous())
-        mixed = scaled_dot_product_attention(queries, cache[0], cache[1], attn_mask=bias, scale=attention.scale)
-        return attention.output(mixed.transpose(1, 2).flatten(2))
-
-    def _attend_to_self(self, attention: Attention, layer: int, bias: Tensor | None, hidden: Tensor) -> Tensor:
-        cache = self._cache.write(layer, self._split(attention.key(hidden)), self._split(attention.value(hidden)))
-        return self._attend(attention, cache, bias, hidden)
-
-    def _self_bias(self, ancestors: Tensor | None, position: Tensor) -> Tensor | None:
-        bias = None
+    def _read(self, tokens: Tensor, position: Tensor) -> Tensor:
+        places, bias = self._cache.begin_step(position)
         if self._distance_bias is not None:
-            distances = (position - self._cache.steps[: self._cache.length]).clamp(min=0)
-            by_position = self._distance_bias.index_select(1, distances).to(self._zero.dtype)
-            bias = by_position.unsqueeze(-1).expand(-1, -1, self._beams).reshape(1, self._adapter.sizes.heads, 1, -1)
-        if ancestors is None:
-            return bias
-        return torch.where(ancestors, self._zero if bias is None else bias, self._blocked)
+            distances = self._distances[: bias.shape[3]] + position
+            bias = bias + self._distance_bias.index_select(1, distances).unsqueeze(1)
+
+        def attend(layer: int, scale: float, queries: Tensor, keys_and_values: Tensor) -> Tensor:
+            keys, values = self._cache.write(layer, places, keys_and_values)
+            return scaled_dot_product_attention(queries, keys, values, attn_mask=bias, scale=scale)
+
+        def attend_to_source(layer: int, scale: float, queries: Tensor, _: Tensor) -> Tensor:
+            keys, values = self._cross[layer].chunk(2, 1)
+            return scaled_dot_product_attention(queries, keys, values, attn_mask=self._source_bias, scale=scale)
+
+        row = None if self._positions is None else self._positions.index_select(0, position)
+        return self._stack(self._stack.adapter.embed(tokens, row), attend, attend_to_source)

@@ -1,6 +1,5 @@
 """Whether a decoder of ours computes what a model's own forward and ``generate`` do."""
 
-from collections.abc import Callable
 from typing import cast
 from weakref import WeakKeyDictionary
 
@@ -21,7 +20,9 @@ from ..upstream.internals import GENERATION_LOOPS, greedy_logits, has_own_loop
 from .causal import CausalDecoder, Prompts
 from .decoder import CrossDecoder, Decoder
 from .forward import ForwardDecoder, before_first_step
+from .pace import Lazy, Pace
 from .rows import Compaction
+from .stack import Stack
 
 _STEPS = 4
 _agrees: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()
@@ -49,7 +50,7 @@ def check_search(model: nn.Module) -> None:
             raise NotApplicable(f"{name or type(base).__name__} has a forward hook")
 
 
-def checked_adapter(model: nn.Module, fixed_shapes: bool, flush: Callable[[], None]) -> LayeredAdapter:
+def checked_adapter(model: nn.Module, lazy: Lazy | None, room: int) -> LayeredAdapter:
     """Raises ``NotApplicable`` unless a step through the adapter's layers gives this model's logits."""
     adapter = layered_adapter(model)
     base = adapter.model
@@ -62,7 +63,7 @@ def checked_adapter(model: nn.Module, fixed_shapes: bool, flush: Callable[[], No
     try:
         _ = adapter.layers, adapter.sizes
         if model not in _agrees:
-            _agrees[model] = _agrees_with_forward(adapter, fixed_shapes, flush)
+            _agrees[model] = _agrees_with_forward(Stack(adapter, room), lazy)
     except (AttributeError, TypeError, ValueError) as error:
         raise NotApplicable(f"{type(base).__name__} is not laid out as expected ({error})") from error
     if not _agrees[model]:
@@ -71,8 +72,9 @@ def checked_adapter(model: nn.Module, fixed_shapes: bool, flush: Callable[[], No
 
 
 @torch.no_grad()
-def _agrees_with_forward(adapter: LayeredAdapter, fixed_shapes: bool, flush: Callable[[], None]) -> bool:
+def _agrees_with_forward(stack: Stack, lazy: Lazy | None) -> bool:
     """Upstream may change a model's arithmetic in any release, so compare a few steps on made-up tokens."""
+    adapter, pace = stack.adapter, lazy or Pace()
     model, generator = adapter.model, torch.Generator().manual_seed(0)
     vocabulary = min(cast(Tensor, model.get_input_embeddings().weight).shape[0], adapter.head.weight.shape[0])
     tokens = torch.randint(vocabulary, (2, _STEPS), generator=generator)
@@ -83,19 +85,32 @@ def _agrees_with_forward(adapter: LayeredAdapter, fixed_shapes: bool, flush: Cal
     if isinstance(adapter, Llama):
         first, real = 1, torch.ones_like(target, dtype=torch.bool)
         wanted = model(input_ids=target, attention_mask=real.long(), **plain).logits[:, first:]
-        prompts = Prompts(adapter, target[:, :2], real[:, :2], torch.tensor([2, 2]), None, 2)
-        decoder = CausalDecoder(adapter, prompts, np.arange(2), 2, 1, _STEPS + 1)
+        prompts = Prompts(stack, target[:, :2], real[:, :2], torch.tensor([2, 2]), None, 2)
+        decoder = CausalDecoder(prompts, np.arange(2), 2, 1, _STEPS + 1, pace)
     else:
         first, masks = 0, "attention_mask" not in adapter.encoder_ignores
         mask = torch.tensor([[1] * _STEPS, [1] * (_STEPS - 1) + [1 - masks]]).to(model.device)
         states = torch.randn(2, _STEPS, model.config.d_model, generator=generator).to(model.device, model.dtype)
         source = {"encoder_outputs": BaseModelOutput(last_hidden_state=states), "attention_mask": mask}
         wanted = model(**source, decoder_input_ids=target, **plain).logits
-        decoder = CrossDecoder(adapter, states, mask.bool(), target[:, :1], 1, _STEPS, fixed_shapes)
-    positions = ((index, torch.tensor([index]).to(model.device)) for index in range(first, _STEPS))
-    actual = torch.cat([decoder.step(target.unsqueeze(1), *position) for position in positions], 1)
-    flush()
-    return _alike(actual, wanted, model, rounds=fixed_shapes)
+        decoder = CrossDecoder(stack, states, mask.bool(), target[:, :1], 1, _STEPS, pace)
+    logits = []
+    for index in range(first, _STEPS):
+        decoder.prepare(index)
+        logits.append(decoder.step(target.unsqueeze(1), torch.tensor([index]).to(model.device)))
+    actual = torch.cat(logits, 1)
+    if lazy is not None:
+        lazy.flush()
+    return _alike(actual, wanted, model, rounds=lazy is not None)
+
+
+def check_capture(model: nn.Module) -> None:
+    """Raises ``NotApplicable`` if a step would call code that a replay must not skip, or that may read the device."""
+    base = adapter_for(model).model
+    in_step = (*base.get_decoder().modules(), *base.get_output_embeddings().modules())
+    for module in in_step:
+        if is_overridden(module, "forward") or hasattr(module, "_hf_hook"):
+            raise NotApplicable(f"{type(module).__name__} has a forward of its own")
 
 
 def check_forward(model: Model, config: GenerationConfig, prompts: Tensor, state: Options) -> None:
@@ -125,7 +140,8 @@ def _agrees_with_generate(model: Model, config: GenerationConfig, prompts: Tenso
     decoder = ForwardDecoder(model, config, prompts[rows], before_first_step(state, rows, size), 1)
     kept, actual, expected = np.arange(len(rows)), [], []
     for index, logits in enumerate(wanted, width - 1):
-        actual.append(decoder.step(history[kept].unsqueeze(1), index, rows[:1]).squeeze(1))
+        decoder.prepare(index)
+        actual.append(decoder.step(history[kept].unsqueeze(1), rows[:1]).squeeze(1))
         expected.append(logits[kept])
         if len(kept) > 1:
             decoder.compact(compaction := Compaction.keeping(np.arange(len(kept)) > 0, device))

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import cast
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers.modeling_outputs import BaseModelOutput
@@ -17,24 +18,24 @@ from ..models.base import Model
 from ..types import Options
 from ..upstream.patches import intercepting_calls, replacing_forward
 from .forward import with_rows
-from .rows import real_widths
+from .rows import in_parts, real_widths
 
 _WITHOUT_EFFECT = ("return_dict", "use_cache", "labels", "num_items_in_batch")
 
 
 def encode(model: Model, ids: Tensor, mask: Tensor, batch_size: int, trim: bool) -> Tensor:
-    """``batch_size`` rows at a time, each part only as wide as its longest row."""
+    """Up to ``batch_size`` rows at a time, each part only as wide as its longest row."""
 
-    def run(rows: slice, width: int) -> Tensor:
+    def run(rows: slice | Tensor, width: int) -> Tensor:
         part = {"input_ids": ids[rows, :width].contiguous(), "attention_mask": mask[rows, :width]}
         return model.get_encoder()(**part, return_dict=True).last_hidden_state
 
     if not trim:
         return run(slice(None), ids.shape[1])
     widths, encoded = real_widths(mask.bool()), None
-    for start in range(0, len(ids), batch_size):
-        rows = slice(start, start + batch_size)
-        part = run(rows, int(widths[rows].max()))
+    for chosen in in_parts(np.arange(len(ids)), batch_size, ids.device, widths):
+        rows = torch.from_numpy(chosen).to(ids.device)
+        part = run(rows, int(widths[chosen].max()))
         encoded = part.new_zeros(*ids.shape, part.shape[2]) if encoded is None else encoded
         encoded[rows, : part.shape[1]] = part
     assert encoded is not None

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from functools import partial
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -16,20 +18,24 @@ from ..models.base import Model
 from ..models.llama import Llama
 from ..types import Inputs, Nested, Options
 from ..upstream.patches import with_generation_config
+from . import graphs
 from .causal import CausalDecoder, Prompts
 from .cpu_matmul import fast_cpu_matmul
 from .decoder import CrossDecoder, Decoder
-from .eligibility import check_forward, check_search, checked_adapter
+from .eligibility import check_capture, check_forward, check_search, checked_adapter
 from .encoder import encode, hearing_row_by_row
-from .engine import Decoded, Job, decode, decode_fixed
-from .fixed_processors import check_fixed_shapes
+from .engine import Decoded, Job, decode
+from .fixed_processors import FixedProcessors, check_fixed_shapes
 from .forward import ForwardDecoder, beams_of, before_first_step
-from .memory import MemoryBudget
+from .memory import LEAST_ROOM, MemoryBudget
+from .pace import Lazy, Pace
 from .plan import GenerationPlan, config_for_search, plan_from, plan_generation
+from .rows import some_rows
 from .sampling import sample_keys
 from .settings import GenerationSettings
+from .stack import Stack
 
-Start = Callable[[np.ndarray], Decoder]
+Start = Callable[[Pace, np.ndarray], Decoder]
 _KNOWN_STATE = {"attention_mask", "encoder_outputs", "position_ids", "logits_to_keep", "use_cache"}
 
 
@@ -46,7 +52,13 @@ class FastDecoding:
     """Raises ``NotApplicable``, when it is made or for a batch, where ``model.generate`` must do the work."""
 
     def __init__(
-        self, model: nn.Module, settings: GenerationSettings, backend: Backend, log_once: LogOnce, batch_size: int
+        self,
+        model: nn.Module,
+        settings: GenerationSettings,
+        backend: Backend,
+        log_once: LogOnce,
+        batch_size: int,
+        cuda_graphs: bool,
     ) -> None:
         self._model, self._backend, self._log_once, self._batch_size = model, backend, log_once, batch_size
         self._adapter, self._base = (adapter := adapter_for(model)), adapter.model
@@ -54,19 +66,58 @@ class FastDecoding:
         self.layered: LayeredAdapter | None = None
         self._plans: dict[object, tuple[GenerationPlan, Tensor]] = {}
         self._why_forward = "the batch has inputs that the adapter does not know"
+        self._room = LEAST_ROOM
+        self._plan_device = torch.device("cpu") if backend.fixed_shapes else self._base.device
+        lazy = Lazy(backend.flush) if backend.fixed_shapes else None
+        self.pace: Pace = lazy or Pace()
         check_search(model)
         config_for_search(settings)
         if backend.fixed_shapes and not self._takes_text(settings):
             raise NotApplicable("on XLA it knows text encoder-decoders alone, and their generation config's options")
         try:
             with backend.autocast():
-                self.layered = checked_adapter(model, backend.fixed_shapes, backend.flush)
+                self.layered = checked_adapter(model, lazy, self._room)
         except NotApplicable as reason:
             if backend.fixed_shapes:
                 raise
             self._why_forward = str(reason)
         if self.layered is not None and self._takes_text(settings):
             self._plan(settings, ())
+        if cuda_graphs and self.layered is not None and graphs.has_graphs(self._base.device):
+            try:
+                check_capture(model)
+                self.pace = graphs.Replay(self._base.device, log_once)
+            except NotApplicable as reason:
+                self._without_graphs(reason)
+
+    def _without_graphs(self, reason: object) -> None:
+        self.pace = Pace()
+        self._log_once.info(f"The fast decoder runs without CUDA graphs: {reason}.")
+
+    def keep_within(self, memory: MemoryBudget) -> MemoryBudget:
+        """Fused weights may take half of the budget. Returns what they leave for the rows."""
+        if self.layered is not None:
+            with self._backend.autocast():
+                self._room = Stack(self.layered, max(memory.budget // 2, LEAST_ROOM)).copied
+            memory = replace(memory, budget=max(memory.budget - self._room, 0))
+        self.memory = memory
+        return memory
+
+    def _job(
+        self, plan: GenerationPlan, start: Start, prompts: Tensor, padding: Tensor | None, keys: Tensor | None
+    ) -> Job:
+        """For a step through the adapter's layers."""
+        if isinstance(self.pace, graphs.Replay):
+            try:
+                check_fixed_shapes(plan)
+                if self.pace.failed:
+                    self.pace = Pace()
+            except NotApplicable as reason:
+                self._without_graphs(reason)
+        processors = None
+        if self.pace.fixed_shapes:
+            processors = FixedProcessors(plan, self._adapter.head.weight.shape[0], prompts.device, self._plan_device)
+        return Job(plan, partial(start, self.pace), self.pace, processors, prompts, padding, keys)
 
     def products(self) -> AbstractContextManager[None]:
         """A forward that we do not know may need its layers' outputs to be contiguous."""
@@ -79,9 +130,10 @@ class FastDecoding:
 
     def _plan(self, settings: GenerationSettings, language: object) -> tuple[GenerationPlan, Tensor]:
         if language not in self._plans:
-            device = torch.device("cpu") if self._backend.fixed_shapes else self._base.device
-            plan, prompt = plan_generation(self._base, settings, device)
+            plan, prompt = plan_generation(self._base, settings, self._plan_device)
             if self._backend.fixed_shapes:
+                if plan.config.do_sample:
+                    raise NotApplicable("sampling has no form with fixed shapes")
                 check_fixed_shapes(plan)
             self._plans[language] = plan, prompt
         return self._plans[language]
@@ -116,17 +168,15 @@ class FastDecoding:
         samples = 1 if keys is None else len(keys) // len(mask)
         prompts = prompt.repeat(len(mask) * samples, 1).to(mask.device)
 
-        def start(rows: np.ndarray) -> Decoder:
-            chosen = slice(None) if len(rows) == len(mask) and samples == 1 else rows // samples
-            search = plan.search
-            return CrossDecoder(
-                adapter, encoded[chosen], mask[chosen].bool(), prompts[chosen], search.beams, search.max_length, fixed
-            )
+        stack, beams, max_length = Stack(adapter, self._room), plan.search.beams, plan.search.max_length
 
-        job = Job(plan, start, prompts, keys=keys)
-        if fixed:
-            return Found(*decode_fixed(job, adapter.head.weight.shape[0], self._backend.flush), encoded)
-        return Found(*decode(job, self.memory), encoded)
+        def start(pace: Pace, rows: np.ndarray) -> Decoder:
+            source, real, own = (
+                some_rows(each, rows // samples) for each in (encoded, mask.bool(), prompts[::samples])
+            )
+            return CrossDecoder(stack, source, real, own, beams, max_length, pace)
+
+        return Found(*decode(self._job(plan, start, prompts, None, keys), self.memory), encoded)
 
     def _within_generate(self, inputs: Inputs, settings: GenerationSettings, answered: Inputs | None) -> Found:
         """``generate`` prepares prompts, processors and the encoder's output as ever, and tidies what we return."""
@@ -148,9 +198,11 @@ class FastDecoding:
                 raise NotApplicable("the model samples for parts of a row")
             mask = state.get("attention_mask" if self._adapter.decoder_only else "decoder_attention_mask")
             padding = None if mask is None or mask.shape != input_ids.shape else mask[::beams].argmax(1)
-            start = self._start_layered(plan, prompts, state, inputs, answered, read)
-            start = start or self._start_forward(plan, input_ids, state)
-            searches.append(decode(Job(plan, start, prompts, padding, keys), self.memory))
+            if (start := self._start_layered(plan, prompts, state, inputs, answered, read)) is not None:
+                job = self._job(plan, start, prompts, padding, keys)
+            else:
+                job = Job(plan, self._start_forward(plan, input_ids, state), Pace(), None, prompts, padding, keys)
+            searches.append(decode(job, self.memory))
             return searches[-1].sequences
 
         options = {name: value for name, value in settings.options.items() if name != "cache_implementation"}
@@ -161,7 +213,7 @@ class FastDecoding:
         scores = searches[0].scores if len(searches) == 1 and len(searches[0].scores) == len(sequences) else None
         return Found(sequences, scores, None, read[0].scored or None if read else None)
 
-    def _start_forward(self, plan: GenerationPlan, prompts: Tensor, state: Options) -> Start:
+    def _start_forward(self, plan: GenerationPlan, prompts: Tensor, state: Options) -> Callable[[np.ndarray], Decoder]:
         check_forward(self._base, plan.config, prompts, state)
         self._log_once.info(f"The fast decoder steps through the model's own forward: {self._why_forward}.")
         beams = plan.search.beams
@@ -189,14 +241,22 @@ class FastDecoding:
         if not isinstance(adapter, Llama):
             encoded, mask = state["encoder_outputs"][0][::beams], state.get("attention_mask")
             real = None if mask is None or "attention_mask" in adapter.encoder_ignores else mask[::beams].bool()
-            return lambda rows: CrossDecoder(
-                adapter, encoded[rows], None if real is None else real[rows], prompts[rows], beams, max_length
+            stack = Stack(adapter, self._room)
+            return lambda pace, rows: CrossDecoder(
+                stack,
+                some_rows(encoded, rows),
+                None if real is None else real[rows],
+                prompts[rows],
+                beams,
+                max_length,
+                pace,
             )
         source = answered or inputs
         if max(max_length, source["input_ids"].shape[1]) > adapter.window:
             self._why_forward = "a row may outgrow the attention's window"
             return None
         lengths, real = inputs["attention_mask"].sum(1), source["attention_mask"].bool()
-        read.append(Prompts(adapter, source["input_ids"], real, lengths, source.get("labels"), self._batch_size))
+        stack = Stack(adapter, self._room)
+        read.append(Prompts(stack, source["input_ids"], real, lengths, source.get("labels"), self._batch_size))
         samples = len(prompts) // len(lengths)
-        return lambda rows: CausalDecoder(adapter, read[0], rows // samples, prompts.shape[1], beams, max_length)
+        return lambda pace, rows: CausalDecoder(read[0], rows // samples, prompts.shape[1], beams, max_length, pace)

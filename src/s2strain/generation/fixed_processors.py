@@ -1,13 +1,21 @@
-"""Logits processors for a compiler. transformers' own branch on the length, which would make each step a new graph."""
+"""Logits processors for a graph. transformers' own branch on the length, which would make each step a new one."""
+
+from collections.abc import Sequence
+from functools import cache
 
 import torch
 from torch import Tensor
+from transformers import (
+    LogitNormalization,
+    LogitsProcessor,
+    NoRepeatNGramLogitsProcessor,
+    RepetitionPenaltyLogitsProcessor,
+)
 
 from ..models import NotApplicable
 from .plan import GenerationPlan
-from .search import Adjust
 
-# These overwrite some scores, depending on the position alone. They run on the host, on a row of markers.
+# These overwrite some scores, depending on the position alone. They run beforehand, on a row of markers.
 _BY_POSITION = {
     "ForcedBOSTokenLogitsProcessor",
     "ForcedEOSTokenLogitsProcessor",
@@ -19,51 +27,80 @@ _BY_POSITION = {
 }
 # transformers applies the first two before those above, and the last after them.
 _ON_DEVICE = {"RepetitionPenaltyLogitsProcessor", "NoRepeatNGramLogitsProcessor", "LogitNormalization"}
+# These neither branch nor read anything back, so they serve as they are.
+_WARPERS = {f"{name}LogitsWarper" for name in ("Temperature", "TopK", "TopP", "MinP")}
 _UNTOUCHED = 1.0
 
 
 def check_fixed_shapes(plan: GenerationPlan) -> None:
-    if plan.config.do_sample:
-        raise NotApplicable("sampling has no form with fixed shapes")
-    for processor in plan.processors:
-        if type(processor).__name__ not in _BY_POSITION | _ON_DEVICE:
+    for processor in (*plan.processors, *plan.warpers):
+        if type(processor).__name__ not in _BY_POSITION | _ON_DEVICE | _WARPERS:
             raise NotApplicable(f"{type(processor).__name__} has no form with fixed shapes")
     if any(len(word) > 1 for word in plan.config.bad_words_ids or ()):
         raise NotApplicable("bad words of several tokens have no form with fixed shapes")
 
 
+def _overwritten(
+    processors: Sequence[LogitsProcessor], first: int, stop: int, vocabulary: int, device: torch.device
+) -> tuple[Tensor, Tensor]:
+    """The distinct rows of markers, and which of them applies after each number of tokens."""
+    rows: list[Tensor] = []
+
+    @cache
+    def number_at(length: int) -> int:
+        row = torch.full((1, vocabulary), _UNTOUCHED, device=device)
+        for processor in processors:
+            row = processor(torch.zeros(1, length, dtype=torch.long, device=device), row)
+        if (known := next((number for number, other in enumerate(rows) if torch.equal(row, other)), None)) is not None:
+            return known
+        rows.append(row)
+        return len(rows) - 1
+
+    def numbers(low: int, high: int) -> list[int]:
+        # Tokens are forced only at the first two lengths and the last. Between them, a ban that ends stays ended.
+        if high - low <= 1 or (first + 2 <= low and high < stop and number_at(low) == number_at(high - 1)):
+            return [number_at(low)] * (high - low)
+        return numbers(low, (low + high) // 2) + numbers((low + high) // 2, high)
+
+    which = torch.tensor([0] * first + numbers(first, stop))
+    return torch.cat(rows), which
+
+
 class FixedProcessors:
-    def __init__(self, plan: GenerationPlan, vocabulary: int, device: torch.device) -> None:
-        self._config = plan.config
-        self._by_position = [part for part in plan.processors if type(part).__name__ in _BY_POSITION]
-        self._vocabulary, self._device = vocabulary, device
+    """``own_device`` is where the plan's processors keep their tensors."""
 
-    def at(self, length: int, length_on_device: Tensor) -> Adjust:
-        overwritten = torch.full((1, self._vocabulary), _UNTOUCHED)
-        for processor in self._by_position:
-            overwritten = processor(torch.zeros(1, length, dtype=torch.long), overwritten)
+    def __init__(self, plan: GenerationPlan, vocabulary: int, device: torch.device, own_device: torch.device) -> None:
+        search, parts = plan.search, plan.processors
+        self._penalties = [part.penalty for part in parts if isinstance(part, RepetitionPenaltyLogitsProcessor)]
+        self._ngram_sizes = [part.ngram_size for part in parts if isinstance(part, NoRepeatNGramLogitsProcessor)]
+        self._normalises = any(isinstance(part, LogitNormalization) for part in parts)
+        self._steps, self._vocabulary = torch.arange(search.max_length, device=device), vocabulary
+        self._overwritten = None
+        if by_position := [part for part in parts if type(part).__name__ in _BY_POSITION]:
+            found = _overwritten(by_position, search.prompt_width, search.max_length, vocabulary, own_device)
+            self._overwritten = [each.to(device) for each in found]
 
-        def adjust(tokens: Tensor, scores: Tensor) -> Tensor:
-            steps = torch.arange(tokens.shape[1], device=self._device)
-            if (penalty := self._config.repetition_penalty) not in (None, 1):
-                seen = self._mark(tokens, (steps < length_on_device).expand_as(tokens))
-                scores = torch.where(seen, torch.where(scores < 0, scores * penalty, scores / penalty), scores)
-            if size := self._config.no_repeat_ngram_size:
-                scores = scores.masked_fill(self._repeats(tokens, steps, length_on_device, size), -torch.inf)
-            if self._by_position:
-                values = overwritten.to(self._device)
-                scores = torch.where(values == _UNTOUCHED, scores, values)
-            return scores.log_softmax(-1) if self._config.renormalize_logits else scores
-
-        return adjust
+    def __call__(self, length: Tensor, padding: Tensor | None, tokens: Tensor, scores: Tensor) -> Tensor:
+        """Of ``tokens``, the first ``length`` are known, and the first ``padding`` of each row are no part."""
+        for penalty in self._penalties:
+            known = self._steps < length
+            seen = self._mark(tokens, known.expand_as(tokens) if padding is None else known & (self._steps >= padding))
+            scores = torch.where(seen, torch.where(scores < 0, scores * penalty, scores / penalty), scores)
+        for size in self._ngram_sizes:
+            scores = scores.masked_fill(self._repeats(tokens, length, size), -torch.inf)
+        if self._overwritten is not None:
+            rows, which = self._overwritten
+            values = rows.index_select(0, which.index_select(0, length))
+            scores = torch.where(values == _UNTOUCHED, scores, values)
+        return scores.log_softmax(-1) if self._normalises else scores
 
     def _mark(self, tokens: Tensor, where: Tensor) -> Tensor:
-        counts = torch.zeros(len(tokens), self._vocabulary, device=self._device)
-        return counts.scatter_add(1, tokens, where.float()) > 0
+        counts = torch.zeros(len(tokens), self._vocabulary, device=tokens.device)
+        return counts.scatter_add_(1, tokens, where.float()) > 0
 
-    def _repeats(self, tokens: Tensor, steps: Tensor, length: Tensor, size: int) -> Tensor:
+    def _repeats(self, tokens: Tensor, length: Tensor, size: int) -> Tensor:
         """The tokens that have already followed the last ``size - 1``."""
-        matches = ((steps >= size - 1) & (steps < length)).expand_as(tokens)
+        matches = ((self._steps >= size - 1) & (self._steps < length)).expand_as(tokens)
         for back in range(1, size):
             matches = matches & (tokens.roll(back, 1) == tokens.index_select(1, (length - back).clamp(min=0)))
         return self._mark(tokens, matches)

@@ -13,7 +13,7 @@ from ..models import NotApplicable
 from ..models.base import Model
 from ..types import Nested, Options
 from ..upstream.internals import first_step, next_step
-from .cache import BLOCK
+from .pace import BLOCK
 from .rows import Compaction
 
 
@@ -69,11 +69,14 @@ class ForwardDecoder:
         mask = state.get("attention_mask")
         self.held_tokens = len(prompts) // beams * (prompts if mask is None else mask).shape[-1]
 
-    def step(self, history: Tensor, index: int, position: Tensor) -> Tensor:
-        if index + 1 == self._prompts.shape[1]:
+    def prepare(self, index: int) -> None:
+        self._length = index + 1
+
+    def step(self, history: Tensor, position: Tensor) -> Tensor:
+        if self._length == self._prompts.shape[1]:
             logits, self._state = first_step(self._model, self._prompts, self._config, self._state)
         else:
-            logits, self._state = next_step(self._model, history.flatten(0, 1)[:, : index + 1], self._state)
+            logits, self._state = next_step(self._model, history.flatten(0, 1)[:, : self._length], self._state)
         return logits.to(history.device).unflatten(0, (-1, self._beams))
 
     def growth(self, index: int) -> int | None:

@@ -17,6 +17,7 @@ from ..types import IGNORED, Inputs
 from .fast import FastDecoding, Found
 from .languages import rows_by_language
 from .memory import Footprint, MemoryBudget
+from .pace import Pace
 from .plain import PlainDecoding
 from .prompts import generation_inputs, holds_answers, left_padded_prompts
 from .sequences import join_rows, pad_after_end
@@ -56,6 +57,7 @@ class Generator:
         log_once: LogOnce | None = None,
         *,
         fast: bool = True,
+        cuda_graphs: bool = True,
         batch_size: int = 32,
         pad_token_id: int | None = None,
         lengths: Lengths | None = None,
@@ -74,8 +76,9 @@ class Generator:
         try:
             if fast:
                 with torch.no_grad():
-                    self._fast = FastDecoding(model, settings, backend, self._log_once, batch_size)
-                self._fast.memory = self.memory = self._budget(self._fast, lengths, labelled)
+                    self._fast = FastDecoding(model, settings, backend, self._log_once, batch_size, cuda_graphs)
+                    if (memory := self._budget(self._fast, lengths, labelled)) is not None:
+                        self.memory = self._fast.keep_within(memory)
             elif backend.fixed_shapes:
                 raise NotApplicable("fast_decoding is off")
         except NotApplicable as reason:
@@ -113,7 +116,8 @@ class Generator:
         """How many of these rows, sorted from long to short, to take as the next batch."""
         if (memory := self.memory) is None:
             return self.batch_size
-        rows = memory.footprint.rows_in_batch(lengths, self._expected, memory.budget // self._samples)
+        pace, budget = Pace() if self._fast is None else self._fast.pace, memory.budget // self._samples
+        rows = memory.footprint.rows_in_batch(lengths, lambda some: pace.held(self._expected(some)), budget)
         return max(rows, self.batch_size)
 
     def _fall_back(self, reason: object) -> None:

@@ -8,11 +8,13 @@ import numpy as np
 
 from ..batching.lengths import Lengths
 from ..models import LayeredAdapter, ModelAdapter
-from .cache import BLOCK
+from .pace import BLOCK
 
 Count = TypeVar("Count", int, np.ndarray)
 # What one layer of an encoder or a prompt's pass holds at once for a token, in units of the model's width.
 _ACTIVATIONS = 16
+LEAST_ROOM = 2**26
+"""Bytes that fused weights may always take: the smaller the batch, the more its launches count."""
 
 
 @dataclass(frozen=True)
@@ -58,10 +60,10 @@ class Footprint:
         return batch_size * max(samples * (self.row(source, generated) + repeated), labels * self.logits)
 
     def rows_in_batch(self, lengths: Lengths, expect: Callable[[Lengths], np.ndarray], budget: int) -> int:
-        """How many rows, from long to short, to decode together. ``expect`` guesses their outputs' lengths."""
+        """How many rows, from long to short, to decode together. ``expect`` guesses their caches' lengths."""
         lengths = lengths[: max(budget // self.row(int(lengths.source[0]), BLOCK), 1)]
         source, generated = lengths.source.astype(np.int64), expect(lengths).astype(np.int64)
-        needed = np.cumsum(self.row(int(source[0]), np.maximum(generated, BLOCK)))
+        needed = np.cumsum(self.row(int(source[0]), generated))
         # Once a step reads more padding than weights, a batch of their own is cheaper for the shorter rows.
         padding = np.cumsum(source[0] - source) * self.source_token
         return int(((needed <= budget) & (padding <= self.weights)).sum())

@@ -1,10 +1,14 @@
-"""Drop finished rows from a batch at a cost that depends only on how many finished."""
+"""Spend no work on padding or on finished rows."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
+
+# In tokens, on a CPU. A GPU computes any padding of a batch in less time than it takes to launch another pass.
+_PADDING_WORTH_A_PASS = 128
 
 
 def real_widths(mask: Tensor) -> np.ndarray:
@@ -12,9 +16,27 @@ def real_widths(mask: Tensor) -> np.ndarray:
     return (mask * torch.arange(1, mask.shape[1] + 1, device=mask.device)).amax(1).clamp(min=1).cpu().numpy()
 
 
+def some_rows(tensor: Tensor, rows: np.ndarray) -> Tensor:
+    """Without a copy, if they are all its rows in order."""
+    return tensor if np.array_equal(rows, np.arange(len(tensor))) else tensor[rows]
+
+
+def in_parts(rows: np.ndarray, batch_size: int, device: torch.device, lengths: np.ndarray) -> Iterator[np.ndarray]:
+    """From long to short. A part ends early where its padding would cost more than another pass."""
+    rows = rows[np.argsort(-lengths[rows], kind="stable")]
+    while len(rows):
+        part = lengths[rows[:batch_size]]
+        size = int((np.cumsum(part[0] - part) <= _PADDING_WORTH_A_PASS).sum()) if device.type == "cpu" else batch_size
+        yield rows[:size]
+        rows = rows[size:]
+
+
 @dataclass(frozen=True)
 class Compaction:
-    """Moves the last live rows into the places of finished ones, in place, and cuts off the rest."""
+    """Moves the last live rows into the places of finished ones, in place, and cuts off the rest.
+
+    Its cost depends only on how many finished.
+    """
 
     kept: np.ndarray
     """For each new place, the old one."""

@@ -1,7 +1,7 @@
 """Greedy and beam search that choose as ``model.generate`` does.
 
 A row's result never depends on the other rows, so finished rows may be dropped. They may also stay, where shapes must
-not change; the position is a tensor for the same reason.
+not change. A step can be captured as a graph: it writes in place, reads nothing back, and its position is a tensor.
 """
 
 from abc import ABC, abstractmethod
@@ -41,7 +41,6 @@ class Search(ABC):
         padded = torch.nn.functional.pad(prompts, (0, config.max_length - width), value=config.pad_token)
         self.tokens = padded.unsqueeze(1).repeat(1, config.beams, 1)
         self.done = torch.zeros(rows, dtype=torch.bool, device=device)
-        self._steps = torch.arange(config.max_length, device=device)
         self._eos = torch.tensor(config.eos_tokens or (-1,)).to(device)
 
     @abstractmethod
@@ -50,16 +49,13 @@ class Search(ABC):
 
     @abstractmethod
     def best(self) -> tuple[Tensor, Tensor]:
-        """The sequences to return, (rows, returned, max_length), and their scores; final for the rows that are done."""
+        """The sequences to return, (rows, returned, max_length), and their scores; final once a row is done or full."""
 
     def compact(self, compaction: Compaction) -> None:
         self.tokens, self.done = compaction(self.tokens), compaction(self.done)
 
-    def _write(self, history: Tensor, tokens: Tensor, position: Tensor) -> Tensor:
-        return torch.where(self._steps == position, tokens.unsqueeze(-1), history)
-
-    def _ends(self, tokens: Tensor, position: Tensor) -> Tensor:
-        return (tokens.unsqueeze(-1) == self._eos).any(-1) | (position == self.config.max_length - 1)
+    def _is_end(self, tokens: Tensor) -> Tensor:
+        return tokens == self._eos if len(self._eos) == 1 else (tokens.unsqueeze(-1) == self._eos).any(-1)
 
 
 class Greedy(Search):
@@ -67,7 +63,7 @@ class Greedy(Search):
 
     def __init__(self, config: SearchConfig, prompts: Tensor) -> None:
         super().__init__(config, prompts)
-        self._total, self._length = torch.zeros(2, len(prompts), 1, device=prompts.device).unbind()
+        self._total, self._length = (torch.zeros(len(prompts), 1, device=prompts.device) for _ in range(2))
 
     def choose(self, scores: Tensor, position: Tensor) -> Tensor:
         return scores.max(-1).indices
@@ -77,12 +73,10 @@ class Greedy(Search):
         log_probs = raw.log_softmax(-1) if self.config.scored else None
         chosen = self.choose(adjust(self.tokens.squeeze(1), raw), position)
         if log_probs is not None:
-            running = ~self.done.unsqueeze(1)
-            self._total = self._total + log_probs.gather(1, chosen.unsqueeze(1)).where(running, 0)
-            self._length = self._length + running
-        chosen = chosen.masked_fill(self.done, self.config.pad_token)
-        self.tokens = self._write(self.tokens, chosen.unsqueeze(1), position)
-        self.done = self.done | self._ends(chosen, position)
+            self._total += log_probs.gather(1, chosen.unsqueeze(1)).masked_fill_(self.done.unsqueeze(1), 0)
+            self._length += (~self.done).float().unsqueeze(1)
+        self.tokens.index_copy_(2, position, chosen.masked_fill_(self.done, self.config.pad_token).view(-1, 1, 1))
+        self.done |= self._is_end(chosen)
 
     def best(self) -> tuple[Tensor, Tensor]:
         return (
@@ -124,24 +118,24 @@ class Beam(Search):
         gains, options = log_probs.topk(each)
         scores, picks = (gains.view(rows, beams, each) + self._scores.unsqueeze(-1)).flatten(1).topk(self._candidates)
         parents, tokens = picks // each, options.view(rows, -1).gather(1, picks)
-        sequences = self._write(_pick(self.tokens, parents), tokens, position)
-        ends = self._ends(tokens, position)
+        sequences = _pick(self.tokens, parents).index_copy_(2, position, tokens.unsqueeze(2))
+        ends = self._is_end(tokens) | (position == self.config.max_length - 1)
         divisor, best_case = self._divisors.index_select(0, position)[0]
 
         # Only a candidate that would have been a beam may finish.
-        finishing = ends[:, :beams] & ~self.done.unsqueeze(1)
-        arrivals = (scores[:, :beams] / divisor).masked_fill(~finishing, _NO_SCORE)
-        self._finished_scores, kept = torch.cat([self._finished_scores, arrivals], 1).topk(beams)
-        self._finished = _pick(torch.cat([self._finished, sequences[:, :beams]], 1), kept)
+        arrivals = (scores[:, :beams] / divisor).masked_fill_(~ends[:, :beams] | self.done.unsqueeze(1), _NO_SCORE)
+        finished_scores, kept = torch.cat([self._finished_scores, arrivals], 1).topk(beams)
+        self._finished_scores.copy_(finished_scores)
+        self._finished.copy_(_pick(torch.cat([self._finished, sequences[:, :beams]], 1), kept))
 
-        self._scores, running = (scores + ends.float() * _NO_SCORE).topk(beams)
-        self.tokens = _pick(sequences, running)
+        scores, running = scores.add_(ends.float(), alpha=_NO_SCORE).topk(beams)
+        self._scores.copy_(scores)
+        self.tokens.copy_(_pick(sequences, running))
 
-        worst = self._finished_scores[:, -1]
-        hopeless = ~(self._scores[:, 0] / best_case > worst)
+        worst = finished_scores[:, -1]
+        self.done |= ~(scores[:, 0] / best_case > worst)
         if self.config.early_stopping is True:
-            hopeless = hopeless | (worst > _NO_SCORE)
-        self.done = self.done | hopeless | (position == self.config.max_length - 1)
+            self.done |= worst > _NO_SCORE
         return parents.gather(1, running)
 
     def best(self) -> tuple[Tensor, Tensor]:

@@ -4,15 +4,15 @@ from functools import cached_property
 from typing import TYPE_CHECKING, ClassVar, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from .layered import Attention, Function, Layer, LayeredAdapter, Sizes
+from .layered import Attention, FeedForward, Layer, LayeredAdapter, Sizes
 
 if TYPE_CHECKING:
     from transformers.models.bart.modeling_bart import BartAttention, BartDecoder, BartDecoderLayer
 
 
-def _attention(norm: Function, attention: "BartAttention") -> Attention:
+def _attention(norm: nn.Module, attention: "BartAttention") -> Attention:
     return Attention(norm, attention.q_proj, attention.k_proj, attention.v_proj, attention.out_proj, attention.scaling)
 
 
@@ -20,8 +20,7 @@ def _layer(layer: "BartDecoderLayer") -> Layer:
     return Layer(
         _attention(layer.self_attn_layer_norm, layer.self_attn),
         _attention(layer.encoder_attn_layer_norm, layer.encoder_attn),
-        layer.final_layer_norm,
-        lambda hidden: layer.fc2(layer.activation_fn(layer.fc1(hidden))),
+        FeedForward(layer.final_layer_norm, (layer.fc1,), layer.activation_fn, layer.fc2),
     )
 
 
@@ -51,5 +50,6 @@ class Bart(LayeredAdapter):
     def embed(self, tokens: Tensor, position: Tensor | None) -> Tensor:
         return self.decoder.layernorm_embedding(self.decoder.embed_tokens(tokens) + position)
 
-    def before_head(self, hidden: Tensor) -> Tensor:
-        return self.decoder.get_submodule("layer_norm")(hidden) if self.norm_first else hidden
+    @property
+    def final_norm(self) -> nn.Module | None:
+        return self.decoder.get_submodule("layer_norm") if self.norm_first else None

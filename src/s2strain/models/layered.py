@@ -1,35 +1,42 @@
-"""An adapter that knows a decoder's layers, so that the fast decoder can step through them itself.
-
-Every weight is reached through the model's own modules, so LoRA and quantised layers work as they are.
-"""
+"""An adapter that knows a decoder's layers, so that the fast decoder can step through them itself."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from functools import cached_property
 from typing import ClassVar, NamedTuple
 
+import torch
 from torch import Tensor
+from torch.nn import Module
 
 from .base import ModelAdapter
 
-Function = Callable[[Tensor], Tensor]
-
 
 class Attention(NamedTuple):
-    norm: Function
-    query: Function
-    key: Function
-    value: Function
-    output: Function
+    norm: Module
+    query: Module
+    key: Module
+    value: Module
+    output: Module
     scale: float
     rotates: bool = False
+    head_norms: tuple[Module, ...] = ()
+    """For each head's queries and keys."""
+
+
+class FeedForward(NamedTuple):
+    norm: Module
+    up: tuple[Module, ...]
+    """If there are two, the first one's activation gates the second."""
+    activation: Module
+    down: Module
+    down_type: torch.dtype | None = None
+    """What ``down`` must be given, if that may not be the model's type."""
 
 
 class Layer(NamedTuple):
     self_attention: Attention
     cross_attention: Attention | None
-    feed_forward_norm: Function
-    feed_forward: Function
+    feed_forward: FeedForward
 
 
 class Sizes(NamedTuple):
@@ -59,13 +66,6 @@ class LayeredAdapter(ModelAdapter, ABC):
     def sizes(self) -> Sizes:
         return self.find_sizes()
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        """From the last layer's output."""
-        logits = self.head(self.before_head(hidden))
-        if (offset := self.logits_bias) is None:
-            return logits
-        return logits.add_(offset) if offset.dtype == logits.dtype else logits + offset
-
     @abstractmethod
     def find_layers(self) -> list[Layer]: ...
 
@@ -87,6 +87,9 @@ class LayeredAdapter(ModelAdapter, ABC):
     def after_block(self, hidden: Tensor) -> Tensor:
         return hidden
 
+    @property
     @abstractmethod
-    def before_head(self, hidden: Tensor) -> Tensor:
-        """From the last layer's output to the input of the head."""
+    def final_norm(self) -> Module | None: ...
+
+    def before_head(self, normed: Tensor) -> Tensor:
+        return normed

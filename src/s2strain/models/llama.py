@@ -4,30 +4,28 @@ import sys
 from functools import cached_property
 from typing import TYPE_CHECKING, cast
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from .base import NotApplicable
-from .layered import Attention, Function, Layer, LayeredAdapter, Sizes
+from .layered import Attention, FeedForward, Layer, LayeredAdapter, Sizes
 
 if TYPE_CHECKING:
     from transformers.models.llama.modeling_llama import LlamaDecoderLayer, LlamaModel
 
 
-def _normed(project: Function, norm: Function | None, head_size: int) -> Function:
-    """Qwen3 normalises each head's queries and keys."""
-    if norm is None:
-        return project
-    return lambda hidden: norm(project(hidden).unflatten(-1, (-1, head_size))).flatten(-2)
-
-
 def _layer(layer: "LlamaDecoderLayer") -> Layer:
-    own = layer.self_attn
-    query = _normed(own.q_proj, getattr(own, "q_norm", None), own.head_dim)
-    key = _normed(own.k_proj, getattr(own, "k_norm", None), own.head_dim)
-    # Some of SmolLM3's layers have no positions.
+    own, mlp = layer.self_attn, layer.mlp
+    # Some of SmolLM3's layers have no positions, and Qwen3 normalises each head.
     rotates = bool(getattr(own, "use_rope", True))
-    attention = Attention(layer.input_layernorm, query, key, own.v_proj, own.o_proj, own.scaling, rotates)
-    return Layer(attention, None, layer.post_attention_layernorm, layer.mlp)
+    head_norms = tuple(getattr(own, name) for name in ("q_norm", "k_norm") if hasattr(own, name))
+    return Layer(
+        Attention(
+            layer.input_layernorm, own.q_proj, own.k_proj, own.v_proj, own.o_proj, own.scaling, rotates, head_norms
+        ),
+        None,
+        FeedForward(layer.post_attention_layernorm, (mlp.gate_proj, mlp.up_proj), mlp.act_fn, mlp.down_proj),
+    )
 
 
 class Llama(LayeredAdapter):
@@ -58,12 +56,19 @@ class Llama(LayeredAdapter):
         heads, key_heads = config.num_attention_heads, config.num_key_value_heads
         return Sizes(heads, first.self_attn.head_dim, config.intermediate_size, key_heads)
 
-    def rotation(self, hidden: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """Cosines and sines, (rows, tokens, head size)."""
-        return self.decoder.rotary_emb(hidden, positions)
+    def rotations(self, length: int) -> Tensor:
+        """For each position the cosines, and the sines with the signs that a head rolled by half needs.
+
+        (length, 2, head size).
+        """
+        like = cast(Tensor, self.decoder.norm.weight)
+        cos, sin = self.decoder.rotary_emb(like, torch.arange(length, device=like.device).unsqueeze(0))
+        first, second = sin[0].chunk(2, -1)
+        return torch.stack([cos[0], torch.cat([-first, second], -1)], 1)
 
     def embed(self, tokens: Tensor, position: Tensor | None) -> Tensor:
         return self.decoder.embed_tokens(tokens)
 
-    def before_head(self, hidden: Tensor) -> Tensor:
-        return self.decoder.norm(hidden)
+    @property
+    def final_norm(self) -> nn.Module:
+        return self.decoder.norm

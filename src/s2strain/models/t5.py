@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..upstream.internals import t5_distance_buckets
-from .layered import Attention, Function, Layer, LayeredAdapter, Sizes
+from .layered import Attention, FeedForward, Layer, LayeredAdapter, Sizes
 
 if TYPE_CHECKING:
     from transformers.models.t5 import modeling_t5 as t5
@@ -15,8 +15,16 @@ if TYPE_CHECKING:
     Block = tuple[t5.T5LayerSelfAttention, t5.T5LayerCrossAttention, t5.T5LayerFF]
 
 
-def _attention(norm: Function, attention: "t5.T5Attention") -> Attention:
+def _attention(norm: nn.Module, attention: "t5.T5Attention") -> Attention:
     return Attention(norm, attention.q, attention.k, attention.v, attention.o, scale=1.0)
+
+
+def _feed_forward(layer: "t5.T5LayerFF") -> FeedForward:
+    dense = layer.DenseReluDense
+    up = tuple(map(dense.get_submodule, ("wi",) if hasattr(dense, "wi") else ("wi_0", "wi_1")))
+    # In a float16 model the last layer stays in float32, or it would overflow.
+    kept = getattr(dense.wo.weight, "dtype", None) == torch.float32
+    return FeedForward(layer.layer_norm, up, dense.act, dense.wo, torch.float32 if kept else None)
 
 
 class T5(LayeredAdapter):
@@ -36,8 +44,7 @@ class T5(LayeredAdapter):
             Layer(
                 _attention(own.layer_norm, own.SelfAttention),
                 _attention(cross.layer_norm, cross.EncDecAttention),
-                dense.layer_norm,
-                dense.DenseReluDense,
+                _feed_forward(dense),
             )
             for own, cross, dense in self._blocks()
         ]
@@ -61,6 +68,10 @@ class T5(LayeredAdapter):
         edge = torch.finfo(torch.float16).max - 1000
         return hidden.clamp(-edge, edge)
 
-    def before_head(self, hidden: Tensor) -> Tensor:
-        hidden, config = self.decoder.final_layer_norm(hidden), self.model.config
-        return hidden * config.d_model**-0.5 if getattr(config, "scale_decoder_outputs", False) else hidden
+    @property
+    def final_norm(self) -> nn.Module:
+        return self.decoder.final_layer_norm
+
+    def before_head(self, normed: Tensor) -> Tensor:
+        config = self.model.config
+        return normed * config.d_model**-0.5 if getattr(config, "scale_decoder_outputs", False) else normed

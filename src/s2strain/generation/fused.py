@@ -1,0 +1,148 @@
+"""A model's layers as fewer operators, since on a GPU a step costs what its launches cost.
+
+Only layers that are exactly upstream's are replaced. Any other, such as a quantised one, is called as it is. The model
+itself is never changed.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple, cast
+
+import torch
+from torch import Tensor, nn
+from transformers.activations import NewGELUActivation
+
+from ..upstream.internals import forward_hooks
+from . import cpu_matmul
+
+if TYPE_CHECKING:
+    from peft.tuners.lora import Linear as LoraLinear
+
+Function = Callable[[Tensor], Tensor]
+
+
+@dataclass
+class Room:
+    """Bytes that copies of weights may still take."""
+
+    left: int
+
+    def take(self, size: int) -> bool:
+        fits = size <= self.left
+        self.left -= size if fits else 0
+        return fits
+
+
+def _is_unchanged(module: nn.Module) -> bool:
+    forward = vars(module).get("forward")
+    return (forward is None or cpu_matmul.is_replacement(forward)) and not forward_hooks(module)
+
+
+def _is_plain(module: nn.Module) -> bool:
+    return type(module) is nn.Linear and type(module.weight) is nn.Parameter and _is_unchanged(module)
+
+
+def _autocast_type(like: Tensor) -> torch.dtype | None:
+    casts = torch.is_autocast_enabled(like.device.type) and like.dtype != torch.float64
+    return torch.get_autocast_dtype(like.device.type) if casts else None
+
+
+class _Adapted(NamedTuple):
+    """``base(x) + x @ down.T @ up.T``."""
+
+    base: nn.Module
+    factors: tuple[Tensor, Tensor] | None = None
+
+
+def _without_lora(module: nn.Module) -> _Adapted:
+    if (type(module).__module__, type(module).__name__) != ("peft.tuners.lora.layer", "Linear"):
+        return _Adapted(module)
+    layer = cast("LoraLinear", module)
+    names = [name for name in layer.active_adapters if name in layer.lora_A]
+    if layer.merged or layer.disable_adapters or len(names) != 1 or getattr(layer, "lora_variant", True):
+        return _Adapted(module)
+    down, up = (cast(nn.Linear, side[names[0]]) for side in (layer.lora_A, layer.lora_B))
+    if not (_is_unchanged(layer) and all(map(_is_plain, (layer.base_layer, down, up)))) or up.bias is not None:
+        return _Adapted(module)
+    return _Adapted(layer.base_layer, (down.weight, up.weight * layer.scaling[names[0]]))
+
+
+class FusedLinear:
+    """Linear layers that share their input, (tokens, width), as one whose outputs lie side by side.
+
+    LoRA's factors are fused with each other, and not into the weight: half precision would round a small update away.
+    """
+
+    def __init__(self, layers: Sequence[nn.Module], room: Room) -> None:
+        parts = list(map(_without_lora, layers))
+        self._bases: list[Function] = [part.base for part in parts]
+        self._weight = self._bias = self._factors = None
+        self._product: cpu_matmul.Product | None = None
+        if not all(_is_plain(part.base) for part in parts):
+            self._bases = list(layers)
+            return
+        bases = [cast(nn.Linear, part.base) for part in parts]
+        first = bases[0].weight
+        dtype = _autocast_type(first) or first.dtype
+        # Autocast keeps its copy of a weight that is trained, and makes a frozen one's again at every call.
+        copies = len(bases) > 1 or (dtype != first.dtype and not first.requires_grad)
+        if copies and room.take(sum(base.weight.numel() for base in bases) * dtype.itemsize):
+            self._weight = torch.cat([base.weight.to(dtype) for base in bases])
+            if any(base.bias is not None for base in bases):
+                biases = (first.new_zeros(len(base.weight)) if base.bias is None else base.bias for base in bases)
+                self._bias = torch.cat(list(biases)).to(dtype)
+        elif len(bases) == 1:
+            self._weight, self._bias = first, bases[0].bias
+        if self._weight is not None:
+            self._product = cpu_matmul.product_for(self._weight)
+        if any(part.factors for part in parts):
+            empty = [(first.new_zeros(0, first.shape[1]), first.new_zeros(len(base.weight), 0)) for base in bases]
+            pairs = [[each.to(dtype) for each in part.factors or none] for part, none in zip(parts, empty, strict=True)]
+            self._factors = torch.cat([down for down, _ in pairs]).T, torch.block_diag(*(up for _, up in pairs)).T
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        if self._weight is None:
+            outputs = [base(inputs) for base in self._bases]
+            result = torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0]
+        elif self._product is None:
+            result = nn.functional.linear(inputs, self._weight, self._bias)
+        else:
+            result = self._product(inputs, self._weight)
+            result = result if self._bias is None else result.add_(self._bias)
+        return self._add_update(result, inputs)
+
+    def add_to(self, residual: Tensor, inputs: Tensor) -> Tensor:
+        """``residual + self(inputs)``, in the residual's place where their types allow it."""
+        weight = self._weight
+        if weight is not None and self._bias is None and self._product is None and _autocast_type(weight) is None:
+            if residual.dtype == weight.dtype:
+                return self._add_update(residual.addmm_(inputs, weight.T), inputs)
+        result = self(inputs)
+        return residual.add_(result) if residual.itemsize >= result.itemsize else residual + result
+
+    def _add_update(self, result: Tensor, inputs: Tensor) -> Tensor:
+        return result if self._factors is None else result.addmm_(inputs @ self._factors[0], self._factors[1])
+
+
+def fused_norm(norm: nn.Module) -> Function:
+    """Upstream writes the RMS norms of T5 and Llama out as six operators."""
+    epsilon = getattr(norm, "variance_epsilon", None)
+    if epsilon is None or not type(norm).__module__.startswith("transformers.models.") or not _is_unchanged(norm):
+        return norm
+    weight = cast(Tensor, norm.weight)
+
+    def rms_norm(hidden: Tensor) -> Tensor:
+        return (
+            nn.functional.rms_norm(hidden, weight.shape, weight, epsilon)
+            if hidden.dtype == weight.dtype
+            else norm(hidden)
+        )
+
+    return rms_norm
+
+
+def fused_activation(activation: nn.Module) -> Function:
+    """Flan-T5's is written out as eight."""
+    is_tanh_gelu = type(activation) is NewGELUActivation and _is_unchanged(activation)
+    return partial(nn.functional.gelu, approximate="tanh") if is_tanh_gelu else activation
