@@ -19,12 +19,20 @@ import s2strain
 
 CUDA = torch.cuda.is_available()
 hf.logging.disable_progress_bar()
+SHAPES = {
+    "random": {},
+    "random-base": {"d_model": 768, "d_ff": 3072, "num_heads": 12, "num_layers": 12},
+    "random-tiny": {"d_model": 256, "d_ff": 64, "num_heads": 4, "num_layers": 1, "vocab_size": 512},
+}
+"""t5-small's, t5-base's, and one for trying the scripts."""
 _SCRATCH = tempfile.TemporaryDirectory()
 
 
 def add_data_options(parser, rows):
     parser.add_argument("--data", help="JSON Lines with 'source' and 'target'. Default: synthetic lengths")
-    parser.add_argument("--model", default="random", help="a name or a folder; 'random' is t5-small's shape, untrained")
+    parser.add_argument(
+        "--model", default="random", help=f"a name or a folder, or an untrained T5: {', '.join(SHAPES)}"
+    )
     parser.add_argument("--prefix", default="", help="put before each source")
     parser.add_argument("--rows", type=int, default=rows, help="drawn at random from the file")
     parser.add_argument("--max-source", type=int, default=512)
@@ -36,17 +44,21 @@ def add_data_options(parser, rows):
 
 def load_model(name):
     torch.manual_seed(0)
-    if name == "random":
-        return hf.T5ForConditionalGeneration(hf.T5Config(decoder_start_token_id=0)).eval()
+    if name in SHAPES:
+        with torch.device("cuda" if CUDA else "cpu"):
+            return hf.T5ForConditionalGeneration(hf.T5Config(decoder_start_token_id=0, **SHAPES[name])).eval()
     return hf.AutoModelForSeq2SeqLM.from_pretrained(name)
 
 
 def load_tokenizer(name):
-    if name != "random":
+    if name not in SHAPES:
         return hf.AutoTokenizer.from_pretrained(name)
     from tokenizers import Tokenizer, models
 
-    words = {word: number for number, word in enumerate(["<pad>", "</s>", *map(str, range(2, 32128))])}
+    words = {
+        word: number
+        for number, word in enumerate(["<pad>", "</s>", *map(str, range(2, hf.T5Config(**SHAPES[name]).vocab_size))])
+    }
     core = Tokenizer(models.WordLevel(words, unk_token="2"))
     names = ["input_ids", "attention_mask"]
     return hf.PreTrainedTokenizerFast(
@@ -61,6 +73,38 @@ def sentence_lengths(count, seed=0):
     return np.stack([source, source * rng.lognormal(0.1, 0.18, count)], axis=1).astype(np.int32) + 2
 
 
+def counting_rows(options):
+    """A source repeats one number, and its target counts down from there to 1, which is the end token."""
+    lengths = np.minimum(sentence_lengths(options.rows), [options.max_source, options.max_target - 1]).tolist()
+    return [
+        {"input_ids": [target + 1] * source, "attention_mask": [1] * source, "labels": list(range(target, 0, -1))}
+        for source, target in lengths
+    ]
+
+
+@torch.no_grad()
+def make_count_down(model):
+    """Set an untrained T5's weights so that it gives the targets of ``counting_rows``, at an untouched cost.
+
+    Left alone it would never end, and all outputs would be equally long. The embeddings are nearly orthogonal, so a
+    head whose rows are the next embeddings names the number before. Skipping or repeating one is less likely, which
+    gives other beams something to finish.
+    """
+    for name, weight in model.named_parameters():
+        if name.endswith((".o.weight", ".wo.weight")):
+            weight.mul_(1e-3)
+    embeddings, width = model.shared.weight, model.config.d_model
+    embeddings[0] = 0
+    source, identity = model.decoder.block[0].layer[1].EncDecAttention, torch.eye(width)
+    source.v.weight.copy_(identity)
+    source.o.weight.copy_(0.1 * identity)
+    units = torch.nn.functional.normalize(embeddings)
+    head = 30 * (units.roll(-1, 0) + 0.75 * units.roll(-2, 0) + 0.7 * units)
+    head[0] = 0
+    model.lm_head.weight = torch.nn.Parameter(head)
+    return model
+
+
 def load_pairs(options, path=None):
     pairs = [json.loads(line) for line in Path(path or options.data).read_bytes().splitlines()]
     return [pairs[row] for row in np.random.default_rng(0).permutation(len(pairs))[: options.rows]]
@@ -68,12 +112,8 @@ def load_pairs(options, path=None):
 
 def load_rows(options, tokenizer, path=None):
     """Tokenised rows and their references."""
-    rng = np.random.default_rng(0)
     if (path := path or options.data) is None:
-        lengths = np.minimum(sentence_lengths(options.rows), [options.max_source, options.max_target])
-        ids = [[[*rng.integers(3, 32000, length - 1).tolist(), 1] for length in pair] for pair in lengths]
-        rows = [{"input_ids": source, "attention_mask": [1] * len(source), "labels": target} for source, target in ids]
-        return rows, None
+        return counting_rows(options), None
     pairs = load_pairs(options, path)
     sources = tokenizer([options.prefix + p["source"] for p in pairs], truncation=True, max_length=options.max_source)
     references = [pair["target"] for pair in pairs]
@@ -82,12 +122,12 @@ def load_rows(options, tokenizer, path=None):
     return [dict(zip(("input_ids", "attention_mask", "labels"), row, strict=True)) for row in rows], references
 
 
-def make_trainer(library, model, tokenizer, train=None, collator=None, cls=None, **options):
+def make_trainer(library, model, tokenizer, train=None, collator=None, cls=None, validation=None, **options):
     logging.getLogger("s2strain").setLevel(logging.ERROR)
     quiet = {"save_strategy": "no", "report_to": "none", "disable_tqdm": True, "use_cpu": not CUDA}
     args = library.Seq2SeqTrainingArguments(tempfile.mkdtemp(dir=_SCRATCH.name), **{**quiet, **options})
     collator = collator or hf.DataCollatorForSeq2Seq(tokenizer)
-    trainer = (cls or library.Seq2SeqTrainer)(model, args, collator, train, processing_class=tokenizer)
+    trainer = (cls or library.Seq2SeqTrainer)(model, args, collator, train, validation, processing_class=tokenizer)
     trainer.remove_callback(hf.PrinterCallback)
     return trainer
 
@@ -121,6 +161,18 @@ def now():
     if CUDA:
         torch.cuda.synchronize()
     return time.perf_counter()
+
+
+def measure(work, *args):
+    """(the result, seconds, peak MiB beyond what was in use)."""
+    before, began = reset_peak(), now()
+    result = work(*args)
+    return result, now() - began, (peak() - before) / 2**20
+
+
+def table(header, rows):
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n" + "\n".join(f"| {' | '.join(map(str, cells))} |" for cells in lines)
 
 
 def spread(values, digits=2):

@@ -1,31 +1,53 @@
-"""Stock, s2strain and CTranslate2 generate for the same rows, in turns. Figures are median (least to most)."""
+"""Stock, tuned stock, s2strain and CTranslate2 generate for the same rows, in turns.
+
+Figures are median (least to most).
+"""
 
 import argparse
 import tempfile
 from collections import defaultdict
+from functools import partial
 from importlib.util import find_spec
+from typing import NamedTuple
+from unittest.mock import patch
 
 import common
 import tasks
 import torch
 import transformers as hf
+import tuning
 
 import s2strain
+from s2strain.generation import cpu_matmul
 from s2strain.models.base import ADAPTERS
 
 
-def trainer_contestant(library, task, model, with_loss):
+class Result(NamedTuple):
+    seconds: list
+    mebibytes: float
+    texts: list
+
+
+def trainer_contestant(library, task, model, with_loss=True, batch=None, generation=None, **settings):
     options, cls = task.options, task.stock if library is hf else None
-    settings = {"per_device_eval_batch_size": options.batch, "predict_with_generate": True, "bf16": options.bf16}
+    settings |= {
+        "per_device_eval_batch_size": batch or options.batch,
+        "predict_with_generate": True,
+        "bf16": options.bf16,
+    }
     trainer = common.make_trainer(library, model, task.tokenizer, collator=task.collator, cls=cls, **settings)
 
     def predict(rows):
-        ids = trainer.predict(
-            rows if with_loss else list(map(task.without_labels, rows)), **task.generation
-        ).predictions
+        rows = rows if with_loss else list(map(task.without_labels, rows))
+        ids = trainer.predict(rows, **task.generation, **generation or {}).predictions
         return task.tokenizer.batch_decode([row[row >= 0] for row in ids], skip_special_tokens=True)
 
     return predict
+
+
+def with_mkl(predict):
+    """Stock's matrix library, where s2strain would choose oneDNN."""
+    return patch.object(cpu_matmul, "_best_product", lambda: cpu_matmul.mkl_product)(predict)
 
 
 def ctranslate2_contestants(task, config):
@@ -44,7 +66,7 @@ def ctranslate2_contestants(task, config):
     }
 
 
-def main():
+def make_parser():
     parser = argparse.ArgumentParser(description=__doc__)
     common.add_data_options(parser, rows=192)
     parser.add_argument("--task", choices=tasks.TASKS, default="seq2seq")
@@ -53,49 +75,76 @@ def main():
     parser.add_argument("--no-adapter", action="store_true", help="treat the model as one that s2strain does not know")
     parser.add_argument("--beams", type=int, default=1)
     parser.add_argument("--other-batches", type=int, nargs="*", default=[], help="more batch sizes for CTranslate2")
-    parser.add_argument("--skip", nargs="*", default=[], choices=["stock", "decoding"], help="contestants to leave out")
-    options = parser.parse_args()
-    common.describe_machine()
-    task = tasks.TASKS[options.task](options)
-    model, (rows, references) = task.model(), task.rows()
+    parser.add_argument("--compile-seconds", type=int, default=300, help="tuned stock's time to compile; 0 for no try")
+    parser.add_argument(
+        "--skip", nargs="*", default=[], choices=["stock", "tuned", "mkl", "decoding"], help="contestants to leave out"
+    )
+    return parser
+
+
+def find_contestants(task, rows):
+    options, model, contestants = task.options, task.model(), {}
     if options.no_adapter:
         del ADAPTERS[model.config.model_type]
-
-    contestants = {}
+    # Stock gets its own copy, because it changes the generation config.
+    stock = partial(trainer_contestant, hf, task, task.model())
     if "stock" not in options.skip:
-        # Its own copy, because stock changes the generation config.
-        contestants["stock"] = trainer_contestant(hf, task, task.model(), True)
-    contestants["s2strain"] = trainer_contestant(s2strain, task, model, True)
+        contestants["stock"] = stock()
+    if "tuned" not in options.skip:
+        contestants["tuned stock"] = tuning.tuned_prediction(stock, rows, options.batch, options.compile_seconds)
+    ours = partial(trainer_contestant, s2strain, task, model)
+    contestants["s2strain"] = ours()
+    if common.CUDA:
+        contestants["s2strain, no graphs"] = ours(cuda_graphs=False)
+    elif "mkl" not in options.skip and cpu_matmul._best_product() is cpu_matmul.onednn_product:
+        contestants["s2strain, MKL"] = with_mkl(ours())
     if "decoding" not in options.skip:
-        contestants["s2strain, no loss"] = trainer_contestant(s2strain, task, model, False)
-        if options.model != "random" and find_spec("ctranslate2"):
+        contestants["s2strain, no loss"] = ours(with_loss=False)
+        if options.model not in common.SHAPES and find_spec("ctranslate2"):
             contestants |= ctranslate2_contestants(task, model.generation_config)
         else:
             print("CTranslate2 is left out: it needs `pip install ctranslate2` and a pretrained model.")
+    return contestants
 
-    seconds, memory, texts = defaultdict(list), defaultdict(list), {}
+
+def compare(options):
+    """Prints a table, and returns each contestant's result."""
+    task = tasks.TASKS[options.task](options)
+    rows, references = task.rows()
+    contestants, runs = find_contestants(task, rows), defaultdict(list)
+    # A GPU loads each kernel at its first use, so there the warm-up is a whole batch.
+    warm_up = rows[: options.batch] if common.CUDA else sorted(rows, key=lambda row: len(row["labels"]))[:2]
     for predict in contestants.values():
-        predict(sorted(rows, key=lambda row: len(row["labels"]))[:2])
+        predict(warm_up)
     for _ in range(options.rounds):
         for name, predict in contestants.items():
-            before, began = common.reset_peak(), common.now()
-            texts[name] = predict(rows)
-            seconds[name].append(common.now() - began)
-            memory[name].append((common.peak() - before) / 2**20)
+            runs[name].append(common.measure(predict, rows))
+    results = {
+        name: Result([run[1] for run in own], max(run[2] for run in own), own[-1][0]) for name, own in runs.items()
+    }
 
-    first = next(iter(contestants))
-    print(f"\n| | seconds | speed against {first} | peak MiB | BLEU | rows identical to {first} |\n{'|---' * 6}|")
-    for name in contestants:
-        bleu = f"{s2strain.TextMetrics('bleu').score(texts[name], references)['bleu']:.2f}" if references else "-"
-        same = sum(a == b for a, b in zip(texts[name], texts[first], strict=True)) / len(rows)
-        speed = common.ratios(seconds[first], seconds[name])
-        print(
-            f"| {name} | {common.spread(seconds[name], 1)} | {speed} | {max(memory[name]):.0f} | {bleu} | {same:.1%} |"
-        )
-    for name in contestants:
+    baselines = [name for name in results if name.endswith("stock")] or list(results)[:1]
+    header = ["", "seconds", *(f"speed against {name}" for name in baselines), "peak MiB", "BLEU", "same text"]
+    lines = []
+    for name, (seconds, mebibytes, texts) in results.items():
+        speeds = [common.ratios(results[baseline].seconds, seconds) for baseline in baselines]
+        bleu = f"{s2strain.TextMetrics('bleu').score(texts, references)['bleu']:.2f}" if references else "-"
+        same = same_share(texts, results[baselines[0]].texts)
+        lines.append([name, common.spread(seconds), *speeds, f"{mebibytes:.0f}", bleu, same])
+    print(common.table(header, lines))
+    for name, result in results.items():
         if name.startswith("CTranslate2"):
-            print(f"Decoding alone against {name}: {common.ratios(seconds[name], seconds['s2strain, no loss'])}")
+            print(
+                f"Decoding alone against {name}: {common.ratios(result.seconds, results['s2strain, no loss'].seconds)}"
+            )
+    return results
+
+
+def same_share(texts, others):
+    return f"{sum(a == b for a, b in zip(texts, others, strict=True)) / len(texts):.1%}"
 
 
 if __name__ == "__main__":
-    main()
+    arguments = make_parser().parse_args()
+    common.describe_machine()
+    compare(arguments)

@@ -7,9 +7,17 @@ import common
 import tasks
 import transformers as hf
 from torch.utils.data import DataLoader
-from training import Watch
 
 import s2strain
+
+
+class Watch(hf.TrainerCallback):
+    """Starts after the first step, which warms up and creates the optimizer's state."""
+
+    def on_step_end(self, args, state, control, **kwargs):
+        if state.global_step == 1:
+            self.before, self.began = common.reset_peak(), common.now()
+        self.seconds, self.mebibytes = common.now() - self.began, (common.peak() - self.before) / 2**20
 
 
 def main():

@@ -23,7 +23,8 @@ class Seq2Seq:
             self.sampling = {"sampling_topk": 50, "sampling_temperature": 0.7}
 
     def model(self):
-        return common.load_model(self.options.model)
+        model = common.load_model(self.options.model)
+        return common.make_count_down(model) if self.options.model in common.SHAPES else model
 
     def rows(self):
         return common.load_rows(self.options, self.tokenizer)

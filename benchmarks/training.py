@@ -1,96 +1,126 @@
-"""Real tokens a second and peak memory in training, for stock's samplers and ours, in turns.
+"""Stock and s2strain each run a real train() over one small epoch, in turns. Figures are median (least to most).
 
-A whole epoch would take hours on a CPU, and its first steps are not typical of any sampler that sorts. So each
-contestant plans the whole data set, and is timed on a few of its own batches that match its epoch in real and in padded
-tokens. Memory is measured on its most costly batch. Figures are median (least to most).
+The first figure ends with the epoch, and so includes planning, collating and counting. The second goes on through an
+evaluation with generation and a checkpoint. Memory is the epoch's peak, with the gradients and the optimizer's state.
 """
 
 import argparse
+import shutil
 from collections import defaultdict
+from typing import NamedTuple
 
 import common
 import numpy as np
 import transformers as hf
-from torch.utils.data import DataLoader
 
 import s2strain
 
 
-class Watch(hf.TrainerCallback):
-    """Starts after the first step, which warms up and creates the optimizer's state."""
-
-    def on_step_end(self, args, state, control, **kwargs):
-        if state.global_step == 1:
-            self.before, self.began = common.reset_peak(), common.now()
-        self.seconds, self.mebibytes = common.now() - self.began, (common.peak() - self.before) / 2**20
+class Result(NamedTuple):
+    epoch: list
+    whole: list
+    mebibytes: list
+    padding: list
 
 
-def sizes(batches):
-    """(real, padded) tokens of each batch."""
-    real = [int(batch["attention_mask"].sum() + (batch["labels"] != -100).sum()) for batch in batches]
-    return np.array([real, [batch["input_ids"].numel() + batch["labels"].numel() for batch in batches]]).T
+class AtEpochEnd(hf.TrainerCallback):
+    """Comes before the epoch's evaluation and checkpoint."""
 
-
-def typical(batches, count):
-    """One batch from each of ``count`` strata of cost, with means as near to the epoch's as some draws get."""
-    tokens, rng = sizes(batches), np.random.default_rng(0)
-    strata = np.array_split(np.argsort(tokens[:, 1]), min(count, len(batches)))
-    draws = ([rng.choice(stratum) for stratum in strata] for _ in range(1000))
-    best = min(draws, key=lambda draw: np.abs(tokens[draw].mean(0) / tokens.mean(0) - 1).sum())
-    return [batches[number] for number in rng.permutation(best)]
+    def on_epoch_end(self, args, state, control, **kwargs):
+        self.time, self.peak = common.now(), common.peak()
 
 
 def matching_budget(rows, batch):
     """The smallest budget with no more steps than ``batch`` gives, and so the same mean tokens in a step."""
     lengths = np.array([(len(row["input_ids"]), len(row["labels"])) for row in rows])
     steps = -(-len(rows) // batch)
-    budgets = range(max(lengths.sum() // steps, lengths.sum(1).max()), lengths.sum() + 32, 32)
+    budgets = range(max(lengths.sum() // steps, lengths.sum(1).max()), lengths.size * lengths.max() + 32, 32)
     return next(size for size in budgets if len(s2strain.SortishSampler(lengths, max_tokens=size)) <= steps)
 
 
-def main():
+def padding_of(batches):
+    sizes = [
+        (
+            int(batch["attention_mask"].sum() + (batch["labels"] != -100).sum()),
+            batch["input_ids"].numel() + batch["labels"].numel(),
+        )
+        for batch in batches
+    ]
+    real, padded = np.sum(sizes, 0)
+    return 1 - real / padded
+
+
+def make_parser():
     parser = argparse.ArgumentParser(description=__doc__)
-    common.add_data_options(parser, rows=30_000)
-    parser.add_argument("--steps", type=int, default=8, help="timed steps in each round")
-    parser.add_argument("--no-memory", action="store_true", help="leave out the most costly batches")
-    options = parser.parse_args()
-    common.describe_machine()
-    tokenizer, model = common.load_tokenizer(options.model), common.load_model(options.model)
-    rows, _ = common.load_rows(options, tokenizer)
+    common.add_data_options(parser, rows=1024)
+    parser.add_argument("--eval-rows", type=int, default=64, help="further rows, for the evaluation")
+    parser.add_argument("--padding-only", action="store_true", help="count each sampler's padding, and train nothing")
+    return parser
+
+
+def compare(options):
+    """Prints a table, and returns each contestant's result."""
+    tokenizer = common.load_tokenizer(options.model)
+    rows, _ = common.load_rows(
+        argparse.Namespace(**{**vars(options), "rows": options.rows + options.eval_rows}), tokenizer
+    )
+    validation, rows = rows[: options.eval_rows], rows[options.eval_rows :]
     budget = matching_budget(rows, options.batch)
     contestants = {
         "stock": (hf, {}),
         "group_by_length": (hf, {"train_sampling_strategy": "group_by_length"}),
-        "batch_rebalance": (hf, {"train_sampling_strategy": "batch_rebalance"}),
         "sortish_sampler": (s2strain, {"sortish_sampler": True}),
         f"max_tokens_per_batch={budget}": (s2strain, {"max_tokens_per_batch": budget}),
     }
-    shared = {"per_device_train_batch_size": options.batch, "num_train_epochs": 1, "bf16": options.bf16}
-    warm_up = hf.DataCollatorForSeq2Seq(tokenizer)(rows[:2])
+    shared = {"per_device_train_batch_size": options.batch, "per_device_eval_batch_size": options.batch}
+    shared |= {"num_train_epochs": 1, "eval_strategy": "epoch", "save_strategy": "epoch", "bf16": options.bf16}
+    shared |= {"predict_with_generate": True, "generation_max_length": options.max_target}
 
-    def train(name, batches):
-        trainer, watch = common.make_trainer(contestants[name][0], model, tokenizer, rows, **shared), Watch()
-        trainer.get_train_dataloader = lambda: DataLoader([warm_up, *batches], batch_size=None)
-        trainer.add_callback(watch)
+    def make_trainer(name, rows, validation):
+        library, settings = contestants[name]
+        model = common.load_model(options.model)
+        if options.model in common.SHAPES:
+            # So that it still ends its outputs after the epoch.
+            model, settings = common.make_count_down(model), {**settings, "learning_rate": 1e-7}
+        return common.make_trainer(library, model, tokenizer, rows, validation=validation, **shared, **settings)
+
+    if options.padding_only:
+        shares = {name: padding_of(make_trainer(name, rows, validation).get_train_dataloader()) for name in contestants}
+        return print(common.table(["", "padding"], [[name, f"{share:.1%}"] for name, share in shares.items()]))
+
+    def train(name, rows, validation):
+        trainer = make_trainer(name, rows, validation)
+        trainer.add_callback(end := AtEpochEnd())
+        before, began = common.reset_peak(), common.now()
         trainer.train()
-        return watch
+        figures = end.time - began, common.now() - began, (end.peak - before) / 2**20
+        shutil.rmtree(trainer.args.output_dir)
+        return *figures, padding_of(trainer.get_train_dataloader())
 
-    padding, samples, memory, speed = {}, {}, {}, defaultdict(list)
-    for name, (library, settings) in contestants.items():
-        loader = common.make_trainer(library, model, tokenizer, rows, **shared, **settings).get_train_dataloader()
-        epoch = [{key: value.cpu() for key, value in batch.items()} for batch in loader]
-        real, padded = sizes(epoch).T
-        padding[name], samples[name] = 1 - real.sum() / padded.sum(), typical(epoch, options.steps)
-        memory[name] = "-" if options.no_memory else f"{train(name, [epoch[padded.argmax()]]).mebibytes:.0f}"
+    runs, warm_up = defaultdict(list), rows[: 2 * options.batch if common.CUDA else 2]
+    for name in ("stock", "sortish_sampler"):
+        train(name, warm_up, warm_up)
     for _ in range(options.rounds):
-        for name, batches in samples.items():
-            speed[name].append(sizes(batches)[:, 0].sum() / train(name, batches).seconds)
+        for name in contestants:
+            runs[name].append(train(name, rows, validation))
+    results = {name: Result(*zip(*own, strict=True)) for name, own in runs.items()}
 
-    print(f"\n| | padding | tokens/s | against stock | against group_by_length | peak MiB |\n{'|---' * 6}|")
-    for name in contestants:
-        against = " | ".join(common.ratios(speed[name], speed[baseline]) for baseline in ("stock", "group_by_length"))
-        print(f"| {name} | {padding[name]:.1%} | {common.spread(speed[name], 0)} | {against} | {memory[name]} |")
+    lines, baselines = [], [results["stock"], results["group_by_length"]]
+    for name, result in results.items():
+        epoch = [common.ratios(baseline.epoch, result.epoch) for baseline in baselines]
+        whole = [common.ratios(baseline.whole, result.whole) for baseline in baselines]
+        times = [common.spread(result.epoch, 1), *epoch, common.spread(result.whole, 1), *whole]
+        lines.append([name, f"{result.padding[0]:.1%}", *times, f"{max(result.mebibytes):.0f}"])
+    against = ["against stock", "against group_by_length"]
+    print(
+        common.table(
+            ["", "padding", "epoch, s", *against, "with evaluation and saving, s", *against, "peak MiB"], lines
+        )
+    )
+    return results
 
 
 if __name__ == "__main__":
-    main()
+    arguments = make_parser().parse_args()
+    common.describe_machine()
+    compare(arguments)

@@ -306,13 +306,14 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
         if (step := self._run.step) is None:
             return super().training_step(model, inputs, num_items_in_batch)
         divides = self.compute_loss_func is not None and getattr(self, "loss_is_scaled_for_ga", None) is not False
+        is_ours = self._has_stock_loss()
         with (
-            self._run.weighing(self.compute_loss, num_items_in_batch, divides) as (weighted, count),
+            self._run.weighing(self.compute_loss, num_items_in_batch, divides, is_ours) as (weighted, count),
             patches.computing_loss_with(self, weighted),
-            patches.without_division_by_accumulation(self),
+            patches.without_division_by_accumulation(self, is_ours),
         ):
             loss = super().training_step(model, inputs, count)
-        return self._run.meter.screen(loss, step.share, self._run.hides_nonfinite)
+        return self._run.meter.nonfinite.screen(loss, step.share, self._run.hides_nonfinite)
 
     def _track_num_input_tokens(self, inputs: Inputs) -> None:
         """Upstream calls this after each micro-batch, whoever's ``training_step`` ran it."""

@@ -74,8 +74,7 @@ class Gradients(hf.TrainerCallback):
 @pytest.mark.parametrize("family", ["t5", "flan", "bart"])
 @pytest.mark.parametrize("variant", ["plain", "lora", "bf16", "checkpointing"])
 def test_lean_gradients_equal_plain_ones(family, variant, monkeypatch):
-    monkeypatch.setattr(chunked, "_CHUNK_ELEMENTS", 1)
-    monkeypatch.setattr(chunked, "_MIN_CHUNK_ROWS", 7)
+    monkeypatch.setattr(chunked, "_CPU_CHUNK", (1, 7))
     found = {}
     for lean in (True, False):
         net = toys.model(family, dropout=0.1)

@@ -18,7 +18,7 @@ Product = Callable[[Tensor, Tensor], Tensor]
 
 def mkl_product(rows: Tensor, weight: Tensor) -> Tensor:
     # In this range MKL takes about twice as long for `x @ W.T` as for `W @ x.T`, and no longer outside it.
-    return (weight @ rows.T).T if 10 <= len(rows) < 60 else rows @ weight.T
+    return (weight @ rows.contiguous().T).T if 2 <= len(rows) <= 400 else rows @ weight.T
 
 
 def onednn_product(rows: Tensor, weight: Tensor) -> Tensor:

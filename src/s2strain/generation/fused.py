@@ -114,10 +114,9 @@ class FusedLinear:
 
     def add_to(self, residual: Tensor, inputs: Tensor) -> Tensor:
         """``residual + self(inputs)``, in the residual's place where their types allow it."""
-        weight = self._weight
-        if weight is not None and self._bias is None and self._product is None and _autocast_type(weight) is None:
-            if residual.dtype == weight.dtype:
-                return self._add_update(residual.addmm_(inputs, weight.T), inputs)
+        weight, bare = self._weight, self._bias is None and self._product is None
+        if weight is not None and bare and residual.dtype == weight.dtype and _autocast_type(weight) is None:
+            return self._add_update(residual.addmm_(inputs, weight.T), inputs)
         result = self(inputs)
         return residual.add_(result) if residual.itemsize >= result.itemsize else residual + result
 

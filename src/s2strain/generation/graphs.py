@@ -1,7 +1,7 @@
 """On CUDA a step is captured once for each set of buffers and then replayed, at the cost of one launch."""
 
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 
 import numpy as np
@@ -33,7 +33,7 @@ class Replay(Pace):
     def __init__(self, device: torch.device, log_once: LogOnce) -> None:
         self._device, self._log_once = device, log_once
         self._graph: torch.cuda.CUDAGraph | None = None
-        self.failed = False
+        self.failed = self._stale = False
 
     def capacity_after(self, capacity: int) -> int:
         return max(2 * capacity, _FIRST_CAPACITY)
@@ -42,20 +42,26 @@ class Replay(Pace):
         return 2 ** np.ceil(np.log2(np.maximum(lengths, _FIRST_CAPACITY))).astype(np.int64)
 
     def run(self, step: Callable[[], None], reshaped: bool) -> None:
-        if self.failed:
-            step()
-        elif self._graph is not None and not reshaped:
-            self._graph.replay()
-        else:
-            main, side = torch.cuda.current_stream(self._device), _side_stream(self._device)
-            side.wait_stream(main)
-            try:
-                with torch.cuda.stream(side):
-                    # A capture computes nothing. This is the real step, and it loads whatever kernels are needed.
-                    step()
-                    self._capture(step)
-            finally:
-                main.wait_stream(side)
+        if reshaped and not self.failed:
+            # As it is, since no kernel may be loaded and no workspace made during a capture.
+            self._stale = True
+            with self._aside():
+                return step()
+        if self._stale:
+            self._stale = False
+            with self._aside():
+                self._capture(step)
+        return step() if self._graph is None else self._graph.replay()
+
+    @contextmanager
+    def _aside(self) -> Iterator[None]:
+        main, side = torch.cuda.current_stream(self._device), _side_stream(self._device)
+        side.wait_stream(main)
+        try:
+            with torch.cuda.stream(side):
+                yield
+        finally:
+            main.wait_stream(side)
 
     def _capture(self, step: Callable[[], None]) -> None:
         if self._graph is None:

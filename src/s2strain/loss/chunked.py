@@ -1,13 +1,19 @@
-"""Cross-entropy from hidden states, a few hundred positions at a time, with label smoothing in the same pass."""
+"""Cross-entropy from hidden states, a chunk of positions at a time, with label smoothing in the same pass."""
 
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
-# 512 positions of a 32k vocabulary. Fewer rows than the minimum would leave the products bound by memory.
-_CHUNK_ELEMENTS = 2**24
-_MIN_CHUNK_ROWS = 256
+# As (logits, least positions). On a CPU, 512 positions of a 32k vocabulary; fewer than the least would leave the
+# products bound by memory. An accelerator needs four times as many to stay busy between two launches.
+_CPU_CHUNK, _ACCELERATOR_CHUNK = (2**24, 256), (2**26, 1024)
+
+
+def _chunk_rows(positions: int, vocabulary: int, device: str) -> int:
+    logits, least = _CPU_CHUNK if device == "cpu" else _ACCELERATOR_CHUNK
+    chunks = max(-(-positions // max(logits // vocabulary, least)), 1)
+    return max(-(-positions // chunks), 1)
 
 
 class _Context(Protocol):
@@ -39,8 +45,7 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         weight_grad = torch.zeros_like(weight, dtype=sum_type) if train and ctx.needs_input_grad[1] else None
         nll, spread = hidden.new_zeros((), dtype=sum_type), hidden.new_zeros((), dtype=sum_type)
 
-        chunks = max(-(-len(hidden) // max(_CHUNK_ELEMENTS // vocabulary, _MIN_CHUNK_ROWS)), 1)
-        size = max(-(-len(hidden) // chunks), 1)
+        size = _chunk_rows(len(hidden), vocabulary, device)
         with torch.autocast(device, enabled=False):
             matrix = weight.to(product_type)
             buffer = hidden.new_empty(size, vocabulary, dtype=product_type)

@@ -113,14 +113,19 @@ class TrainingRun:
 
     @contextmanager
     def weighing(
-        self, compute_loss: Callable[..., Tensor], step_count: Count, divides_by_step: bool
+        self, compute_loss: Callable[..., Tensor], step_count: Count, divides_by_step: bool, is_ours: bool
     ) -> Iterator[tuple[Callable[..., Tensor], Count]]:
-        """Yields a ``compute_loss`` that returns the micro-batch's share of the step, and the count to pass it."""
+        """Yields a ``compute_loss`` that returns the micro-batch's share of the step, and the count to pass it.
+
+        ``is_ours`` if it is the trainer's own, which has no use for a count.
+        """
         step = self.step
         assert step is not None
         weight: float | Tensor
         if divides_by_step:
             count, weight = step_count, step.rank_scale
+        elif is_ours:
+            count, weight = step_count, step.share
         else:
             # Told the batch's own count, a loss is the batch's mean whether or not it divides by that count.
             count, weight = self._backend.scalar(max(step.current.stats.loss_terms, 1)), step.share

@@ -3,13 +3,13 @@
 import time
 from collections.abc import Mapping
 
-import torch
 from torch import Tensor
 
 from ..backends import Backend
 from ..batching.collate import BatchStats
 from ..state import TrainerState
 from ..types import LogLine
+from .nonfinite import NonfiniteLosses
 from .step import StepTotals
 
 THROUGHPUT_KEYS = (
@@ -41,8 +41,7 @@ class ThroughputMeter:
 
     def _open_window(self) -> None:
         self._window, self._seconds, self._steps = BatchStats(), 0.0, 0
-        # Micro-batches whose loss was not finite, and their weight. They stay on the device until the next log.
-        self._nonfinite = torch.zeros(2).to(self._backend.device)
+        self.nonfinite = NonfiniteLosses(self._backend)
         self._scalars: dict[str, tuple[float | Tensor, int]] = {}
 
     def run(self) -> None:
@@ -77,12 +76,6 @@ class ThroughputMeter:
         self._state.source_tokens_seen += stats.source_tokens
         self._state.target_tokens_seen += stats.target_tokens
 
-    def screen(self, loss: Tensor, weight: float | Tensor, leave_out: bool) -> Tensor:
-        """Count a loss that is not finite, and if ``leave_out``, keep it out of the logged mean."""
-        broken = (~loss.isfinite()).float()
-        self._nonfinite = self._nonfinite + torch.stack([broken, broken * weight if leave_out else broken * 0])
-        return loss.nan_to_num(0.0, 0.0, 0.0) if leave_out else loss
-
     def add_scalars(self, values: Mapping[str, float | Tensor]) -> None:
         for name, value in values.items():
             total, count = self._scalars.get(name, (0.0, 0))
@@ -96,7 +89,7 @@ class ThroughputMeter:
             return {}, 1.0
         own = {name: (float(total), count) for name, (total, count) in self._scalars.items()}
         seconds, nonfinite, scalars = zip(
-            *self._backend.gather((self._seconds, self._nonfinite.tolist(), own)), strict=True
+            *self._backend.gather((self._seconds, self.nonfinite.read(), own)), strict=True
         )
         logs = self._rates(self._window, max(seconds))
         self._state.samples_per_second = logs["samples_per_second"]

@@ -80,9 +80,13 @@ def inputs_already_prepared(trainer: Trainer) -> Patch:
     return shadow(trainer, _prepare_inputs=dict)
 
 
-def without_division_by_accumulation(trainer: Trainer) -> Patch:
-    """A micro-batch's loss comes already weighted by its share of the step."""
-    return shadow(trainer, current_gradient_accumulation_steps=1)
+def without_division_by_accumulation(trainer: Trainer, unseen: bool) -> Patch:
+    """A micro-batch's loss comes already weighted by its share of the step.
+
+    If no ``compute_loss`` of the user's would see it, upstream is also told to spare the division by 1.
+    """
+    spared = {"model_accepts_loss_kwargs": True} if unseen else {}
+    return shadow(trainer, current_gradient_accumulation_steps=1, **spared)
 
 
 def with_model(trainer: Trainer, model: nn.Module) -> Patch:

@@ -1,0 +1,72 @@
+"""The docs' table for a GPU: generation and training in float32 and bf16, with a model that needs no download."""
+
+import argparse
+import time
+
+import common
+import generation
+import training
+
+
+def generation_line(flags):
+    results = generation.compare(generation.make_parser().parse_args([*flags, "--skip", "decoding", "mkl"]))
+    ours, stock = results["s2strain"], results["stock"]
+    others = [results.get(name) for name in ("stock", "tuned stock", "s2strain, no graphs")]
+    speeds = [common.ratios(other.seconds, ours.seconds) if other else "-" for other in others]
+    return [*speeds, f"{stock.mebibytes:.0f} → {ours.mebibytes:.0f}", generation.same_share(ours.texts, stock.texts)]
+
+
+def training_line(flags):
+    stock, grouped, _, ours = training.compare(training.make_parser().parse_args(flags)).values()
+    speeds = [common.ratios(other.epoch, ours.epoch) for other in (stock, grouped)]
+    return [*speeds, "-", f"{max(stock.mebibytes):.0f} → {max(ours.mebibytes):.0f}", "-"]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", choices=common.SHAPES, default="random-base")
+    parser.add_argument("--rows", type=int, default=256, help="to generate for; an epoch has eight times as many")
+    parser.add_argument("--batch", type=int, default=32)
+    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--compile-seconds", type=int, default=75, help="for tuned stock, in the last case alone")
+    parser.add_argument("--seconds", type=int, default=400, help="no case starts that would end later, compiling aside")
+    options = parser.parse_args()
+    common.describe_machine()
+    shared = [f"--{name}={getattr(options, name)}" for name in ("model", "batch", "rounds")]
+    predict = [*shared, f"--rows={options.rows}", "--compile-seconds=0"]
+    train = [*shared, f"--rows={8 * options.rows}", f"--eval-rows={options.batch}"]
+    cases = {
+        "`predict`, greedy, float32": (generation_line, predict),
+        "An epoch with a token budget, bf16": (training_line, [*train, "--bf16"]),
+        "`predict`, beam 4, bf16": (generation_line, [*predict, "--bf16", "--beams=4"]),
+        "An epoch with a token budget, float32": (training_line, train),
+        # Last, since a compilation that is cut short may leave anything behind.
+        "`predict`, greedy, bf16": (
+            generation_line,
+            [*predict, "--bf16", f"--compile-seconds={options.compile_seconds}"],
+        ),
+    }
+    began, longest, lines = time.monotonic(), 0.0, {}
+    for name, (line, flags) in cases.items():
+        started = time.monotonic()
+        if started - began + longest > options.seconds:
+            lines[name] = ["out of time", *"----"]
+            continue
+        print(f"\n## {name}")
+        lines[name] = line(flags)
+        longest = max(longest, time.monotonic() - started)
+    print("\n## For docs/benchmarks.md\n\nFor training, tuned stock is `group_by_length`.")
+    common.describe_machine()
+    header = [
+        "",
+        "Against stock",
+        "Against tuned stock",
+        "Against no graphs",
+        "Peak MiB, stock → s2strain",
+        "Same text",
+    ]
+    print(common.table(header, [[name, *lines[name]] for name in sorted(lines)]))
+
+
+if __name__ == "__main__":
+    main()
