@@ -74,7 +74,7 @@ def make_parser():
     parser.add_argument("--language", help="of the speech. Default: detected")
     parser.add_argument("--no-adapter", action="store_true", help="treat the model as one that s2strain does not know")
     parser.add_argument("--beams", type=int, default=1)
-    parser.add_argument("--other-batches", type=int, nargs="*", default=[], help="more batch sizes for CTranslate2")
+    parser.add_argument("--other-batches", type=int, nargs="*", default=[], help="more batch sizes for decoding alone")
     parser.add_argument("--compile-seconds", type=int, default=300, help="tuned stock's time to compile; 0 for no try")
     parser.add_argument(
         "--skip", nargs="*", default=[], choices=["stock", "tuned", "mkl", "decoding"], help="contestants to leave out"
@@ -99,7 +99,8 @@ def find_contestants(task, rows):
     elif "mkl" not in options.skip and cpu_matmul._best_product() is cpu_matmul.onednn_product:
         contestants["s2strain, MKL"] = with_mkl(ours())
     if "decoding" not in options.skip:
-        contestants["s2strain, no loss"] = ours(with_loss=False)
+        for size in [options.batch, *options.other_batches]:
+            contestants[f"s2strain, no loss, batch {size}"] = ours(with_loss=False, batch=size)
         if options.model not in common.SHAPES and find_spec("ctranslate2"):
             contestants |= ctranslate2_contestants(task, model.generation_config)
         else:
@@ -132,10 +133,11 @@ def compare(options):
         same = same_share(texts, results[baselines[0]].texts)
         lines.append([name, common.spread(seconds), *speeds, f"{mebibytes:.0f}", bleu, same])
     print(common.table(header, lines))
-    for name, result in results.items():
-        if name.startswith("CTranslate2"):
+    theirs = [name for name in results if name.startswith("CTranslate2")]
+    for ours in (name for name in results if "no loss" in name):
+        for name in theirs:
             print(
-                f"Decoding alone against {name}: {common.ratios(result.seconds, results['s2strain, no loss'].seconds)}"
+                f"Decoding alone, {ours} against {name}: {common.ratios(results[name].seconds, results[ours].seconds)}"
             )
     return results
 

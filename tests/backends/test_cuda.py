@@ -17,7 +17,39 @@ def test_generation_equals_the_cpus(family, beams, said):
     output = toys.trainer(toys.model(family).double(), use_cpu=False, predict_with_generate=True).predict(
         ROWS, **options
     )
-    assert toys.trimmed(output.predictions) == expected and not said("falls back")
+    assert toys.trimmed(output.predictions) == expected and not said("fast decoder")
+
+
+@pytest.mark.parametrize("precision", [{}, {"bf16": True}])
+@pytest.mark.parametrize("options", [{}, {"num_beams": 3, "min_new_tokens": 3}, {"do_sample": True, "top_p": 0.9}])
+@pytest.mark.parametrize("family", ["flan", "bart", "qwen3"])
+def test_replayed_steps_give_the_tokens_of_plain_ones(family, options, precision, monkeypatch, said):
+    replays, own = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(None) or own(graph))
+    # Heads wide enough for the fused kernels of attention.
+    sizes = {"flan": {"d_kv": 16}, "qwen3": {"head_dim": 16}}.get(family, {})
+    net, rows = toys.lora(toys.model(family, **sizes)), toys.chats(24) if family == "qwen3" else ROWS
+    plain, replayed = (
+        toys.trainer(net, use_cpu=False, predict_with_generate=True, cuda_graphs=graphs, **precision)
+        .predict(rows, max_new_tokens=70, **options)
+        .predictions
+        for graphs in (False, True)
+    )
+    # Random weights make near ties, which half precision decides by the shapes.
+    length = 3 if precision else None
+    same = [a[:length] == b[:length] for a, b in zip(toys.trimmed(plain), toys.trimmed(replayed), strict=True)]
+    assert sum(same) >= (18 if precision else 23) and replays and not said("fast decoder")
+
+
+def test_after_a_failed_capture_evaluation_and_training_go_on(said):
+    net = toys.model(dropout=0.1).double()
+    expected, norm = toys.generated(net, ROWS, max_length=12), net.decoder.final_layer_norm
+    norm.forward = lambda hidden, own=norm.forward: own(hidden) * bool(hidden.isfinite().all())
+    # It passes for upstream's, so only the capture finds the read.
+    norm.forward.__module__ = "transformers.made_up"
+    run = toys.trainer(net, ROWS, use_cpu=False, predict_with_generate=True, max_steps=2)
+    assert toys.trimmed(run.predict(ROWS, max_length=12).predictions) == expected
+    assert len(said("capture failed")) == 1 and run.train().global_step == 2
 
 
 @pytest.mark.parametrize("precision", [{}, {"bf16": True}, {"fp16": True}])

@@ -17,7 +17,7 @@ Product = Callable[[Tensor, Tensor], Tensor]
 
 
 def mkl_product(rows: Tensor, weight: Tensor) -> Tensor:
-    # In this range MKL takes about twice as long for `x @ W.T` as for `W @ x.T`, and no longer outside it.
+    # In this range MKL takes up to three times as long for `x @ W.T` as for `W @ x.T`.
     return (weight @ rows.contiguous().T).T if 2 <= len(rows) <= 400 else rows @ weight.T
 
 
@@ -30,7 +30,7 @@ def onednn_product(rows: Tensor, weight: Tensor) -> Tensor:
 def _best_product() -> Product | None:
     if not torch.backends.mkl.is_available():
         return None
-    # MKL runs at less than half of oneDNN's speed on AMD's processors.
+    # On some of AMD's processors MKL runs at less than half of oneDNN's speed, and on the others about level.
     info = Path("/proc/cpuinfo")
     on_amd = info.exists() and "AuthenticAMD" in info.read_text()
     return onednn_product if on_amd and has_onednn_linear() else mkl_product

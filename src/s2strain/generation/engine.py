@@ -131,7 +131,8 @@ def _decode_rows(job: Job, rows: np.ndarray, result: Decoded, memory: MemoryBudg
         room = len(rows) if memory is None or growth is None else memory.room(step.decoder.held_tokens, growth)
         # Growing reshapes the step anyway.
         idle_share = max(step.decoder.idle_share, 0 if reshaped else pace.idle_share)
-        if len(rows) <= room and (~live).sum() < max(idle_share * len(rows), 1):
+        going_on = pace.rows_for(int(live.sum()), config.beams)
+        if len(rows) <= room and len(rows) - going_on < max(idle_share * len(rows), 1):
             continue
         places = torch.from_numpy(np.stack([np.flatnonzero(~live), rows[~live]])).to(result.scores.device)
         for whole, part in zip(result, step.search.best(), strict=True):
@@ -141,6 +142,8 @@ def _decode_rows(job: Job, rows: np.ndarray, result: Decoded, memory: MemoryBudg
         live[excess] = False
         if not live.any():
             break
+        fillers = np.flatnonzero(~live)[::-1][: max(min(going_on, room) - int(live.sum()), 0)]
+        live[fillers] = True
         step.compact(compaction := Compaction.keeping(live, job.prompts.device))
         rows, reshaped = rows[compaction.kept], True
     return np.concatenate(deferred)

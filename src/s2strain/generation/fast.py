@@ -28,7 +28,7 @@ from .engine import Decoded, Job, decode
 from .fixed_processors import FixedProcessors, check_fixed_shapes
 from .forward import ForwardDecoder, beams_of, before_first_step
 from .memory import LEAST_ROOM, MemoryBudget
-from .pace import Lazy, Pace
+from .pace import Lazy, Pace, Vectorised
 from .plan import GenerationPlan, config_for_search, plan_from, plan_generation
 from .rows import some_rows
 from .sampling import sample_keys
@@ -69,7 +69,7 @@ class FastDecoding:
         self._room = LEAST_ROOM
         self._plan_device = torch.device("cpu") if backend.fixed_shapes else self._base.device
         lazy = Lazy(backend.flush) if backend.fixed_shapes else None
-        self.pace: Pace = lazy or Pace()
+        self.pace: Pace = lazy or (Vectorised() if self._base.device.type == "cpu" else Pace())
         check_search(model)
         config_for_search(settings)
         if backend.fixed_shapes and not self._takes_text(settings):

@@ -118,7 +118,9 @@ class Generator:
             return self.batch_size
         pace, budget = Pace() if self._fast is None else self._fast.pace, memory.budget // self._samples
         rows = memory.footprint.rows_in_batch(lengths, lambda some: pace.held(self._expected(some)), budget)
-        return max(rows, self.batch_size)
+        beams = self.settings.config.num_beams or 1
+        full = next((size for size in range(rows, 0, -1) if pace.rows_for(size, beams) == size), 0)
+        return max(rows if rows == len(lengths.source) else full, self.batch_size)
 
     def _fall_back(self, reason: object) -> None:
         self._fast = None

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 BLOCK = 16
+_LANES = 8
 
 
 def aligned(width: int) -> int:
@@ -30,9 +31,21 @@ class Pace:
         """About how many positions the cache has for outputs of these lengths."""
         return np.maximum(lengths, BLOCK)
 
+    def rows_for(self, live: int, beams: int) -> int:
+        """How many rows to go on with. Finished ones make up the number."""
+        return live
+
     def run(self, step: Callable[[], None], reshaped: bool) -> None:
         """``reshaped`` says that the step has other buffers than the last one had."""
         step()
+
+
+class Vectorised(Pace):
+    """A CPU's products take longer for 33 rows than for 40, which fill its vectors."""
+
+    def rows_for(self, live: int, beams: int) -> int:
+        multiple = max(_LANES // beams, 1)
+        return live if live < multiple or _LANES % beams else -(-live // multiple) * multiple
 
 
 class Lazy(Pace):

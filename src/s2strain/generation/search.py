@@ -112,7 +112,8 @@ class Beam(Search):
 
     def advance(self, logits: Tensor, adjust: Adjust, position: Tensor) -> Tensor:
         rows, beams, vocabulary = logits.shape
-        log_probs = adjust(self.tokens.flatten(0, 1), logits.flatten(0, 1).log_softmax(-1, dtype=torch.float32))
+        raw = logits.flatten(0, 1).float().contiguous()
+        log_probs = adjust(self.tokens.flatten(0, 1), torch.log_softmax(raw, -1, out=raw))
         # A row's best candidates are among each of its beams' best, so only those get the running score added.
         each = min(self._candidates, vocabulary)
         gains, options = log_probs.topk(each)
