@@ -263,14 +263,11 @@ def test_a_float16_t5_whose_last_layers_stay_in_float32(said):
     assert sum(ours == theirs for ours, theirs in same) >= 9 and not said("fast decoder")
 
 
-def test_on_a_cpu_finished_rows_stay_to_fill_the_vectors(monkeypatch):
+def test_on_a_cpu_finished_rows_stay_to_fill_the_vectors():
     sizes, net, batch = [], toys.model("bart"), toys.collate(toys.rows(40))
     inputs, embedding = {name: batch[name] for name in SOURCES}, net.get_decoder().embed_tokens
-    expected = toys.trimmed(net.generate(**inputs, max_length=40, eos_token_id=[toys.EOS, 13, 21]), [toys.EOS, 13, 21])
-    generate(net, max_length=3)
+    options = {"max_length": 40, "no_repeat_ngram_size": 1, "eos_token_id": (ends := [13, 21])}
+    expected = toys.trimmed(net.generate(**inputs, **options), ends)
     embedding.forward = lambda ids, own=embedding.forward: sizes.append(len(ids)) or own(ids)
-    assert (
-        toys.trimmed(generate(net, inputs, max_length=40, eos_token_id=[toys.EOS, 13, 21]), [toys.EOS, 13, 21])
-        == expected
-    )
-    assert len(set(sizes)) > 2 and all(size % 8 == 0 for size in sizes if size > 8)
+    assert toys.trimmed(generate(net, inputs, **options), ends) == expected
+    assert len({size for size in sizes if size > 8}) > 2 and all(size % 8 == 0 for size in sizes if size > 8)
