@@ -104,15 +104,6 @@ def _agrees_with_forward(stack: Stack, lazy: Lazy | None) -> bool:
     return _alike(actual, wanted, model, rounds=lazy is not None)
 
 
-def check_capture(model: nn.Module) -> None:
-    """Raises ``NotApplicable`` if a step would call code that a replay must not skip, or that may read the device."""
-    base = adapter_for(model).model
-    in_step = (*base.get_decoder().modules(), *base.get_output_embeddings().modules())
-    for module in in_step:
-        if is_overridden(module, "forward") or hasattr(module, "_hf_hook"):
-            raise NotApplicable(f"{type(module).__name__} has a forward of its own")
-
-
 def check_forward(model: Model, config: GenerationConfig, prompts: Tensor, state: Options) -> None:
     """Raises ``NotApplicable`` unless ``ForwardDecoder`` gives upstream's logits, while rows move and leave."""
     faults, names = _forward_faults.setdefault(model, {}), frozenset(state)

@@ -7,7 +7,6 @@ from functools import partial
 from typing import NamedTuple, cast
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 from transformers import Cache, GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
@@ -18,17 +17,16 @@ from ..models.base import Model
 from ..models.llama import Llama
 from ..types import Inputs, Nested, Options
 from ..upstream.patches import with_generation_config
-from . import graphs
 from .causal import CausalDecoder, Prompts
 from .cpu_matmul import fast_cpu_matmul
 from .decoder import CrossDecoder, Decoder
-from .eligibility import check_capture, check_forward, check_search, checked_adapter
+from .eligibility import check_forward, check_search, checked_adapter
 from .encoder import encode, hearing_row_by_row
 from .engine import Decoded, Job, decode
-from .fixed_processors import FixedProcessors, check_fixed_shapes
 from .forward import ForwardDecoder, beams_of, before_first_step
 from .memory import LEAST_ROOM, MemoryBudget
-from .pace import Lazy, Pace, Vectorised
+from .pace import Pace
+from .pacing import Pacing
 from .plan import GenerationPlan, config_for_search, plan_from, plan_generation
 from .rows import some_rows
 from .sampling import sample_keys
@@ -67,32 +65,22 @@ class FastDecoding:
         self._plans: dict[object, tuple[GenerationPlan, Tensor]] = {}
         self._why_forward = "the batch has inputs that the adapter does not know"
         self._room = LEAST_ROOM
-        self._plan_device = torch.device("cpu") if backend.fixed_shapes else self._base.device
-        lazy = Lazy(backend.flush) if backend.fixed_shapes else None
-        self.pace: Pace = lazy or (Vectorised() if self._base.device.type == "cpu" else Pace())
+        self.pacing = Pacing(model, backend, log_once)
         check_search(model)
         config_for_search(settings)
         if backend.fixed_shapes and not self._takes_text(settings):
             raise NotApplicable("on XLA it knows text encoder-decoders alone, and their generation config's options")
         try:
             with backend.autocast():
-                self.layered = checked_adapter(model, lazy, self._room)
+                self.layered = checked_adapter(model, self.pacing.lazy, self._room)
         except NotApplicable as reason:
             if backend.fixed_shapes:
                 raise
             self._why_forward = str(reason)
         if self.layered is not None and self._takes_text(settings):
             self._plan(settings, ())
-        if cuda_graphs and self.layered is not None and graphs.has_graphs(self._base.device):
-            try:
-                check_capture(model)
-                self.pace = graphs.Replay(self._base.device, log_once)
-            except NotApplicable as reason:
-                self._without_graphs(reason)
-
-    def _without_graphs(self, reason: object) -> None:
-        self.pace = Pace()
-        self._log_once.info(f"The fast decoder runs without CUDA graphs: {reason}.")
+        if self.layered is not None and cuda_graphs:
+            self.pacing.try_graphs()
 
     def keep_within(self, memory: MemoryBudget) -> MemoryBudget:
         """Fused weights may take half of the budget. Returns what they leave for the rows."""
@@ -107,17 +95,8 @@ class FastDecoding:
         self, plan: GenerationPlan, start: Start, prompts: Tensor, padding: Tensor | None, keys: Tensor | None
     ) -> Job:
         """For a step through the adapter's layers."""
-        if isinstance(self.pace, graphs.Replay):
-            try:
-                check_fixed_shapes(plan)
-                if self.pace.failed:
-                    self.pace = Pace()
-            except NotApplicable as reason:
-                self._without_graphs(reason)
-        processors = None
-        if self.pace.fixed_shapes:
-            processors = FixedProcessors(plan, self._adapter.head.weight.shape[0], prompts.device, self._plan_device)
-        return Job(plan, partial(start, self.pace), self.pace, processors, prompts, padding, keys)
+        pace, processors = self.pacing.for_plan(plan)
+        return Job(plan, partial(start, pace), pace, processors, prompts, padding, keys)
 
     def products(self) -> AbstractContextManager[None]:
         """A forward that we do not know may need its layers' outputs to be contiguous."""
@@ -130,11 +109,8 @@ class FastDecoding:
 
     def _plan(self, settings: GenerationSettings, language: object) -> tuple[GenerationPlan, Tensor]:
         if language not in self._plans:
-            plan, prompt = plan_generation(self._base, settings, self._plan_device)
-            if self._backend.fixed_shapes:
-                if plan.config.do_sample:
-                    raise NotApplicable("sampling has no form with fixed shapes")
-                check_fixed_shapes(plan)
+            plan, prompt = plan_generation(self._base, settings, self.pacing.plan_device)
+            self.pacing.check(plan)
             self._plans[language] = plan, prompt
         return self._plans[language]
 

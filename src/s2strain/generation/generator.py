@@ -116,7 +116,7 @@ class Generator:
         """How many of these rows, sorted from long to short, to take as the next batch."""
         if (memory := self.memory) is None:
             return self.batch_size
-        pace, budget = Pace() if self._fast is None else self._fast.pace, memory.budget // self._samples
+        pace, budget = Pace() if self._fast is None else self._fast.pacing.pace, memory.budget // self._samples
         rows = memory.footprint.rows_in_batch(lengths, lambda some: pace.held(self._expected(some)), budget)
         beams = self.settings.config.num_beams or 1
         full = next((size for size in range(rows, 0, -1) if pace.rows_for(size, beams) == size), 0)

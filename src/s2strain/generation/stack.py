@@ -109,8 +109,10 @@ class Stack:
         projected = self._enter(attention.block, hidden).contiguous()
         heads = projected.view(len(hidden) // tokens, tokens, -1, self._head_size)
         values_start = (self._heads + heads.shape[2]) // 2
-        for norm, first, stop in zip(attention.head_norms, (0, self._heads), (self._heads, values_start), strict=False):
-            heads[:, :, first:stop] = norm(heads[:, :, first:stop])
+        bounds = 0, self._heads, values_start
+        for side, norm in enumerate(attention.head_norms):
+            part = heads[:, :, bounds[side] : bounds[side + 1]]
+            part.copy_(norm(part))
         if attention.rotates and rotation is not None:
             turned = heads[:, :, :values_start]
             rolled = turned.roll(self._head_size // 2, -1)
