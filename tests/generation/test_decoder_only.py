@@ -14,8 +14,16 @@ from operators import tape_graphs
 from options import generation_options
 from pytest import approx
 
+from s2strain.generation import eligibility
+
 CHATS = toys.chats(11)
 GENERATE = {"predict_with_generate": True, "per_device_eval_batch_size": 3}
+
+
+@pytest.fixture
+def unchecked(monkeypatch):
+    """For tests that count what the model reads, which the adapter's check would add to."""
+    monkeypatch.setattr(eligibility, "_agrees_with_forward", lambda *_: True)
 
 
 def answers(net, chats, **options):
@@ -52,19 +60,29 @@ def test_same_tokens_and_loss_in_float64(fast_rows, family, seed, options, left,
     assert output.metrics["test_loss"] == approx(mean_loss(net, chats).item(), rel=1e-5)
 
 
+@pytest.mark.parametrize("family", ["qwen3", "gpt2"])
+def test_padding_is_no_part_of_a_repeated_ngram(family):
+    net, tokenizer = toys.model(family).double(), toys.tokenizer()
+    tokenizer.pad_token = tokenizer.eos_token
+    options = {"no_repeat_ngram_size": 1, "max_new_tokens": 12, "sequence_bias": [[[toys.EOS], 3.0]]}
+    run = toys.trainer(net, processing_class=tokenizer, data_collator=hf.DataCollatorForSeq2Seq(tokenizer), **GENERATE)
+    expected = answers(net, CHATS, **options)
+    assert toys.trimmed(run.predict(CHATS, **options).predictions, skip=0) == expected
+    assert sum(ids[-1] == toys.EOS for ids in expected) > 5
+
+
 def test_the_toy_models_make_the_comparison_worth_something():
     outputs = [answers(toys.model(family), CHATS, max_new_tokens=20) for family in toys.LLAMAS]
     assert sum(len({tuple(ids) for ids in output}) > 5 and len(set(map(len, output))) > 1 for output in outputs) >= 3
 
 
 @pytest.mark.parametrize("variant", ["plain", "lora", "smoothed", "beams"])
-def test_one_pass_serves_loss_and_generation_and_logits_are_made_only_where_needed(variant, said):
+def test_one_pass_serves_loss_and_generation_and_logits_are_made_only_where_needed(variant, said, unchecked):
     net, smoothing, beams = toys.model("qwen3"), 0.1 * (variant == "smoothed"), 1 + 2 * (variant == "beams")
     embedding = net.get_input_embeddings()
     net = toys.lora(net).eval() if variant == "lora" else net
     expected, loss = answers(net, CHATS, max_new_tokens=1, num_beams=beams), mean_loss(net, CHATS, smoothing).item()
     run = toys.trainer(net, label_smoothing_factor=smoothing, **{**GENERATE, "per_device_eval_batch_size": 1})
-    run.predict(CHATS[:1], max_new_tokens=1)
     read = []
     embedding.forward = lambda ids, own=embedding.forward: read.append(ids.numel()) or own(ids)
     output = run.predict(CHATS, max_new_tokens=1, num_beams=beams)
@@ -76,7 +94,7 @@ def test_one_pass_serves_loss_and_generation_and_logits_are_made_only_where_need
 
 
 @pytest.mark.parametrize("options", [{}, {"num_beams": 3}, {"do_sample": True, "top_k": 1, "num_return_sequences": 2}])
-def test_a_system_message_is_read_once(options):
+def test_a_system_message_is_read_once(options, unchecked):
     net, system = toys.model("llama").double(), [toys.BOS, *range(5, 24)]
     chats = [{"input_ids": system + chat["input_ids"], "labels": [-100] * 20 + chat["labels"]} for chat in CHATS]
     chats.append({"input_ids": [*system, 7], "labels": [-100] * 20 + [7]})

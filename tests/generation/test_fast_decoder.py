@@ -164,6 +164,16 @@ def test_falls_back_when_upstreams_arithmetic_has_changed(monkeypatch, said):
     assert said("own forward: its logits differ")
 
 
+def test_the_check_is_made_again_at_each_evaluation(said):
+    net = toys.model()
+    run = toys.trainer(net, predict_with_generate=True, generation_max_length=8)
+    run.predict(ROWS)
+    # An edit that the adapter knows nothing of.
+    net.decoder.dropout.forward = lambda hidden: hidden.flip(-1)
+    assert toys.trimmed(run.predict(ROWS).predictions) == toys.generated(net, ROWS, max_length=8)
+    assert said("own forward: its logits differ")
+
+
 def test_fast_decoding_off_calls_generate_silently(fast_rows, said):
     output = toys.trainer(predict_with_generate=True, fast_decoding=False).predict(ROWS, max_length=8)
     assert toys.trimmed(output.predictions) == toys.generated(toys.model(), ROWS, max_length=8)

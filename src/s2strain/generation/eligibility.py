@@ -62,7 +62,8 @@ def checked_adapter(model: nn.Module, lazy: Lazy | None, room: int) -> LayeredAd
             raise NotApplicable(f"the forward of {name} is overridden")
     try:
         _ = adapter.layers, adapter.sizes
-        if model not in _agrees:
+        # At every evaluation, since the model may have been edited, unless that could cost a compilation.
+        if lazy is None or model not in _agrees:
             _agrees[model] = _agrees_with_forward(Stack(adapter, room), lazy)
     except (AttributeError, TypeError, ValueError) as error:
         raise NotApplicable(f"{type(base).__name__} is not laid out as expected ({error})") from error

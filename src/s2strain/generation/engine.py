@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from transformers import RepetitionPenaltyLogitsProcessor
+from transformers import NoRepeatNGramLogitsProcessor, RepetitionPenaltyLogitsProcessor
 
 from .decoder import Decoder
-from .fixed_processors import FixedProcessors
+from .fixed_processors import FixedProcessors, without_repeats
 from .memory import MemoryBudget
 from .pace import Lazy, Pace
 from .plan import GenerationPlan
@@ -88,7 +88,10 @@ class Step:
             if padding is not None and isinstance(processor, RepetitionPenaltyLogitsProcessor):
                 # Padding is often the end token. In its place, the row's first token counts once more, to no effect.
                 seen = seen.gather(1, torch.arange(self._length, device=seen.device).maximum(padding))
-            scores = processor(seen, scores)
+            if padding is not None and isinstance(processor, NoRepeatNGramLogitsProcessor):
+                scores = without_repeats(seen, self._position, padding, processor.ngram_size, scores)
+            else:
+                scores = processor(seen, scores)
         return scores
 
 

@@ -66,6 +66,19 @@ def _overwritten(
     return torch.cat(rows), which
 
 
+def _mark(tokens: Tensor, where: Tensor, scores: Tensor) -> Tensor:
+    return torch.zeros_like(scores).scatter_add_(1, tokens, where.to(scores.dtype)) > 0
+
+
+def without_repeats(tokens: Tensor, length: Tensor, padding: Tensor | None, size: int, scores: Tensor) -> Tensor:
+    """Bans the tokens that have already followed the last ``size - 1``. Unlike upstream's, it leaves padding out."""
+    steps = torch.arange(tokens.shape[1], device=tokens.device)
+    matches = ((steps >= (size - 1 if padding is None else padding + (size - 1))) & (steps < length)).expand_as(tokens)
+    for back in range(1, size):
+        matches = matches & (tokens.roll(back, 1) == tokens.index_select(1, (length - back).clamp(min=0)))
+    return scores.masked_fill(_mark(tokens, matches, scores), -torch.inf)
+
+
 class FixedProcessors:
     """``own_device`` is where the plan's processors keep their tensors."""
 
@@ -74,7 +87,7 @@ class FixedProcessors:
         self._penalties = [part.penalty for part in parts if isinstance(part, RepetitionPenaltyLogitsProcessor)]
         self._ngram_sizes = [part.ngram_size for part in parts if isinstance(part, NoRepeatNGramLogitsProcessor)]
         self._normalises = any(isinstance(part, LogitNormalization) for part in parts)
-        self._steps, self._vocabulary = torch.arange(search.max_length, device=device), vocabulary
+        self._steps = torch.arange(search.max_length, device=device)
         self._overwritten = None
         if by_position := [part for part in parts if type(part).__name__ in _BY_POSITION]:
             found = _overwritten(by_position, search.prompt_width, search.max_length, vocabulary, own_device)
@@ -84,23 +97,14 @@ class FixedProcessors:
         """Of ``tokens``, the first ``length`` are known, and the first ``padding`` of each row are no part."""
         for penalty in self._penalties:
             known = self._steps < length
-            seen = self._mark(tokens, known.expand_as(tokens) if padding is None else known & (self._steps >= padding))
+            seen = _mark(
+                tokens, known.expand_as(tokens) if padding is None else known & (self._steps >= padding), scores
+            )
             scores = torch.where(seen, torch.where(scores < 0, scores * penalty, scores / penalty), scores)
         for size in self._ngram_sizes:
-            scores = scores.masked_fill(self._repeats(tokens, length, size), -torch.inf)
+            scores = without_repeats(tokens, length, padding, size, scores)
         if self._overwritten is not None:
             rows, which = self._overwritten
             values = rows.index_select(0, which.index_select(0, length))
             scores = torch.where(values == _UNTOUCHED, scores, values)
         return scores.log_softmax(-1) if self._normalises else scores
-
-    def _mark(self, tokens: Tensor, where: Tensor) -> Tensor:
-        counts = torch.zeros(len(tokens), self._vocabulary, device=tokens.device)
-        return counts.scatter_add_(1, tokens, where.float()) > 0
-
-    def _repeats(self, tokens: Tensor, length: Tensor, size: int) -> Tensor:
-        """The tokens that have already followed the last ``size - 1``."""
-        matches = ((self._steps >= size - 1) & (self._steps < length)).expand_as(tokens)
-        for back in range(1, size):
-            matches = matches & (tokens.roll(back, 1) == tokens.index_select(1, (length - back).clamp(min=0)))
-        return self._mark(tokens, matches)
