@@ -1,5 +1,6 @@
 """What the benchmarks share: data, models, and measuring contestants in turns."""
 
+import argparse
 import ctypes
 import gc
 import json
@@ -28,18 +29,23 @@ SHAPES = {
 _SCRATCH = tempfile.TemporaryDirectory()
 
 
+def make_parser(description):
+    class Formatter(argparse.ArgumentDefaultsHelpFormatter, argparse.RawDescriptionHelpFormatter):
+        pass
+
+    return argparse.ArgumentParser(description=description, formatter_class=Formatter)
+
+
 def add_data_options(parser, rows):
-    parser.add_argument("--data", help="JSON Lines with 'source' and 'target'. Default: synthetic lengths")
-    parser.add_argument(
-        "--model", default="random", help=f"a name or a folder, or an untrained T5: {', '.join(SHAPES)}"
-    )
+    parser.add_argument("--data", help="JSON Lines with 'source' and 'target'; without it, rows are made up")
+    parser.add_argument("--model", default="random", help=f"a name, a folder, or an untrained T5: {', '.join(SHAPES)}")
     parser.add_argument("--prefix", default="", help="put before each source")
-    parser.add_argument("--rows", type=int, default=rows, help="drawn at random from the file")
-    parser.add_argument("--max-source", type=int, default=512)
-    parser.add_argument("--max-target", type=int, default=128)
-    parser.add_argument("--batch", type=int, default=32)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--bf16", action="store_true")
+    parser.add_argument("--rows", type=int, default=rows, help="how many, drawn at random")
+    parser.add_argument("--max-source", type=int, default=512, help="in tokens")
+    parser.add_argument("--max-target", type=int, default=128, help="in tokens, for labels and outputs")
+    parser.add_argument("--batch", type=int, default=32, help="rows in a batch")
+    parser.add_argument("--rounds", type=int, default=3, help="timed runs of each contestant")
+    parser.add_argument("--bf16", action="store_true", help="autocast, with float32 weights")
 
 
 def load_model(name):
@@ -176,6 +182,8 @@ def table(header, rows):
 
 
 def spread(values, digits=2):
+    if len(values) == 1:
+        return f"{values[0]:.{digits}f}"
     return f"{statistics.median(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
 
 

@@ -1,9 +1,9 @@
 """Stock, tuned stock, s2strain and CTranslate2 generate for the same rows, in turns.
 
-Figures are median (least to most).
+Tuned stock has its rows sorted by length, its best batch size within the memory of default stock, and a static cache
+and torch.compile if they help. Figures are median (least to most).
 """
 
-import argparse
 import tempfile
 from collections import defaultdict
 from functools import partial
@@ -67,17 +67,21 @@ def ctranslate2_contestants(task, config):
 
 
 def make_parser():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = common.make_parser(__doc__)
     common.add_data_options(parser, rows=192)
     parser.add_argument("--task", choices=tasks.TASKS, default="seq2seq")
     parser.add_argument("--sample", action="store_true", help="with top_k=50 and temperature=0.7")
-    parser.add_argument("--language", help="of the speech. Default: detected")
+    parser.add_argument("--language", help="of the speech, which is otherwise detected")
     parser.add_argument("--no-adapter", action="store_true", help="treat the model as one that s2strain does not know")
-    parser.add_argument("--beams", type=int, default=1)
+    parser.add_argument("--beams", type=int, default=1, help="1 is greedy search")
     parser.add_argument("--other-batches", type=int, nargs="*", default=[], help="more batch sizes for decoding alone")
     parser.add_argument("--compile-seconds", type=int, default=300, help="tuned stock's time to compile; 0 for no try")
     parser.add_argument(
-        "--skip", nargs="*", default=[], choices=["stock", "tuned", "mkl", "decoding"], help="contestants to leave out"
+        "--skip",
+        nargs="*",
+        default=[],
+        choices=["stock", "tuned", "mkl", "decoding"],
+        help="contestants to leave out: mkl is s2strain with stock's matrix library, decoding is all without the loss",
     )
     return parser
 

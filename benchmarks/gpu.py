@@ -1,6 +1,5 @@
 """The docs' table for a GPU: generation and training in float32 and bf16, with a model that needs no download."""
 
-import argparse
 import time
 
 import common
@@ -23,7 +22,7 @@ def training_line(flags):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = common.make_parser(__doc__)
     parser.add_argument("--model", choices=common.SHAPES, default="random-base")
     parser.add_argument("--rows", type=int, default=256, help="to generate for; an epoch has eight times as many")
     parser.add_argument("--batch", type=int, default=32)

@@ -1,6 +1,6 @@
 """Stock and s2strain each run a real train() over one small epoch, in turns. Figures are median (least to most).
 
-The first figure ends with the epoch, and so includes planning, collating and counting. The second goes on through an
+"Epoch" is timed from the call to the epoch's end, with planning, collating and counting. "Whole" goes on through an
 evaluation with generation and a checkpoint. Memory is the epoch's peak, with the gradients and the optimizer's state.
 """
 
@@ -51,7 +51,7 @@ def padding_of(batches):
 
 
 def make_parser():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = common.make_parser(__doc__)
     common.add_data_options(parser, rows=1024)
     parser.add_argument("--eval-rows", type=int, default=64, help="further rows, for the evaluation")
     parser.add_argument("--padding-only", action="store_true", help="count each sampler's padding, and train nothing")
@@ -68,9 +68,9 @@ def compare(options):
     budget = matching_budget(rows, options.batch)
     contestants = {
         "stock": (hf, {}),
-        "group_by_length": (hf, {"train_sampling_strategy": "group_by_length"}),
-        "sortish_sampler": (s2strain, {"sortish_sampler": True}),
-        f"max_tokens_per_batch={budget}": (s2strain, {"max_tokens_per_batch": budget}),
+        "stock, group_by_length": (hf, {"train_sampling_strategy": "group_by_length"}),
+        "s2strain, sortish_sampler": (s2strain, {"sortish_sampler": True}),
+        f"s2strain, max_tokens_per_batch={budget}": (s2strain, {"max_tokens_per_batch": budget}),
     }
     shared = {"per_device_train_batch_size": options.batch, "per_device_eval_batch_size": options.batch}
     shared |= {"num_train_epochs": 1, "eval_strategy": "epoch", "save_strategy": "epoch", "bf16": options.bf16}
@@ -98,25 +98,21 @@ def compare(options):
         return *figures, padding_of(trainer.get_train_dataloader())
 
     runs, warm_up = defaultdict(list), rows[: 2 * options.batch if common.CUDA else 2]
-    for name in ("stock", "sortish_sampler"):
+    for name in ("stock", "s2strain, sortish_sampler"):
         train(name, warm_up, warm_up)
     for _ in range(options.rounds):
         for name in contestants:
             runs[name].append(train(name, rows, validation))
     results = {name: Result(*zip(*own, strict=True)) for name, own in runs.items()}
 
-    lines, baselines = [], [results["stock"], results["group_by_length"]]
+    lines, baselines = [], [results["stock"], results["stock, group_by_length"]]
     for name, result in results.items():
         epoch = [common.ratios(baseline.epoch, result.epoch) for baseline in baselines]
         whole = [common.ratios(baseline.whole, result.whole) for baseline in baselines]
         times = [common.spread(result.epoch, 1), *epoch, common.spread(result.whole, 1), *whole]
         lines.append([name, f"{result.padding[0]:.1%}", *times, f"{max(result.mebibytes):.0f}"])
-    against = ["against stock", "against group_by_length"]
-    print(
-        common.table(
-            ["", "padding", "epoch, s", *against, "with evaluation and saving, s", *against, "peak MiB"], lines
-        )
-    )
+    header = [f"{part}{what}" for part in ("epoch", "whole") for what in (", s", " against stock", " against grouped")]
+    print(common.table(["", "padding", *header, "peak MiB"], lines))
     return results
 
 
