@@ -4,7 +4,7 @@ import ast
 import inspect
 import sys
 import textwrap
-from dataclasses import fields
+from dataclasses import fields, is_dataclass
 from pathlib import Path
 
 import s2strain
@@ -59,7 +59,7 @@ def describe(name):
     if inspect.isfunction(value):
         return [f"## {name}", signature(value, name), prose(value)]
     is_arguments = value is s2strain.Seq2SeqTrainingArguments
-    own_init = "__init__" in vars(value) and not is_arguments
+    own_init = "__init__" in vars(value) and not is_dataclass(value)
     parts = [f"## {name}", *([signature(value.__init__, name)] if own_init else []), prose(value)]
     if is_arguments:
         added = (option for option in fields(value) if option.name in inspect.get_annotations(value))
@@ -67,7 +67,7 @@ def describe(name):
         parts.append("\n".join(["| Option | Default | Meaning |", "|---|---|---|", *rows]))
     for member, found in vars(value).items():
         function = found.fget if isinstance(found, property) else getattr(found, "__func__", found)
-        if inspect.isfunction(function) and function.__doc__ and not member.startswith("_"):
+        if inspect.isfunction(function) and function.__doc__ and (member == "__call__" or not member.startswith("_")):
             shown = [] if isinstance(found, property) else [signature(function, member)]
             parts += [f"### {name}.{member}", *shown, prose(function)]
     return parts

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from unittest.mock import patch
 
+import pytest
 import toys
 import transformers as hf
 from safetensors.torch import load_file
@@ -128,3 +129,35 @@ def loss_of(folder, rows=DEV):
 def outputs_of(net, rows=DEV):
     """From ``generate`` with no arguments."""
     return [toys.text(ids) for ids in toys.generated(net, rows)]
+
+
+def lines(path):
+    return Path(path).read_text(encoding="utf-8").split("\n")[:-1]
+
+
+def plain_outputs(net, sources, prefix="", most=1024, **options):
+    """From the tokenizer and ``generate``, one source at a time."""
+    rows = [toys.tokenizer()(prefix + source, truncation=True, max_length=most) for source in sources]
+    return [toys.text(ids) for ids in toys.generated(net, rows, **options)]
+
+
+# It learns little, so that outputs still differ from row to row.
+OWN_SETTINGS = (
+    "--learning_rate 1e-3 --source_prefix w30_ --max_source_length 6 --generation_num_beams 2 --test_file test.jsonl "
+    "--max_steps 4 --eval_steps 1 --save_steps 1 --lr_scheduler_type constant"
+)
+TEST = pairs(toys.rows(12, seed=9, longest=8))
+SOURCES = [pair["source"] for pair in TEST]
+
+
+def with_runs(folder, **runs):
+    """Fills ``folder`` with a project that has these runs, each with its further flags."""
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.chdir(folder)
+        create()
+        write_rows("test.jsonl", TEST)
+        Path("sources.txt").write_text("".join(f"{source}\n" for source in SOURCES))
+        for name, flags in runs.items():
+            words = f"train config.yaml {OWN_SETTINGS} --output_dir {name} {flags}".split()
+            cli.main([word.replace("w30_", "w30 ") for word in words])
+    return folder

@@ -7,32 +7,49 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from .arguments import Seq2SeqTrainingArguments
     from .batching.sampler import DistributedSortishSampler, SortishSampler
+    from .export.exporter import Export, export_model
     from .logs import get_logger
     from .metrics import TextMetrics
+    from .metrics.comparison import Comparison
+    from .predictor import Predictor
+    from .reporting.predictions import Prediction
     from .reporting.trackers import init_wandb
     from .state import TrainerState
+    from .systems import compare_systems
     from .trainer import Seq2SeqTrainer
 
 __version__ = "0.2.0"
 __all__ = [
+    "Comparison",
     "DistributedSortishSampler",
+    "Export",
+    "Prediction",
+    "Predictor",
     "Seq2SeqTrainer",
     "Seq2SeqTrainingArguments",
     "SortishSampler",
     "TextMetrics",
     "TrainerState",
+    "compare_systems",
+    "export_model",
     "get_logger",
     "init_wandb",
 ]
 
 # Resolved on first use, so that `s2strain --help` does not wait for torch.
 _HOMES = {
+    "Comparison": "metrics.comparison",
     "DistributedSortishSampler": "batching.sampler",
+    "Export": "export.exporter",
+    "Prediction": "reporting.predictions",
+    "Predictor": "predictor",
     "Seq2SeqTrainer": "trainer",
     "Seq2SeqTrainingArguments": "arguments",
     "SortishSampler": "batching.sampler",
     "TextMetrics": "metrics",
     "TrainerState": "state",
+    "compare_systems": "systems",
+    "export_model": "export.exporter",
     "get_logger": "logs",
     "init_wandb": "reporting.trackers",
 }

@@ -103,6 +103,14 @@ class LogOnce:
             warn(message)
 
 
+def keep_bars_out_of_logs() -> None:
+    """transformers draws its progress bars on every rank, and into files too."""
+    if not sys.stderr.isatty() or current_rank() != 0:
+        import transformers
+
+        transformers.logging.disable_progress_bar()
+
+
 def set_up_logging(log_level: str) -> None:
     """Follow the ``log_level`` argument, and mark transformers' and Python's warnings on the other ranks."""
     if log_level != "passive":

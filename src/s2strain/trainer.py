@@ -41,6 +41,7 @@ from .models import adapter_for
 from .models.saving import ready_to_save, without_tied_keys
 from .models.wrappers import Processor, find_tokenizer, is_sharded
 from .reporting.console import metrics_table, say
+from .reporting.model_card import history_for_card
 from .reporting.records import rounded
 from .reporting.reporter import Reporter, replace_callbacks
 from .state import TrainerState
@@ -637,6 +638,14 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
             ready_to_save(self.model, config, target, self.args),
         ):
             super().save_model(output_dir, _internal_call)
+
+    def create_model_card(self, *args: Any, **kwargs: Any) -> None:
+        data = self.train_dataset if self.eval_dataset is None else self.eval_dataset
+        if not args and getattr(data, "builder_name", "") is None and not kwargs.get("dataset_tags"):
+            # Upstream would name it "the None dataset".
+            kwargs["dataset_tags"] = []
+        with patches.shadow(self.state, log_history=history_for_card(self.state, self.args.load_best_model_at_end)):
+            super().create_model_card(*args, **kwargs)
 
     def push_to_hub(self, *args: Any, **kwargs: Any) -> Any:
         with patches.not_uploading(f"{EARLIER_RUNS}/*"):

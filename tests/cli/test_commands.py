@@ -86,7 +86,8 @@ def test_train_evaluates_predicts_and_saves(capsys, said):
     def outputs(sources):
         return [toys.text(ids) for ids in toys.generated(net, [tokenizer(source) for source in sources], max_length=9)]
 
-    assert Path("out/generated_predictions.txt").read_text().splitlines() == outputs(["w5 w6", "", "w7 w9 w11"])
+    first, last = outputs(["w5 w6", "w7 w9 w11"])
+    assert Path("out/generated_predictions.txt").read_text().splitlines() == [first, "", last]
     chrf = sacrebleu.corpus_chrf(
         outputs(pair["source"] for pair in PAIRS[:6]), [[pair["target"] for pair in PAIRS[:6]]]
     ).score

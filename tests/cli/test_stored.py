@@ -48,6 +48,16 @@ def test_an_earlier_runs_checkpoints_among_a_runs_own_are_not_resumed():
     assert min(train("--output_dir killed")) == 11 and saved("killed/earlier-runs/1/checkpoint-15") == foreign
 
 
+@pytest.mark.parametrize(("run", "weights"), [("last", "last"), ("best", "best"), ("killed", "killed/checkpoint-10")])
+def test_a_run_predicts_and_exports_with_its_own_length_limit(run, weights):
+    sources, before = [toys.text(row["input_ids"]) for row in DEV], files(run)
+    expected = project.plain_outputs(project.load(weights), sources, max_new_tokens=8)
+    project.s2strain(f"predict {run} dev.jsonl --output new.txt")
+    project.s2strain(f"export {run} exported")
+    assert project.lines("new.txt") == expected == project.plain_outputs(project.load("exported"), sources)
+    assert files(run) == before
+
+
 def test_a_study_goes_on():
     optuna = pytest.importorskip("optuna")
     before = optuna.load_study(study_name="s2strain", storage="sqlite:///study/study.db").trials

@@ -88,6 +88,7 @@ def test_upstream_calls_every_override_in_a_real_run(monkeypatch):
     for steps, resume in ((1, None), (2, True)):
         toys.trainer(None, rows, rows, max_steps=steps, **options).train(resume)
     called_by_users = {"predict", "hyperparameter_search", "log_metrics", "save_metrics", "push_to_hub"}
+    called_by_users.add("create_model_card")
     assert set(OVERRIDES) - called == called_by_users
 
 

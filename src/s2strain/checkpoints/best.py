@@ -27,11 +27,14 @@ class Criterion(NamedTuple):
     def name(self) -> str:
         return self.key.removeprefix("eval_")
 
-    def best_step(self, evaluations: Mapping[int, LogLine], steps: Collection[int]) -> int | None:
-        """The earliest of the best among ``steps``, or ``None`` if none of them has this score."""
+    def ranked(self, evaluations: Mapping[int, LogLine], steps: Collection[int]) -> list[int]:
+        """Those of ``steps`` that have this score, the best first, and of equals the earliest."""
         sign = -1 if self.greater_is_better else 1
         scored = [step for step in sorted(steps) if is_finite(evaluations.get(step, {}).get(self.key))]
-        return min(scored, key=lambda step: sign * evaluations[step][self.key], default=None)
+        return sorted(scored, key=lambda step: sign * evaluations[step][self.key])
+
+    def best_step(self, evaluations: Mapping[int, LogLine], steps: Collection[int]) -> int | None:
+        return next(iter(self.ranked(evaluations, steps)), None)
 
 
 def restore_best(

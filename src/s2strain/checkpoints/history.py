@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import TypeGuard
 
 from ..types import LogLine
-from .layout import HISTORY, TRAINER_STATE
+from .integrity import is_good
+from .layout import HISTORY, TRAINER_STATE, list_checkpoints, step_of
 
 
 def read_history(folder: str | Path) -> list[LogLine]:
@@ -68,6 +69,17 @@ def same_run(first: list[LogLine], second: list[LogLine]) -> bool | None:
     own, other = _losses(first), _losses(second)
     shared = own.keys() & other.keys()
     return all(equal_but_for_rounding(own[key], other[key]) for key in shared) if shared else None
+
+
+def good_checkpoints(folder: Path, history: list[LogLine], up_to: float) -> dict[int, Path]:
+    """By step. Leaves out those of another run than ``history``'s, which stock and release 0.1.0 leave mixed in."""
+    return {
+        step: path
+        for path in list_checkpoints(folder)
+        if (step := step_of(path)) <= up_to
+        and is_good(path)
+        and same_run(checkpoint_history(path), history) is not False
+    }
 
 
 def _losses(history: list[LogLine]) -> dict[tuple[int, str], float]:

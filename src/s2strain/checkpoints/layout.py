@@ -19,11 +19,14 @@ WEIGHTS = (
     *("pytorch_model.bin", "pytorch_model-*-of-*.bin", "pytorch_model.bin.index.json"),
     *("adapter_model.safetensors", "adapter_model.bin", "adapter_config.json"),
 )
+TOKENIZER = (
+    *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "chat_template.jinja", "special_tokens_map.json"),
+    *("added_tokens.json", "vocab.json", "vocab.txt", "target_vocab.json", "merges.txt", "normalizer.json"),
+    *("spiece.model", "sentencepiece.bpe.model", "source.spm", "target.spm"),
+)
 BESIDE_WEIGHTS = (
     *("config.json", "generation_config.json", "training_args.bin", "preprocessor_config.json"),
-    *("processor_config.json", "tokenizer.json", "tokenizer_config.json", "tokenizer.model", "chat_template.jinja"),
-    *("special_tokens_map.json", "added_tokens.json", "vocab.json", "vocab.txt", "target_vocab.json", "merges.txt"),
-    *("normalizer.json", "spiece.model", "sentencepiece.bpe.model", "source.spm", "target.spm"),
+    *("processor_config.json", *TOKENIZER),
 )
 SCORES = (TEST_PREDICTIONS, "eval_results.json", "test_results.json", "predict_results.json")
 TRAINING_RESULTS = ("train_results.json", ALL_RESULTS, TRAINER_STATE, "s2strain_state.json")

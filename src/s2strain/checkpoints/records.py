@@ -10,6 +10,9 @@ from ..types import LogLine
 from .history import evaluations_by_step
 from .layout import MODEL_RECORD, RUN_RECORD, WEIGHTS, find
 
+MODEL_INPUT = ("source_prefix", "source_lang", "target_lang", "max_source_length", "max_target_length")
+"""The config keys that a model must be used with."""
+
 
 @dataclass
 class RunRecord(Stored):
@@ -51,6 +54,7 @@ class ModelRecord(Stored):
         step: Whose weights these are.
         last_step: Where training ended, after ``epoch`` epochs.
         chosen_by: The metric by which ``step`` was best, or ``None`` if the last step was kept.
+        seed: For sampling, in an exported folder, which has no config.
     """
 
     FILE_NAME = MODEL_RECORD
@@ -67,6 +71,7 @@ class ModelRecord(Stored):
     target_lang: str | None = None
     max_source_length: int | None = None
     max_target_length: int | None = None
+    seed: int | None = None
 
 
 def weights_checksum(folder: Path) -> int | None:

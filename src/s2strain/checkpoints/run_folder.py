@@ -15,8 +15,16 @@ from ..state import TrainerState
 from ..types import LogLine
 from . import layout
 from .best import restore_best
-from .history import checkpoint_history, closing_line, evaluations_by_step, is_closing, read_history, same_run
-from .integrity import find_flaw, has_diverged, is_good
+from .history import (
+    checkpoint_history,
+    closing_line,
+    evaluations_by_step,
+    good_checkpoints,
+    is_closing,
+    read_history,
+    same_run,
+)
+from .integrity import find_flaw, has_diverged
 from .layout import find, list_checkpoints, step_of
 from .lock import FolderLock
 from .records import ModelRecord, RunRecord, weights_checksum
@@ -64,14 +72,7 @@ class RunFolder:
         return checkpoint.absolute().parent.resolve() == self.path.resolve()
 
     def good_checkpoints(self, history: list[LogLine], up_to: float = float("inf")) -> dict[int, Path]:
-        """By step. Leaves out those of another run than ``history``'s, which stock and release 0.1.0 leave mixed in."""
-        return {
-            step: path
-            for path in list_checkpoints(self.path)
-            if (step := step_of(path)) <= up_to
-            and is_good(path)
-            and same_run(checkpoint_history(path), history) is not False
-        }
+        return good_checkpoints(self.path, history, up_to)
 
     def choose_checkpoint(self, request: str | Path | bool) -> Path:
         """The checkpoint that ``resume_from_checkpoint`` asks for. An error is raised on every rank."""

@@ -4,10 +4,11 @@ import argparse
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from importlib import import_module
 
 from .. import __version__
+from . import after_training
 from .job import describe_options
 
 _OVERRIDES = "--key value for any key of the config, such as --learning_rate 1e-4; flags override the file"
@@ -30,6 +31,7 @@ def _parser() -> argparse.ArgumentParser:
         )
         command.add_argument("config", metavar="CONFIG", help="a flat YAML or JSON file")
         command.add_argument("flags", nargs=argparse.REMAINDER, metavar="--key value", help=_OVERRIDES)
+    after_training.add_commands(commands.add_parser)
     summary = "run an unmodified script with s2strain's trainer and arguments in place of transformers'"
     run = commands.add_parser("run", help=summary, description=summary)
     run.add_argument("script", metavar="SCRIPT")
@@ -45,7 +47,11 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(argv: list[str] | None = None) -> None:
     parser = _parser()
-    options = parser.parse_args(argv)
+    options, others = parser.parse_known_args(argv)
+    if options.command in after_training.COMMANDS:
+        options.flags = [*options.flags, *others]
+    elif others:
+        parser.error(f"unrecognized arguments: {' '.join(others)}")
     if options.command in ("train", "sweep") and {"-h", "--help"} & set(options.flags):
         parser.parse_args([options.command, "--help"])
     if options.command == "run":
@@ -53,17 +59,24 @@ def main(argv: list[str] | None = None) -> None:
         import_module(".run", __name__).main(options)
         return
     with errors_in_one_line():
-        import_module(f".{options.command}", __name__).main(options)
+        # transformers may print as it is imported, and standard output is for results.
+        with redirect_stdout(sys.stderr):
+            command = import_module(f".{options.command}", __name__)
+        command.main(options)
 
 
 @contextmanager
 def errors_in_one_line() -> Iterator[None]:
     try:
         yield
+    except BrokenPipeError:
+        # As after `| head`. Python would complain again when it flushes.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
     except (ValueError, OSError, ImportError, FloatingPointError) as error:
         if os.environ.get("S2STRAIN_TRACEBACK"):
             raise
-        from ..reporting.records import printable
+        from ..escaping import printable
 
         sys.exit(f"s2strain: {printable(' '.join(str(error).splitlines()))}")
     except KeyboardInterrupt:

@@ -2,11 +2,12 @@
 
 from pathlib import Path
 
+from ..checkpoints.records import MODEL_INPUT
 from . import keys
-from .config import Values
 from .earlier import EarlierRun
 from .keys import Effect, changed_keys, value_of, with_effect
 from .setup import Setup
+from .values import Values
 
 AFRESH = "Choose another output_dir, or pass --resume_from_checkpoint false to move that run aside and start again."
 _SCHEDULES_WITH_STATE = {"reduce_lr_on_plateau", "greedy"}
@@ -34,7 +35,7 @@ def training_changes(setup: Setup, earlier: EarlierRun, checkpoint: Path | None,
     found = with_effect(changed, Effect.FIXED, Effect.BATCHES, Effect.TUNING)
     if earlier.record is None or earlier.record.train_checksum is None:
         return found + with_effect(changed, Effect.READING)
-    if earlier.record.train_checksum == setup.checksum("train") or set(found) & set(keys.MODEL_INPUT):
+    if earlier.record.train_checksum == setup.checksum("train") or set(found) & set(MODEL_INPUT):
         return found
     return found + (with_effect(changed, Effect.READING) or ["train_file"])
 

@@ -10,7 +10,8 @@ from ..checkpoints.records import ModelRecord, RunRecord, weights_checksum
 from ..checkpoints.run_folder import RunFolder
 from ..state import TrainerState
 from ..types import LogLine
-from .config import Values, load_config
+from .config import load_config
+from .values import Values
 
 
 def stored_config(folder: Path) -> Values | None:

@@ -1,9 +1,10 @@
 """The keys of a config that are not training arguments."""
 
-import inspect
 import textwrap
 from dataclasses import dataclass, field, fields
 from typing import TypeVar
+
+from ..options import DEFAULT_MAX_SOURCE_LENGTH, spec_from
 
 T = TypeVar("T")
 
@@ -47,7 +48,7 @@ class Job:
     target_lang: str | None = _key(None, "As source_lang; also chooses the metrics' tokenisers.")
     forced_bos_token: str | None = _key(None, "First generated token. Default: target_lang, if the model needs it.")
     source_prefix: str = _key("", "Put before each source, as T5 expects.")
-    max_source_length: int = _key(1024, "In tokens; longer sources are truncated.")
+    max_source_length: int = _key(DEFAULT_MAX_SOURCE_LENGTH, "In tokens; longer sources are truncated.")
     max_target_length: int = _key(128, "In tokens; longer targets are truncated.")
     val_max_target_length: int | None = _key(None, "For validation and test. Default: max_target_length.")
     max_train_samples: int | None = _key(None, "Use only the first rows.")
@@ -56,6 +57,7 @@ class Job:
 
     metrics: list[str] | None = _key(None, "Of bleu, chrf, rouge, wer and cer. Default: bleu and chrf.")
     use_stemmer: bool = _key(True, "Stem English words for ROUGE.")
+    confidence: bool = _key(False, "Add a 95% interval to each score.")
     dropout: float | None = _key(None, "Overrides the model's.")
     attention_dropout: float | None = _key(None, "Overrides the model's.")
     activation_dropout: float | None = _key(None, "Overrides the model's.")
@@ -72,7 +74,7 @@ class Job:
 
     def part(self, spec: type[T]) -> T:
         """The keys that ``spec``, a dataclass of the library's, takes."""
-        return spec(**{name: getattr(self, name) for name in inspect.signature(spec).parameters})
+        return spec_from(spec, vars(self))
 
     def __post_init__(self) -> None:
         if not self.model_name_or_path:
@@ -85,16 +87,22 @@ class Job:
                 raise ValueError(f"{option.name} must be at least 0 and below 1, but is {value}.")
             if value == [] and option.name.endswith(("_file", "_column")):
                 raise ValueError(f"{option.name} is an empty list. Name at least one, or set it to null.")
-        if self.delimiter in ("tab", r"\t"):
-            self.delimiter = "\t"
-        if self.delimiter is not None and (len(self.delimiter) != 1 or self.delimiter in '" \r\n'):
-            raise ValueError(f"delimiter must be one character such as ; or the word tab, but is {self.delimiter!r}.")
+        self.delimiter = checked_delimiter(self.delimiter)
         for split in ("train", "validation", "test"):
             if getattr(self, f"{split}_target_file") and not getattr(self, f"{split}_file"):
                 raise ValueError(f"{split}_target_file needs {split}_file, with the sources line by line.")
 
 
+def checked_delimiter(given: str | None) -> str | None:
+    if given in ("tab", r"\t"):
+        return "\t"
+    if given is not None and (len(given) != 1 or given in '" \r\n'):
+        raise ValueError(f"delimiter must be one character such as ; or the word tab, but is {given!r}.")
+    return given
+
+
 JOB_KEYS = {option.name for option in fields(Job)}
+COLUMN_ALIASES = {"text_column": "source_column", "summary_column": "target_column"}
 
 
 def describe_options() -> str:

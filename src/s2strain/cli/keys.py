@@ -6,8 +6,8 @@ from enum import Enum, auto
 from pathlib import Path
 
 from ..arguments import Seq2SeqTrainingArguments
-from .config import Values
 from .job import Job
+from .values import Values
 
 
 class Effect(Enum):
@@ -34,7 +34,6 @@ VALIDATION = (
     *("use_stemmer", "eval_subset_size", "target_language_from", "forced_bos_token", "label_smoothing_factor"),
 )
 """With the rows, these decide an evaluation's scores."""
-MODEL_INPUT = ("source_prefix", "source_lang", "target_lang", "max_source_length", "max_target_length")
 MODEL_IDENTITY = (
     "model_name_or_path",
     "tokenizer_name",
@@ -67,6 +66,7 @@ _KEYS = {
     Effect.SCORING: """
         validation_file validation_target_file test_file test_target_file max_eval_samples max_predict_samples
         val_max_target_length metrics use_stemmer predict_with_generate prediction_loss_only eval_subset_size
+        confidence
         generation_config generation_max_length generation_num_beams target_language_from bf16_full_eval fp16_full_eval
     """,
     Effect.LENGTH: "max_steps num_train_epochs",

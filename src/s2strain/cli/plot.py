@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from ..checkpoints.history import read_history
 from ..checkpoints.layout import HISTORY
 from ..files import replacing
-from ..reporting.records import FLOS_SERIES, evaluation_prefix
+from ..reporting.records import FLOS_SERIES, evaluation_prefix, interval_of, is_end_of_interval
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -18,13 +18,15 @@ if TYPE_CHECKING:
 _AXES = {"tokens": ("tokens_seen", "tokens seen"), "steps": ("step", "optimizer steps"), "flos": (FLOS_SERIES, "FLOPs")}
 _TRAINING = {"loss": "training loss", "tokens_per_second": "tokens per second"}
 _NOT_DRAWN = ("_runtime", "_per_second", "_preparation_time", "_perplexity", "_gen_limit_ratio", "_rows")
-Curves = dict[str, list[tuple[float, float]]]
+Curves = dict[str, list[tuple[float, ...]]]
+"""A point is x and y, and then the ends of its interval if it has one."""
 
 
 def read_curves(folder: str, axis: str) -> Curves:
     if not Path(folder, HISTORY).is_file():
         raise FileNotFoundError(f"{folder} has no {HISTORY}. Name the output_dir of a run.")
-    history, curves = read_history(folder), defaultdict(list)
+    history = read_history(folder)
+    curves: Curves = defaultdict(list)
     x_key = _AXES[axis][0]
     # Evaluations carry no FLOPs; they grow in step with the tokens, near enough, between two training logs.
     known = [line for line in history if line.get(FLOS_SERIES) and line.get("tokens_seen")]
@@ -37,13 +39,13 @@ def read_curves(folder: str, axis: str) -> Curves:
             keys = {
                 key: key.replace("_", " ", 1)
                 for key in line
-                if key.startswith("eval_") and not key.endswith(_NOT_DRAWN)
+                if key.startswith("eval_") and not key.endswith(_NOT_DRAWN) and not is_end_of_interval(key, line)
             }
         else:
             keys = _TRAINING if "loss" in line else {}
         for key, title in keys.items():
             if x is not None and isinstance(line.get(key), int | float):
-                curves[title].append((x, line[key]))
+                curves[title].append((x, line[key], *(interval_of(key, line) or ())))
     return curves
 
 
@@ -68,7 +70,11 @@ def draw(runs: dict[str, Curves], axis: str) -> "Figure":
         for colour, curves in enumerate(runs.values()):
             if points := curves.get(title):
                 marker = "o" if len(points) <= 25 else None
-                panel.plot(*zip(*points, strict=True), color=f"C{colour}", marker=marker, markersize=3, linewidth=1.4)
+                xs, ys = ([point[side] for point in points] for side in (0, 1))
+                panel.plot(xs, ys, color=f"C{colour}", marker=marker, markersize=3, linewidth=1.4)
+                if band := [(x, *ends) for x, _, *ends in points if ends]:
+                    places, lows, highs = zip(*band, strict=True)
+                    panel.fill_between(places, lows, highs, color=f"C{colour}", alpha=0.15, linewidth=0.8)
         panel.set_title(_literal(title), loc="left", fontsize=11)
         panel.set_xlabel(_AXES[axis][1] if number > len(titles) - columns else "")
         panel.xaxis.set_major_formatter(EngFormatter(sep=""))

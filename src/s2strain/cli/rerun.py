@@ -6,17 +6,18 @@ from typing import NoReturn
 
 from ..checkpoints import layout
 from ..checkpoints.layout import find, list_checkpoints, step_of
-from ..checkpoints.records import RunRecord
+from ..checkpoints.records import MODEL_INPUT, RunRecord
 from ..checkpoints.run_folder import RunFolder
 from ..logs import get_logger, warn
 from ..models.loading import ModelSpec
 from ..state import TrainerState
 from . import keys
 from .changes import AFRESH, check_changes, describe, real_changes, training_changes
-from .config import Values, load_config
+from .config import load_config
 from .earlier import EarlierRun, stored_config
 from .keys import Effect, changed_keys, value_of, with_effect
 from .setup import Setup
+from .values import Values
 
 
 @dataclass
@@ -54,11 +55,12 @@ def with_settings_of_run(values: Values) -> Values:
     stored = None if trains else stored_config(Path(values.get("output_dir") or "trainer_output"))
     inherited = {
         *keys.MODEL_IDENTITY,
-        *keys.MODEL_INPUT,
+        *MODEL_INPUT,
         *keys.GENERATION,
         *keys.with_effect(keys.EFFECTS, Effect.SELECTION),
     }
-    inherited |= {"forced_bos_token", "label_smoothing_factor", "metrics", "use_stemmer", "val_max_target_length"}
+    inherited |= {"forced_bos_token", "label_smoothing_factor", "val_max_target_length"}
+    inherited |= {"metrics", "use_stemmer", "confidence"}
     # A length limit in one key would hide a new one in another.
     if {"generation_config", "val_max_target_length"} & set(values):
         inherited -= {"generation_config", "generation_max_length"}
@@ -143,7 +145,7 @@ def _plan_scoring(setup: Setup, given: Values, earlier: EarlierRun) -> Plan:
             f"Without training, resume_from_checkpoint has no use. To score {named}, pass it as model_name_or_path, "
             "with another output_dir."
         )
-    scored_with = {*keys.MODEL_IDENTITY, *keys.MODEL_INPUT, "forced_bos_token", "label_smoothing_factor"}
+    scored_with = {*keys.MODEL_IDENTITY, *MODEL_INPUT, "forced_bos_token", "label_smoothing_factor"}
     if changed := [key for key in real_changes(setup, earlier, [path]) if key in given and key in scored_with]:
         raise ValueError(
             f"{path} holds a run with {describe(changed, earlier.config, setup.values)}. To score with that change, "

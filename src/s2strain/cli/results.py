@@ -7,11 +7,13 @@ from pathlib import Path
 from ..checkpoints import layout
 from ..checkpoints.history import evaluations_by_step
 from ..checkpoints.shelf import Shelf
+from ..data.columns import Pair, checksums
+from ..escaping import one_line, printable
 from ..files import replace_file
 from ..logs import get_logger
 from ..metrics.text import decode
 from ..reporting.console import say, show
-from ..reporting.records import printable, rounded
+from ..reporting.records import rounded
 from ..reporting.trackers import Samples
 from ..types import LogLine
 from .setup import Setup
@@ -49,16 +51,28 @@ def score(trainer: JobTrainer, setup: Setup, step: int | None) -> None:
             _show_scores(trainer.state.log_history, setup, metrics, step)
     if "test" in setup.splits:
         trainer.state.global_step = step or 0
-        output = trainer.predict(setup.splits["test"].dataset)
-        trainer.log_metrics("test", metrics := output.metrics or {})
-        if setup.args.should_save:
-            # One line for each prediction, so that the file pairs with its sources.
-            text = "".join(" ".join(line.splitlines()) + "\n" for line in decode(setup.tokenizer, output.predictions))
-            _keep_other_test_results(setup.folder.path, text)
-            replace_file(setup.folder.path / layout.TEST_PREDICTIONS, [text])
-        save_results(setup, "test", trainer.with_scoring({**metrics, **named}))
+        save_results(setup, "test", {**_test(trainer, setup), **named})
     if setup.backend.rank == 0:
         _combine_results(setup.folder.path)
+
+
+def _test(trainer: JobTrainer, setup: Setup) -> LogLine:
+    data = setup.splits["test"].dataset
+    output = trainer.predict(data)
+    sources, metrics = data["source"][:], dict(output.metrics or {})
+    references = data["references"][:] if "references" in data.column_names else [None] * len(data)
+    # One line for each source, so that the files pair. As in `s2strain predict`, an empty one gives an empty one.
+    best = decode(setup.tokenizer, output.predictions[:: len(output.predictions) // len(data)])
+    texts = [text if source.strip() else "" for source, text in zip(sources, best, strict=True)]
+    if texts != best and setup.metrics is not None and any(references):
+        metrics |= {f"test_{key}": value for key, value in setup.metrics.score(texts, references).items()}
+    trainer.log_metrics("test", metrics)
+    if setup.args.should_save:
+        text = "".join(f"{one_line(text)}\n" for text in texts)
+        _keep_other_test_results(setup.folder.path, text)
+        replace_file(setup.folder.path / layout.TEST_PREDICTIONS, [text])
+    results, rows = trainer.with_scoring(metrics), checksums(map(Pair, sources, references))
+    return {**results, "test_scoring": {**results.get("test_scoring", {}), "checksums": rows}}
 
 
 def _keep_other_test_results(folder: Path, predictions: str) -> None:

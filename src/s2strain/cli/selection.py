@@ -9,10 +9,10 @@ from ..checkpoints.records import RunRecord
 from ..logs import get_logger
 from ..reporting.records import rounded
 from . import keys
-from .config import Values
 from .earlier import EarlierRun
 from .setup import Setup
 from .trainer import JobTrainer
+from .values import Values
 
 
 def _validation(values: Values, checksum: int | None) -> dict[str, object]:

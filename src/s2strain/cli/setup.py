@@ -15,12 +15,12 @@ from ..checkpoints.records import weights_checksum
 from ..checkpoints.run_folder import RunFolder
 from ..data.sources import DataSpec, Source, find_source
 from ..data.tokenised import Tokenised, Tokenising, load_tokenised
-from ..logs import current_rank, set_up_logging, warn
-from ..metrics import TextMetrics
+from ..logs import keep_bars_out_of_logs, set_up_logging, warn
+from ..metrics.text import DEFAULT_METRICS, TextMetrics
 from ..models.loading import ModelSpec, load_config_and_tokenizer
 from ..types import Options
-from .config import Values
 from .job import JOB_KEYS, Job
+from .values import Values
 
 _SPLITS = {
     "train": ("do_train", "max_train_samples"),
@@ -102,9 +102,13 @@ def _with_defaults(values: Values, splits: Container[str], max_target: int) -> V
 def prepare(values: Values, stand_in: Path | None = None) -> Setup:
     """Reads no rows yet, and changes no file. ``stand_in`` is loaded in place of ``model_name_or_path``."""
     job = make_job(values if stand_in is None else {**values, "model_name_or_path": str(stand_in)})
-    metrics = TextMetrics(job.metrics or ["bleu", "chrf"], target_lang=job.target_lang, use_stemmer=job.use_stemmer)
-    if not sys.stderr.isatty() or current_rank() != 0:
-        transformers.logging.disable_progress_bar()
+    metrics = TextMetrics(
+        job.metrics or DEFAULT_METRICS,
+        target_lang=job.target_lang,
+        use_stemmer=job.use_stemmer,
+        confidence=job.confidence,
+    )
+    keep_bars_out_of_logs()
     wanted = [split for split, (switch, _) in _SPLITS.items() if values.get(switch) is not False]
     sources = {split: source for split in wanted if (source := find_source(job.part(DataSpec), split)) is not None}
     for split, (switch, _) in _SPLITS.items():

@@ -14,9 +14,10 @@ from ..models.loading import ModelSpec, load_model
 from ..reporting.console import say, show
 from ..reporting.records import evaluation_prefix
 from ..trainer import Seq2SeqTrainer
-from .config import Values, check_key, load_config, save_config
+from .config import config_keys, load_config, save_config
 from .job import JOB_KEYS
 from .setup import Setup, make_job, prepare
+from .values import Values
 
 if TYPE_CHECKING:
     import optuna
@@ -41,7 +42,9 @@ class _Trainer(Seq2SeqTrainer):
 
 
 def _checked_space(given: Values | None) -> Values:
-    space: Values = {check_key(key, "sweep_space"): values for key, values in (given or _DEFAULT_SPACE).items()}
+    space: Values = {
+        config_keys().own_name(key, "sweep_space"): values for key, values in (given or _DEFAULT_SPACE).items()
+    }
     for key, values in space.items():
         if key in JOB_KEYS and key not in _MODEL_KEYS:
             raise ValueError(f"sweep_space: {key} cannot vary. Training arguments can, and {', '.join(_MODEL_KEYS)}.")

@@ -14,7 +14,7 @@ from ..checkpoints import layout
 from ..checkpoints.best import Criterion
 from ..checkpoints.history import evaluations_by_step
 from ..checkpoints.layout import step_of
-from ..checkpoints.records import ModelRecord, RunRecord
+from ..checkpoints.records import MODEL_INPUT, ModelRecord, RunRecord
 from ..checkpoints.shelf import Shelf
 from ..files import replace_file
 from ..logs import get_logger, warn
@@ -23,7 +23,7 @@ from ..reporting.files import RunFiles
 from ..reporting.records import rounded
 from ..upstream.internals import set_generation_options
 from . import errors_in_one_line, keys
-from .config import Values, save_config
+from .config import save_config
 from .earlier import EarlierRun
 from .keys import Effect, with_effect
 from .rerun import Plan, load_run_config, plan_run, stand_in_for_base, with_settings_of_run
@@ -31,6 +31,7 @@ from .results import save_results, score
 from .selection import choose_step, new_record, record_of, with_comparable_scores
 from .setup import Setup, make_job, prepare
 from .trainer import JobTrainer
+from .values import Values
 
 
 def main(options: argparse.Namespace) -> None:
@@ -149,7 +150,7 @@ def _training_record(setup: Setup, earlier: EarlierRun | None, checkpoint: Path 
 
 
 def _save_model(trainer: JobTrainer, setup: Setup, saved: ModelRecord) -> None:
-    vars(saved).update({key: getattr(setup.job, key) for key in keys.MODEL_INPUT})
+    vars(saved).update({key: getattr(setup.job, key) for key in MODEL_INPUT})
     with setup.folder.saving_model(saved) as staged:
         trainer.save_model(str(staged), _internal_call=True)
 
@@ -214,5 +215,5 @@ def _update_model_files(trainer: JobTrainer, setup: Setup, earlier: EarlierRun, 
         )
     if setup.args.predict_with_generate and (config := trainer.generation_config_to_save()):
         replace_file(folder / "generation_config.json", [config.to_json_string()])
-    vars(saved).update({key: getattr(setup.job, key) for key in keys.MODEL_INPUT})
+    vars(saved).update({key: getattr(setup.job, key) for key in MODEL_INPUT})
     saved.write(folder)

@@ -1,8 +1,10 @@
 """Find the source and the target among a row's columns."""
 
 import difflib
+import json
 import re
 import reprlib
+import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -19,6 +21,16 @@ class Pair(NamedTuple):
 
 Pairs = Iterator[Pair | None]
 """``None`` stands for an empty row."""
+
+
+def checksums(pairs: Iterable[Pair]) -> dict[str, int]:
+    """Of the texts alone, whatever file they came from and whatever model reads them."""
+    sources = references = 0
+    for pair in pairs:
+        sources = zlib.crc32(json.dumps(pair.source).encode(), sources)
+        texts = [text for text in pair.references or () if text.strip()]
+        references = zlib.crc32(json.dumps(texts).encode(), references)
+    return {"sources": sources, "references": references}
 
 
 @lru_cache(maxsize=1024)
@@ -42,6 +54,9 @@ class Columns:
     source_lang: str | None = None
     target_lang: str | None = None
     split: str = "validation"
+    usual_source: str | None = field(default=None, repr=False)
+    """Is tried first, unless ``source`` is set."""
+    sources_only: bool = field(default=False, repr=False)
     remarks: Remarks = field(default_factory=dict, repr=False, compare=False)
     headers: list[list[str]] = field(default_factory=list, repr=False, compare=False)
     """The first rows that were dropped from shards whose columns go by number."""
@@ -57,7 +72,8 @@ class Columns:
     def _candidates(self, side: str) -> list[str]:
         language = getattr(self, f"{side}_lang")
         # mBART's en_XX is en in most data sets.
-        return self._named(side)[:1] or [side, *([language, language.split("_")[0]] if language else [])]
+        usual = [self.usual_source] if side == "source" and self.usual_source else []
+        return self._named(side)[:1] or [*usual, side, *([language, language.split("_")[0]] if language else [])]
 
     @property
     def numbers(self) -> list[int] | None:
@@ -89,6 +105,8 @@ class Columns:
         names = list(names)
         if (source := self.locate(names, "source", where)) is None:
             raise ValueError(self.missing(names, "source", where, key))
+        if self.sources_only:
+            return [source]
         if (target := self.locate(names, "target", where)) is None:
             if self.target_required:
                 raise ValueError(self.missing(names, "target", where, key))

@@ -4,12 +4,12 @@ import hashlib
 import json
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import reduce
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import datasets
 import pyarrow as pa
@@ -21,6 +21,7 @@ from ..files import replace_file, replacing
 from ..logs import get_logger, warn
 from .columns import Pair
 from .sources import Source
+from .token_ids import encode, groups
 from .unknown import REPORTED, UnknownTokens
 
 # Part of the cache's key: raise it when the same input would give other rows.
@@ -29,7 +30,6 @@ _ROWS_AT_ONCE = 1000
 _CHARACTERS_AT_ONCE = 2_000_000
 # Opening the file reads each block's header and the pages around it. Small blocks would bring in the whole file.
 _BYTES_IN_A_BLOCK = 32 * 2**20
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -122,32 +122,13 @@ def _characters(pair: Pair) -> int:
     return len(pair.source) + sum(map(len, pair.references or ()))
 
 
-def _groups(items: Iterable[T], size: Callable[[T], int], room: int, most: int | None = None) -> Iterator[list[T]]:
-    """Runs of items that end once their sizes pass ``room``, or at ``most`` items."""
-    group, used = [], 0
-    for item in items:
-        group.append(item)
-        used += size(item)
-        if len(group) == most or used > room:
-            yield group
-            group, used = [], 0
-    yield from [group] if group else []
-
-
 def _encode(
     tokenizer: PreTrainedTokenizerBase, side: str, texts: list[str], limit: int, unknown: UnknownTokens
 ) -> tuple[pa.Array, int]:
-    """The ids, and how many rows were truncated. One token more than the limit shows which."""
-
-    def ids(texts: list[str], most: int) -> list[list[int]]:
-        return tokenizer(**{side: texts}, truncation=True, max_length=most, return_attention_mask=False)["input_ids"]
-
-    rows = ids(texts, limit + 1)
-    long = [number for number, row in enumerate(rows) if len(row) > limit]
-    for number, row in zip(long, ids([texts[number] for number in long], limit) if long else [], strict=True):
-        rows[number] = row
+    """The ids, and how many rows were truncated."""
+    rows, truncated = encode(tokenizer, side, texts, limit)
     unknown.add(tokenizer, rows, texts)
-    return pa.array(rows, pa.list_(pa.int32())), len(long)
+    return pa.array(rows, pa.list_(pa.int32())), len(truncated)
 
 
 def _batch(
@@ -189,9 +170,9 @@ def _write(source: Source, tokenizer: PreTrainedTokenizerBase, how: Tokenising, 
         pa.OSFile(str(path), "wb") as file,
         tqdm(pairs, "Tokenising", unit=" rows", delay=2, leave=False, disable=None) as shown,
     ):
-        chunks = _groups(shown, _characters, _CHARACTERS_AT_ONCE, _ROWS_AT_ONCE)
+        chunks = groups(shown, _characters, _CHARACTERS_AT_ONCE, _ROWS_AT_ONCE)
         batches = (_batch(chunk, tokenizer, how, counts, unknown) for chunk in chunks)
-        for group in _groups(batches, lambda batch: batch.nbytes, _BYTES_IN_A_BLOCK):
+        for group in groups(batches, lambda batch: batch.nbytes, _BYTES_IN_A_BLOCK):
             writer = writer or pa.ipc.new_stream(file, group[0].schema)
             writer.write_table(pa.Table.from_batches(group).combine_chunks())
             checksum = reduce(_add_to_checksum, group, checksum)

@@ -77,12 +77,17 @@ class Generator:
             if fast:
                 with torch.no_grad():
                     self._fast = FastDecoding(model, settings, backend, self._log_once, batch_size, cuda_graphs)
-                    if (memory := self._budget(self._fast, lengths, labelled)) is not None:
-                        self.memory = self._fast.keep_within(memory)
+                self.expect(lengths, labelled)
             elif backend.fixed_shapes:
                 raise NotApplicable("fast_decoding is off")
         except NotApplicable as reason:
             self._fall_back(reason)
+
+    @torch.no_grad()
+    def expect(self, lengths: Lengths | None, labelled: bool = False) -> None:
+        """Sets the memory budget for the rows to come."""
+        if self._fast is not None and (memory := self._budget(self._fast, lengths, labelled)) is not None:
+            self.memory = self._fast.keep_within(memory)
 
     def products(self) -> AbstractContextManager[None]:
         """For a pass over the batch beside generating, such as the loss's."""

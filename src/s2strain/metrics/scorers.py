@@ -5,9 +5,13 @@ import unicodedata
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from importlib.metadata import version
 from importlib.util import find_spec
-from itertools import zip_longest
 from numbers import Real
 from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+import numpy as np
+
+from ..upstream.sacrebleu_statistics import row_statistics, score_of
+from .bootstrap import RowStatistics
 
 if TYPE_CHECKING:
     from sacrebleu.metrics.base import Metric
@@ -28,6 +32,7 @@ class EvaluateModule(Protocol):
 class Scores(NamedTuple):
     values: dict[str, float]
     signature: str
+    statistics: RowStatistics | None = None
 
 
 Scorer = Callable[[Sequence[str], References, str | None], Scores]
@@ -59,9 +64,10 @@ def target_language(code: str | None, references: References) -> str | None:
 
 
 def _sacrebleu(key: str, metric: "Metric", predictions: Sequence[str], references: References) -> Scores:
-    # sacrebleu takes one stream for each reference, with None where a row has fewer.
-    score = metric.corpus_score(list(predictions), [list(stream) for stream in zip_longest(*references)])
-    return Scores({key: score.score}, f"{score.name} signature: {metric.get_signature()}")
+    rows = np.array(row_statistics(metric, predictions, references))
+    statistics = RowStatistics(rows, lambda totals: {key: score_of(metric, totals.astype(int).tolist()).score})
+    name = score_of(metric, rows.sum(0).tolist()).name
+    return Scores(statistics.scores, f"{name} signature: {metric.get_signature()}", statistics)
 
 
 def bleu(predictions: Sequence[str], references: References, language: str | None) -> Scores:
@@ -131,9 +137,12 @@ def rouge(
         )
         for prediction, row in zip(predictions, references, strict=True)
     ]
-    values = {key: 100 * sum(row[key].fmeasure for row in rows) / len(rows) for key in ROUGE_KEYS}
+    statistics = RowStatistics(
+        np.array([[row[key].fmeasure for key in ROUGE_KEYS] for row in rows]),
+        lambda totals: dict(zip(ROUGE_KEYS, (100 * totals / len(rows)).tolist(), strict=True)),
+    )
     settings = f"tok:{'rouge-score' if english else 'unicode'}|stemmer:{'yes' if stems else 'no'}|sentences:by rule"
-    return Scores(values, f"ROUGE signature: F1|{settings}|version:{version('rouge-score')}")
+    return Scores(statistics.scores, f"ROUGE signature: F1|{settings}|version:{version('rouge-score')}", statistics)
 
 
 def error_rate(key: str) -> Scorer:
@@ -145,8 +154,19 @@ def error_rate(key: str) -> Scorer:
 
         if any(len(row) > 1 for row in references):
             raise ValueError(f"{key} is defined for one reference a row, but some rows have several.")
-        rate = getattr(jiwer, key)([row[0] for row in references], list(predictions))
-        return Scores({key: 100 * rate}, f"{key.upper()} signature: jiwer|version:{version('jiwer')}")
+        align = jiwer.process_words if key == "wer" else jiwer.process_characters
+        found = align([row[0] for row in references], list(predictions))
+        errors = [
+            sum(
+                max(part.ref_end_idx - part.ref_start_idx, part.hyp_end_idx - part.hyp_start_idx)
+                for part in parts
+                if part.type != "equal"
+            )
+            for parts in found.alignments
+        ]
+        rows = np.column_stack([errors, [len(units) for units in found.references]])
+        statistics = RowStatistics(rows, lambda totals: {key: 100 * float(totals[0] / totals[1])})
+        return Scores(statistics.scores, f"{key.upper()} signature: jiwer|version:{version('jiwer')}", statistics)
 
     return score
 

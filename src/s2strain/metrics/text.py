@@ -9,7 +9,8 @@ import numpy as np
 
 from ..logs import LogOnce
 from ..types import Nested
-from . import scorers
+from . import bootstrap, paired, scorers
+from .comparison import Comparison, RowChange
 from .direction import lower_is_better
 from .references import GivenReferences, Reference, ReferenceChooser, References, check_count, texts_of
 
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 Metric = str | scorers.EvaluateModule
 NAMES = ("bleu", "chrf", "rouge", "wer", "cer")
+DEFAULT_METRICS = ["bleu", "chrf"]
 _DECODED_AT_ONCE = 256
 ROWS_BEING_SCORED: ContextVar["EvalTexts | None"] = ContextVar("rows being scored", default=None)
 """Set while s2strain's trainer calls ``compute_metrics``, which may hand ``TextMetrics`` a prediction of its own."""
@@ -47,6 +49,7 @@ class TextMetrics:
         target_lang: Chooses the tokenisers of BLEU and ROUGE. A script without spaces is recognised without it.
         use_stemmer: Stem English words for ROUGE, as transformers' summarisation example does.
         normalize: Applied to predictions and references before scoring.
+        confidence: Add each score's 95% bootstrap interval, as in ``bleu_low`` and ``bleu_high``.
     """
 
     def __init__(
@@ -57,6 +60,7 @@ class TextMetrics:
         target_lang: str | None = None,
         use_stemmer: bool = False,
         normalize: Callable[[str], str] | None = None,
+        confidence: bool = False,
     ) -> None:
         groups = (given if isinstance(given, list | tuple) else [given] for given in metrics)
         chosen = cast(list[Metric], [metric for group in groups for metric in group])
@@ -64,7 +68,7 @@ class TextMetrics:
             raise ValueError(f"Name at least one metric: {', '.join(NAMES)}.")
         functions = [_scorer(metric, use_stemmer) for metric in chosen]
         self.tokenizer, self.references = tokenizer, references
-        self.target_lang, self.normalize = target_lang, normalize
+        self.target_lang, self.normalize, self.confidence = target_lang, normalize, confidence
         names = [metric.lower() if isinstance(metric, str) else metric.name for metric in chosen]
         self._scorers = dict(zip(names, functions, strict=True))
         self.keys = [key for name in names for key in (scorers.ROUGE_KEYS if name == "rouge" else [name])]
@@ -78,28 +82,91 @@ class TextMetrics:
 
         Rows with only blank references are left out, and counted as ``unscored_rows``.
         """
-        return self._score(predictions, references)[0]
+        return self.score_with_signatures(predictions, references)[0]
 
-    def _score(
+    def compare(
+        self,
+        systems: Mapping[str, Sequence[str]],
+        references: Sequence[Reference],
+        *,
+        sources: Sequence[str] | None = None,
+        shown_rows: int = 3,
+    ) -> Comparison:
+        """Each system's scores with their intervals, and a paired bootstrap test of each against the first.
+
+        Args:
+            systems: Each one's name with its predictions.
+            sources: Shown with the ``shown_rows`` rows that gained most, and those that lost most.
+        """
+        if not isinstance(systems, Mapping) or not systems or any(isinstance(own, str) for own in systems.values()):
+            raise ValueError("Give the systems as a dict of lists of texts: {'base': [...], 'new': [...]}.")
+        if shown_rows < 0:
+            raise ValueError(f"shown_rows must be 0 or more, but is {shown_rows}.")
+        texts, references = {name: list(own) for name, own in systems.items()}, list(references)
+        given = None if sources is None else list(sources)
+        for name, own in (*texts.items(), *([] if given is None else [("sources", given)])):
+            if len(own) != len(references):
+                raise ValueError(f"{name} has {len(own):,} rows, but the references have {len(references):,}.")
+            if (row := next((row for row, text in enumerate(own, 1) if not isinstance(text, str)), 0)) > 0:
+                raise ValueError(f"{name}, row {row}: expected text, but found {own[row - 1]!r}.")
+        scored = {name: self._score_rows(own, references) for name, own in texts.items()}
+        (first, (scores, kept)), *others = scored.items()
+        if not kept:
+            raise ValueError("No row has a reference, so there is nothing to score.")
+        if lacking := [name for name, own in scores.items() if own.statistics is None]:
+            raise ValueError(f"{lacking[0]} gives no figures for each row to resample. Use {', '.join(NAMES)}.")
+        statistics = {name: _statistics(own) for name, (own, _) in scored.items()}
+
+        def describe(name: str, place: int, effect: float) -> RowChange:
+            row = kept[place]
+            reference = texts_of(references[row])[0]
+            return RowChange(
+                row + 1, effect, given[row] if given else None, reference, texts[first][row], texts[name][row]
+            )
+
+        gained, lost = {}, {}
+        for name, _ in others:
+            gained[name], lost[name] = paired.gained_and_lost(
+                statistics[first][0], statistics[name][0], self.main_key, shown_rows, partial(describe, name)
+            )
+        signatures = {name: f"{own.signature}|{bootstrap.SIGNATURE}" for name, own in scores.items()}
+        return Comparison(paired.estimates(statistics), gained, lost, self.main_key, signatures, len(kept))
+
+    def _score_rows(
+        self, predictions: Sequence[str], references: Sequence[Reference]
+    ) -> tuple[dict[str, scorers.Scores], list[int]]:
+        """Each metric's scores, and the rows that have a reference."""
+        normalize = self.normalize or str
+        every = [texts_of(list(map(normalize, texts_of(row)))) for row in references]
+        kept = [number for number, row in enumerate(every) if row]
+        texts = [normalize(text) for text, row in zip(predictions, every, strict=True) if row]
+        rows = [every[number] for number in kept]
+        language, found = scorers.target_language(self.target_lang, rows), {}
+        for name, scorer in self._scorers.items() if rows else ():
+            scores = scorer(texts, rows, language)
+            found[name] = scores._replace(signature=scores.signature + ("|normalize:yes" if self.normalize else ""))
+        if unscored := len(references) - len(rows):
+            self._log_once.warn(f"{unscored} of {len(references)} rows have no reference, and are not scored.")
+        return found, kept
+
+    def score_with_signatures(
         self, predictions: Sequence[str], references: Sequence[Reference]
     ) -> tuple[dict[str, float], dict[str, str]]:
         if len(predictions) != len(references) or not len(predictions):
             raise ValueError(f"There are {len(predictions)} predictions and {len(references)} references.")
-        normalize = self.normalize or str
-        rows = [texts_of(list(map(normalize, texts_of(row)))) for row in references]
-        kept = [normalize(text) for text, row in zip(predictions, rows, strict=True) if row]
-        values: dict[str, float] = {}
+        scores, kept = self._score_rows(predictions, references)
+        values = {key: value for own in scores.values() for key, value in own.values.items()}
         signatures = {}
-        rows = [row for row in rows if row]
-        language = scorers.target_language(self.target_lang, rows)
-        for name, scorer in self._scorers.items() if rows else ():
-            scores = scorer(kept, rows, language)
-            values.update(scores.values)
-            signatures[name] = scores.signature + ("|normalize:yes" if self.normalize else "")
+        for name, own in scores.items():
+            resampled = self.confidence and own.statistics is not None
+            signatures[name] = own.signature + (f"|{bootstrap.SIGNATURE}" if resampled else "")
             self._log_once.info(signatures[name])
-        if unscored := len(references) - len(rows):
+            if self.confidence and not resampled:
+                self._log_once.warn(f"{name} gives no figures for each row to resample, so it gets no interval.")
+        for key, resamples in bootstrap.resampled(_statistics(scores) if self.confidence else []).items():
+            values[f"{key}_low"], values[f"{key}_high"] = bootstrap.interval(resamples)
+        if unscored := len(references) - len(kept):
             values["unscored_rows"] = unscored
-            self._log_once.warn(f"{unscored} of {len(references)} rows have no reference, and are not scored.")
         return values, signatures
 
     def __call__(self, prediction: "EvalPrediction") -> dict[str, float]:
@@ -127,7 +194,9 @@ class TextMetrics:
             references = References(labels, "the decoded labels")
         # With num_return_sequences, the first sequence of each row is scored.
         each, rest = divmod(len(ids), len(references.rows))
-        values, signatures = self._score(decode(tokenizer, ids if rest else ids[::each]), references.rows)
+        values, signatures = self.score_with_signatures(
+            decode(tokenizer, ids if rest else ids[::each]), references.rows
+        )
         if texts is not None:
             texts.references = references.rows
             texts.scoring["references"] = references.origin
@@ -143,6 +212,10 @@ class TextMetrics:
         if self.references is not None and labels is not None:
             check_count(len(self.references), len(labels), "evaluated")
         return None if self.references is None else References(self.references, "the given list")
+
+
+def _statistics(scores: Mapping[str, scorers.Scores]) -> list[bootstrap.RowStatistics]:
+    return [own.statistics for own in scores.values() if own.statistics is not None]
 
 
 def _rows_of(ids: Nested) -> Nested:

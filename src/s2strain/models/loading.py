@@ -1,10 +1,11 @@
-"""Load a model and its tokenizer for fine-tuning."""
+"""Load a model and its tokenizer."""
 
 import copy
 import json
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
 import transformers
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
@@ -37,6 +38,8 @@ class ModelSpec:
     lora_alpha: int | None = None
     lora_dropout: float = 0.0
     lora_target_modules: list[str] | None = None
+    base_model: str | None = None
+    """For an adapter, in place of the one that it names."""
 
     @property
     def lora_folder(self) -> Path | None:
@@ -48,7 +51,9 @@ class ModelSpec:
     def base_name(self) -> str:
         if self.lora_folder is None:
             return self.model_name_or_path
-        return json.loads((self.lora_folder / _ADAPTER_CONFIG).read_bytes())["base_model_name_or_path"]
+        return (
+            self.base_model or json.loads((self.lora_folder / _ADAPTER_CONFIG).read_bytes())["base_model_name_or_path"]
+        )
 
     @property
     def hub_options(self) -> Options:
@@ -68,7 +73,7 @@ def load_config_and_tokenizer(spec: ModelSpec) -> tuple[PreTrainedConfig, PreTra
         reason = str(error).strip().splitlines()[0]
         raise ValueError(f"model_name_or_path: cannot load {name!r} from a folder or from the Hub. {reason}") from error
     if type(config) not in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING:
-        raise ValueError(f"{name} is a {config.model_type} model; the command line trains text encoder-decoders.")
+        raise ValueError(f"{name} is a {config.model_type} model; this takes text encoder-decoders.")
     if hasattr(tokenizer, "src_lang"):
         for key, attribute in (("source_lang", "src_lang"), ("target_lang", "tgt_lang")):
             if (code := getattr(spec, key)) is None:
@@ -97,7 +102,13 @@ def _with_dropout(config: PreTrainedConfig, spec: ModelSpec) -> PreTrainedConfig
 
 
 def load_model(
-    spec: ModelSpec, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase, trained: Path | None = None
+    spec: ModelSpec,
+    config: PreTrainedConfig,
+    tokenizer: PreTrainedTokenizerBase,
+    trained: Path | None = None,
+    *,
+    dtype: torch.dtype = torch.float32,
+    generation_config: transformers.GenerationConfig | None = None,
 ) -> nn.Module:
     """``trained`` is a checkpoint or the saved model of a run with this ``spec``, whose weights or adapter to load."""
     lora = trained if trained is not None and (trained / _ADAPTER_CONFIG).exists() else spec.lora_folder
@@ -106,10 +117,11 @@ def load_model(
     if trained is not None and not lora and not (trained / "config.json").exists():
         # Upstream would look for generation options there.
         options["generation_config"] = transformers.GenerationConfig.from_model_config(config)
-    # In float32 whatever was saved: updates smaller than a half-precision weight's last digit would be lost.
+    # For training, float32 whatever was saved: updates smaller than a half-precision weight's last digit would be lost.
     base = transformers.AutoModelForSeq2SeqLM.from_pretrained(
-        source, config=_with_dropout(config, spec), dtype="float32", **options
+        source, config=_with_dropout(config, spec), dtype=dtype, **options
     )
+    base.generation_config = generation_config or base.generation_config
     if len(tokenizer) > base.get_input_embeddings().num_embeddings:
         base.resize_token_embeddings(len(tokenizer))
     if spec.forced_bos_token is not None:
@@ -130,7 +142,7 @@ def _with_lora(model: PreTrainedModel, spec: ModelSpec, trained: Path | None) ->
     try:
         import peft
     except ImportError as error:
-        raise ImportError("lora_r needs peft: pip install peft") from error
+        raise ImportError("LoRA needs peft: pip install peft") from error
     if trained is not None:
         loaded = peft.PeftModel.from_pretrained(model, str(trained), is_trainable=True)
         if spec.lora_r not in (None, rank := getattr(loaded.active_peft_config, "r", None)):

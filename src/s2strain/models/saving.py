@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 from torch import nn
-from transformers import GenerationConfig, TrainingArguments
+from transformers import GenerationConfig, PreTrainedTokenizerBase, TrainingArguments
 
 from ..upstream import patches
 from . import adapter_for
+from .base import Model
 
 
 @contextmanager
@@ -28,6 +30,15 @@ def ready_to_save(
             if args.should_save and hasattr(adapter.model, "peft_config"):
                 generation_config.save_pretrained(folder)
         yield
+
+
+def save_plain(model: Model, tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
+    with patches.without_progress_bars(), patches.with_cache_enabled(model):
+        model.save_pretrained(folder)
+    if tokenizer.is_fast:
+        # Otherwise the last call's would be saved with it.
+        tokenizer.backend_tokenizer.no_truncation()
+    tokenizer.save_pretrained(folder)
 
 
 def without_tied_keys(model: nn.Module, missing: list[str]) -> list[str]:

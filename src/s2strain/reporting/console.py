@@ -10,11 +10,12 @@ from transformers.trainer_utils import has_length
 
 from ..arguments import Seq2SeqTrainingArguments as Arguments
 from ..checkpoints.history import is_closing
+from ..escaping import printable
 from ..logs import fitted
 from ..state import TrainerState
 from ..training.throughput import THROUGHPUT_KEYS
 from ..types import LogLine
-from .records import FLOS_SERIES, deciding_key, evaluation_prefix, printable, rounded
+from .records import FLOS_SERIES, deciding_key, evaluation_prefix, interval_of, is_end_of_interval, rounded
 
 _NEVER_SHOWN = {"total_flos", FLOS_SERIES, "epoch", "step"}
 _ROUTINE = {"loss", "learning_rate", "grad_norm", "xla_compilations", *THROUGHPUT_KEYS, *_NEVER_SHOWN}
@@ -152,8 +153,10 @@ class Console(ProgressCallback, PrinterCallback):
         for key, value in sorted(logs.items(), key=lambda item: item[0] == f"{prefix}_loss"):
             dull = key in _NEVER_SHOWN or key.endswith((*_LEFT_TO_THE_FILES, "_gen_limit_ratio"))
             dull = dull or (key == f"{prefix}_rows" and args.eval_subset_size is None)
-            if key == deciding or not dull:
+            if key == deciding or not (dull or is_end_of_interval(key, logs)):
                 cells.append(f"{printable(key.removeprefix(f'{prefix}_'))} {show(value, digits):<{digits + 2}}")
+                if ends := interval_of(key, logs):
+                    cells.append(f"({ends[0]:.1f} to {ends[1]:.1f}) ")
         line = f"{cells[0]} {cells[1]}  {' '.join(cells[2:])}"
         if getattr(state, "best_evaluation", None) == {**logs, "step": state.global_step}:
             line += " * best"

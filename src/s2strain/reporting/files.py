@@ -11,10 +11,11 @@ from typing import cast
 from ..checkpoints.history import is_closing, read_history
 from ..checkpoints.layout import HISTORY, METRICS, PREDICTIONS
 from ..checkpoints.shelf import Shelf
+from ..escaping import to_json
 from ..files import replace_file
 from ..logs import get_logger, warn
 from ..types import LogLine, TextRecord
-from .records import evaluation_prefix, to_json
+from .records import evaluation_prefix
 from .summary_file import SummaryFile
 
 FORMAT = 1

@@ -1,20 +1,16 @@
-"""Log lines: what kind they are, and how they are rounded and written."""
+"""Log lines: what kind they are, and how they are rounded."""
 
-import json
 import math
-import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from ..checkpoints.history import eval_key
+from ..checkpoints.history import eval_key, is_finite
 from ..types import LogLine
 
 if TYPE_CHECKING:
     from transformers import TrainingArguments
 
 FLOS_SERIES = "cumulative_flos"
-# Control characters, line separators, and the marks that reverse the direction of text.
-_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def rounded(value: Any, digits: int) -> Any:
@@ -28,25 +24,6 @@ def rounded(value: Any, digits: int) -> Any:
     return float(f"{value:.{digits}g}") if isinstance(value, float) else value
 
 
-def _finite(value: object) -> object:
-    if isinstance(value, Mapping):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
-
-
-def to_json(value: object) -> str:
-    """One line of strict JSON, where NaN and infinity are null. Text stays readable, and safe to ``cat``."""
-    text = json.dumps(_finite(value), ensure_ascii=False, allow_nan=False, default=str)
-    return _UNPRINTABLE.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
-
-
-def printable(text: str) -> str:
-    """Text that cannot steer a terminal: control characters are spelt out."""
-    return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
-
-
 def evaluation_prefix(logs: LogLine) -> str | None:
     """The prefix of an evaluation's keys, such as ``eval`` or ``eval_dev``; ``None`` for any other line."""
     for key in logs:
@@ -55,6 +32,16 @@ def evaluation_prefix(logs: LogLine) -> str | None:
     if any(key.startswith("eval_") for key in logs):
         return "eval"
     return "train" if "train_runtime" in logs and not {"loss", "total_flos"} & logs.keys() else None
+
+
+def interval_of(key: str, logs: LogLine) -> tuple[float, float] | None:
+    ends = logs.get(f"{key}_low"), logs.get(f"{key}_high")
+    return (ends[0], ends[1]) if is_finite(ends[0]) and is_finite(ends[1]) else None
+
+
+def is_end_of_interval(key: str, logs: LogLine) -> bool:
+    score, _, end = key.rpartition("_")
+    return end in ("low", "high") and score in logs and interval_of(score, logs) is not None
 
 
 def deciding_key(metric_for_best_model: str | None, logs: LogLine) -> str:

@@ -11,12 +11,12 @@ from transformers.integrations import TensorBoardCallback, WandbCallback
 from transformers.integrations.integration_utils import default_logdir
 
 from ..arguments import Seq2SeqTrainingArguments as Arguments
+from ..escaping import printable
 from ..logs import current_rank
 from ..state import TrainerState
 from ..types import LogLine, TextRecord
 from ..upstream.patches import without_default_run_name
 from ..upstream.xla import launched_rank
-from .records import printable
 
 if TYPE_CHECKING:
     import wandb

@@ -17,6 +17,7 @@ TESTED = {
     "accelerate": "1.16",
     "torch": "2.9 to 2.13",
     "datasets": "5.2",
+    "sacrebleu": "2.6",
     "torch_xla": "2.9",
 }
 
@@ -109,6 +110,8 @@ HOOKS = (
     Hook(
         "transformers.generation.utils:GenerationMixin", "_update_model_kwargs_for_generation", "outputs model_kwargs"
     ),
+    Hook("transformers.modeling_utils:PreTrainedModel", "_keep_in_fp32_modules"),
+    Hook("transformers.modeling_utils:PreTrainedModel", "_keep_in_fp32_modules_strict"),
     Hook("accelerate.accelerator", "_is_accelerate_prepared"),
     Hook("accelerate.accelerator", "_models"),
     Hook("accelerate.state:PartialState", "_shared_state"),
@@ -124,6 +127,8 @@ HOOKS = (
 HOOKS_IF_IMPORTED = (
     Hook("datasets.arrow_dataset:Dataset", "_indices"),
     Hook("datasets.iterable_dataset:IterableDataset", "_distributed"),
+    Hook("sacrebleu.metrics.base:Metric", "_extract_corpus_statistics", "hypotheses references"),
+    Hook("sacrebleu.metrics.base:Metric", "_compute_score_from_stats", "stats"),
     Hook("torch._dynamo.eval_frame:OptimizedModule", "_orig_mod"),
     Hook("torch.distributed.algorithms._checkpoint.checkpoint_wrapper", "_checkpoint_wrapped_module"),
     Hook("torch_xla", "_XLAC"),

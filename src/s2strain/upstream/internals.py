@@ -158,3 +158,20 @@ class NoBatches:
     def __len__(self) -> int:
         # A TypeError is how upstream learns that a loader has no length.
         return len(self._loader)  # type: ignore[arg-type]
+
+
+def as_generation_config(given: object) -> GenerationConfig | None:
+    """From its options, or as the argument ``generation_config`` takes it."""
+    if isinstance(given, dict):
+        return GenerationConfig(**given)
+    if not isinstance(given, str | GenerationConfig):
+        return None
+    from transformers import Seq2SeqTrainer
+
+    return Seq2SeqTrainer.load_generation_config(given)
+
+
+def float32_modules(model: "Model", dtype: torch.dtype) -> set[str]:
+    """The names of the modules that ``from_pretrained`` would not cast to ``dtype``."""
+    in_float16 = model._keep_in_fp32_modules if dtype == torch.float16 else None
+    return {*(model._keep_in_fp32_modules_strict or ()), *(in_float16 or ())}

@@ -1,0 +1,188 @@
+"""Which weights a name stands for, and how their run used them."""
+
+import json
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+import huggingface_hub
+import torch
+from torch import nn
+from transformers import GenerationConfig, PreTrainedTokenizerBase
+
+from ..logs import warn
+from ..models.loading import ModelSpec, load_config_and_tokenizer, load_model
+from ..options import spec_from
+from ..types import Options
+from ..upstream.internals import as_generation_config
+from . import layout
+from .integrity import is_cut_short
+from .layout import find, list_checkpoints, step_of
+from .records import MODEL_INPUT, ModelRecord, weights_checksum
+from .stored_run import StoredRun
+
+# Not trust_remote_code: a folder from someone else must not give itself that permission.
+_INHERITED = (*MODEL_INPUT, "forced_bos_token", "seed", "model_revision")
+
+
+@dataclass(frozen=True)
+class SavedModel:
+    """
+    Args:
+        name: The folder that has the weights, or a model on the Hub.
+        run: The folder that says how they are used: that one, or the one above a checkpoint.
+    """
+
+    name: str
+    run: StoredRun | None
+    record: ModelRecord | None
+
+    @classmethod
+    def find(cls, path: str | Path, options: Options) -> "SavedModel":
+        """``options`` are the config keys that say how to reach the Hub."""
+        name, folder = str(path), Path(path).expanduser()
+        if not folder.is_dir():
+            # A slip beside other runs need not wait for the network.
+            beside_runs = len(folder.parts) > 1 and any(folder.parent.glob(f"*/{layout.HISTORY}"))
+            if folder.exists() or beside_runs or not _may_be_on_hub(name):
+                raise FileNotFoundError(f"There is no folder {name}. Name a run's output_dir, or a model on the Hub.")
+            return cls._on_hub(name, options)
+        above = folder.resolve().parent
+        is_checkpoint = folder.resolve() in list_checkpoints(above)
+        run = StoredRun((folder.parent if folder.parent.resolve() == above else above) if is_checkpoint else folder)
+        if not is_checkpoint and not find(folder, *layout.WEIGHTS):
+            folder = _in_place_of_model(run)
+        if not (files := find(folder, *layout.WEIGHTS)):
+            raise ValueError(
+                f"{folder} has no whole weights. If it holds them in shards, merge them into that folder with "
+                "`accelerate merge-weights` or DeepSpeed's zero_to_fp32.py."
+            )
+        if damaged := next(filter(is_cut_short, files), None):
+            raise ValueError(f"{damaged} is cut short. Copy it again, or name another checkpoint.")
+        return cls(str(folder), run, run.finished)
+
+    @classmethod
+    def _on_hub(cls, name: str, options: Options) -> "SavedModel":
+        hub: Options = {"revision": options.get("model_revision"), "cache_dir": options.get("cache_dir")}
+
+        def folder_with(file: str) -> Path | None:
+            with suppress(OSError, huggingface_hub.errors.EntryNotFoundError):
+                return Path(huggingface_hub.hf_hub_download(name, file, **hub)).parent
+            return None
+
+        if not folder_with("config.json"):
+            if not folder_with("adapter_config.json"):
+                raise FileNotFoundError(f"There is no folder {name}, and no such model could be fetched from the Hub.")
+            return cls.find(huggingface_hub.snapshot_download(name, ignore_patterns="*/*", **hub), options)
+        folder = folder_with(layout.MODEL_RECORD)
+        return cls(name, None, ModelRecord.read(folder) if folder else None)
+
+    @property
+    def config(self) -> Options:
+        return self.run.config if self.run else {}
+
+    @property
+    def is_final(self) -> bool:
+        """Whether these are the weights that the run ended with."""
+        return self.run is not None and Path(self.name) == self.run.path
+
+    @property
+    def step(self) -> int:
+        return self.record.step if self.record and (self.is_final or not self.run) else step_of(Path(self.name))
+
+    @property
+    def base(self) -> str | None:
+        """The model that the run began with."""
+        if self.run is None:
+            return self.name
+        spec = ModelSpec(self.name)
+        name = self.config.get("model_name_or_path") or (spec.base_name if spec.lora_folder else None)
+        return name and self.run.locate(name)
+
+    @property
+    def base_is_on_hub(self) -> bool:
+        was_folder = self.run and self.run.record and self.run.record.base_checksum is not None
+        return bool(self.base and _may_be_on_hub(self.base) and not (was_folder or Path(self.base).exists()))
+
+    def settings(self, given: Options) -> Options:
+        """Config keys: those that are given, over the run's."""
+        stored = {**(asdict(self.record) if self.record else {}), **self.config}
+        own = {key: stored[key] for key in _INHERITED if stored.get(key) is not None}
+        if size := self.config.get("per_device_eval_batch_size"):
+            own["batch_size"] = size
+        if given.get("target_lang") is not None:
+            own.pop("forced_bos_token", None)
+        return {**own, **given}
+
+    def generation_layers(self) -> list[Options]:
+        """Release 0.1.0 saved the model without the run's options, and they may have changed since a checkpoint."""
+        if self.is_final and self.record is not None:
+            return []
+        given = self.config.get("generation_config")
+        if isinstance(given, str) and self.run is not None:
+            given = self.run.locate(given)
+        lengths = {"max_length": "generation_max_length", "num_beams": "generation_num_beams"}
+        return [
+            {"generation_config": as_generation_config(given)},
+            {option: self.config.get(key) for option, key in lengths.items()},
+        ]
+
+    def at(self, weights: Path) -> "SavedModel":
+        return replace(self, name=str(weights))
+
+    def load(self, settings: Options, dtype: torch.dtype) -> tuple[nn.Module, PreTrainedTokenizerBase]:
+        """On the CPU, with any adapter as it was trained."""
+        folder = Path(self.name)
+        spec = spec_from(ModelSpec, {**settings, "model_name_or_path": self.name})
+        if spec.lora_folder and spec.base_model is None:
+            spec = replace(spec, base_model=self._base_of(spec))
+        if spec.tokenizer_name is None and self.run and not find(folder, "tokenizer_config.json"):
+            spec = replace(spec, tokenizer_name=self._tokenizer_elsewhere(self.run, spec))
+        config, tokenizer = load_config_and_tokenizer(spec)
+        # PEFT would leave the one beside an adapter unread.
+        own = GenerationConfig.from_pretrained(folder) if self.run and find(folder, "generation_config.json") else None
+        model = load_model(spec, config, tokenizer, dtype=dtype, generation_config=own)
+        return model.eval(), tokenizer
+
+    @staticmethod
+    def _tokenizer_elsewhere(run: StoredRun, spec: ModelSpec) -> str | None:
+        if find(run.path, "tokenizer_config.json"):
+            return str(run.path)
+        if name := run.config.get("tokenizer_name") or run.config.get("model_name_or_path"):
+            return run.locate(name)
+        if spec.lora_folder or find(Path(spec.base_name), *layout.TOKENIZER):
+            return spec.base_name
+        raise ValueError(f"{spec.model_name_or_path} has no tokenizer. Name one with tokenizer_name.")
+
+    def _base_of(self, spec: ModelSpec) -> str:
+        assert self.run is not None
+        name, record = self.run.locate(spec.base_name), self.run.record
+        # The checksum is of what the run began with, which for a continued adapter is that adapter's base too.
+        expected = record.base_checksum if record else None
+        if not Path(name).is_dir() and (expected is not None or not _may_be_on_hub(name)):
+            raise ValueError(f"{self.name} is an adapter for {name}, which is not there. Name it with base_model.")
+        if expected is not None and weights_checksum(Path(name)) != expected:
+            raise ValueError(
+                f"{self.name} is an adapter for {name}, whose weights have changed since. Name them with base_model."
+            )
+        return name
+
+
+def _may_be_on_hub(name: str) -> bool:
+    try:
+        huggingface_hub.utils.validate_repo_id(name)
+    except ValueError:
+        return False
+    return True
+
+
+def _in_place_of_model(run: StoredRun) -> Path:
+    if not run.checkpoints:
+        shards = list_checkpoints(run.path)
+        raise ValueError(f"{run.path} holds no model{' and no whole checkpoint' if shards else ''}.")
+    last = run.checkpoints[max(run.checkpoints)]
+    best = json.loads((last / layout.TRAINER_STATE).read_bytes()).get("best_global_step")
+    chosen = run.checkpoints.get(run.finished.step if run.finished else best, last)
+    which = "best" if step_of(chosen) == best else "last"
+    warn(f"{run.path} holds no saved model, so its {which} checkpoint is used: {chosen}.")
+    return chosen

@@ -1,0 +1,121 @@
+"""A run's folder as it is read afterwards, to predict, compare or export. Nothing here writes."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+
+import yaml
+
+from ..data.columns import Pair
+from ..data.sources import DataSpec, find_source
+from ..options import spec_from
+from ..types import LogLine, Options
+from . import layout
+from .history import checkpoint_history, evaluations_by_step, good_checkpoints, read_history
+from .records import ModelRecord, RunRecord
+
+_FILE_KEYS = [f"{split}{side}_file" for split in ("train", "validation", "test") for side in ("", "_target")]
+_ROW_LIMITS = {"validation": "max_eval_samples", "test": "max_predict_samples"}
+
+
+@dataclass(frozen=True)
+class StoredRun:
+    """Any folder: what it does not record is empty."""
+
+    path: Path
+
+    @cached_property
+    def record(self) -> RunRecord | None:
+        return RunRecord.read(self.path)
+
+    @cached_property
+    def finished(self) -> ModelRecord | None:
+        return ModelRecord.read(self.path)
+
+    @cached_property
+    def config(self) -> Options:
+        if self.record is not None:
+            return self.record.config
+        if not (path := self.path / layout.CONFIG).is_file():
+            return {}
+        # Release 0.1.0 kept no record. It quoted every text, so YAML's own types serve.
+        try:
+            return dict(yaml.safe_load(path.read_bytes()))
+        except (yaml.YAMLError, TypeError, ValueError) as error:
+            raise ValueError(f"{path} is damaged. Restore it or delete it.") from error
+
+    @cached_property
+    def checkpoints(self) -> dict[int, Path]:
+        last = self.finished.last_step if self.finished else float("inf")
+        return good_checkpoints(self.path, read_history(self.path), last)
+
+    @cached_property
+    def evaluations(self) -> dict[int, LogLine]:
+        """By step, those whose scores compare."""
+        history = read_history(self.path)
+        if not history and self.checkpoints:
+            history = checkpoint_history(self.checkpoints[max(self.checkpoints)])
+        return self.record.comparable_evaluations(history) if self.record else evaluations_by_step(history)
+
+    def results(self, prefix: str) -> LogLine:
+        try:
+            return json.loads((path := self.path / f"{prefix}_results.json").read_bytes())
+        except FileNotFoundError:
+            return {}
+        except ValueError as error:
+            raise ValueError(f"{path} is damaged ({error}). Restore it or delete it.") from error
+
+    def locate(self, name: str) -> str:
+        """A path in the config is relative to where the run was started, which its ``output_dir`` gives away."""
+        inner, here = Path(self.config.get("output_dir") or "."), self.path.absolute()
+        if inner.parts and not inner.is_absolute() and here.parts[-len(inner.parts) :] == inner.parts:
+            start = here.parents[len(inner.parts) - 1]
+            if start != Path.cwd() and not Path(name).is_absolute():
+                found = (start / name).exists() or next(start.glob(name), None)
+                return str(start / name) if found else name
+        return name
+
+    @cached_property
+    def data_keys(self) -> Options:
+        """The config, with its files found from the current folder."""
+        named = {key: self.config[key] for key in _FILE_KEYS if self.config.get(key)}
+        located = {key: list(map(self.locate, _listed(names))) for key, names in named.items()}
+        return {**self.config, **located}
+
+    def reads(self, file: str) -> bool:
+        """Whether this is one of the run's data files."""
+        path = Path(file).resolve()
+        names = (name for key in _FILE_KEYS for name in self.data_keys.get(key) or ())
+        return any(path == Path(name).resolve() or path.match(str(Path(name).resolve())) for name in names)
+
+    def check_not_own(self, output: str | Path) -> None:
+        """Results must not replace what the run was made from, or made."""
+        stored = (*layout.WEIGHTS, *layout.BESIDE_WEIGHTS, *layout.SCORES, *layout.TRAINING_RESULTS, *layout.LOGS)
+        own = layout.find(self.path, *stored, "s2strain_*", "checkpoint-*/*")
+        if Path(output).is_file() and (self.reads(str(output)) or any(map(Path(output).samefile, own))):
+            raise ValueError(f"{output} belongs to the run in {self.path}, and is not overwritten. Name another file.")
+
+    def rows(self, split: str, **changes: object) -> list[Pair] | None:
+        """The validation or test rows, as the run chose them. ``changes`` are config keys."""
+        keys = {**self.data_keys, **changes}
+        if (source := find_source(spec_from(DataSpec, keys), split)) is None:
+            return None
+        pairs = (pair for pair in source.read() if pair is not None)
+        if split != "test":
+            pairs = (pair for pair in pairs if pair.source.strip() and any(map(str.strip, pair.references or ())))
+        return list(islice(pairs, keys.get(_ROW_LIMITS[split])))
+
+    def data_name(self, split: str) -> str | None:
+        """Without the folders, which are nobody else's business."""
+        if names := self.config.get(f"{split}_file"):
+            return ", ".join(Path(name).name for name in _listed(names))
+        if name := self.config.get("dataset_name"):
+            return f"{Path(name).name if Path(self.locate(name)).exists() else name} ({split})"
+        return "made-up travel bookings" if self.config.get("demo_data") else None
+
+
+def _listed(names: str | Iterable[str]) -> list[str]:
+    return [names] if isinstance(names, str) else list(names)

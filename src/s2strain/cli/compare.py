@@ -1,0 +1,28 @@
+"""``s2strain compare``."""
+
+import argparse
+from pathlib import Path
+
+from ..checkpoints.stored_run import StoredRun
+from ..data.inputs import READING_KEYS
+from ..data.outputs import check_output, open_output
+from ..systems import compare_systems
+from .after_training import read_flags
+
+
+def main(options: argparse.Namespace) -> None:
+    names = [*READING_KEYS, "source_lang", "target_lang", "metrics", "use_stemmer"]
+    given = read_flags(options.flags, names, {"shown_rows": int})
+    outputs = [name for name in (options.json, options.markdown) if name is not None]
+    if len({Path(name).resolve() for name in outputs}) < len(outputs):
+        raise ValueError("--json and --markdown name the same file.")
+    for output in set(outputs) - {"-"}:
+        check_output(output, [*options.systems, *(options.references or ())])
+        for folder in filter(Path.is_dir, map(Path, options.systems)):
+            StoredRun(folder).check_not_own(output)
+    comparison = compare_systems(options.systems, options.references, **given)
+    texts = {"-": f"{comparison}\n", options.json: comparison.to_json(), options.markdown: comparison.to_markdown()}
+    # Files first, since a reader of standard output may leave early.
+    for name in sorted(texts.keys() - {None}, key="-".__eq__):
+        with open_output(name) as file:
+            file.write(texts[name])

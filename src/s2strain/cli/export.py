@@ -1,0 +1,34 @@
+"""``s2strain export``."""
+
+import argparse
+
+from ..data.inputs import READING_KEYS
+from ..escaping import printable
+from ..evaluation.run_model import known_options
+from ..export.exporter import Export, export_model
+from ..export.scores import VALIDATION_KEYS
+from ..logs import current_rank, keep_bars_out_of_logs
+from ..metrics.direction import lower_is_better
+from .after_training import read_flags
+
+_OWN = {"average": str, "metric_for_best_model": str, "overwrite": bool, "do_eval": bool}
+
+
+def main(options: argparse.Namespace) -> None:
+    given = read_flags(options.flags, [*known_options(), *VALIDATION_KEYS, *READING_KEYS], _OWN)
+    if current_rank() != 0:
+        return
+    keep_bars_out_of_logs()
+    export = export_model(options.run, options.folder, **given)
+    for key, score in export.scores.items():
+        before = export.scores_before.get(key)
+        print(f"validation {key:<10}{'' if before is None else f'{before:.2f} -> '}{score:.2f}")
+    if export.scores_before and _is_worse(export):
+        print("The mean scores worse than the run's own model. Without --average, that one is exported.")
+    print(printable(f"The model and its card are in {export.folder}."))
+
+
+def _is_worse(export: Export) -> bool:
+    key = "rougeL" if (first := next(iter(export.scores))) == "rouge1" else first
+    change = export.scores[key] - export.scores_before[key]
+    return change > 0 if lower_is_better(key) else change < 0

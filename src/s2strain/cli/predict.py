@@ -1,0 +1,36 @@
+"""``s2strain predict``."""
+
+import argparse
+import sys
+from contextlib import redirect_stdout
+
+from ..data.inputs import READING_KEYS
+from ..escaping import printable, to_json
+from ..evaluation.run_files import check_files
+from ..evaluation.run_model import RunModel, known_options
+from ..logs import current_rank, get_logger, keep_bars_out_of_logs
+from ..predictor import Predictor
+from .after_training import read_flags
+
+_NOT_SHOWN = {"do_sample": False, "source_prefix": ""}
+
+
+def main(options: argparse.Namespace) -> None:
+    given = read_flags(options.flags, [*known_options(), *READING_KEYS], {"window": int})
+    reading = {key: given.pop(key) for key in (*READING_KEYS, "window") if key in given}
+    source = RunModel.find(options.run, {**given, "distributed": True})
+    if current_rank() == 0:
+        check_files(source.saved.run, options.input, options.output)
+    keep_bars_out_of_logs()
+    with redirect_stdout(sys.stderr):
+        predictor = Predictor.from_run_model(source)
+    settings = (
+        f"{key}={to_json(value)}"
+        for key, value in predictor.settings.items()
+        if value is not None
+        and value != _NOT_SHOWN.get(key)
+        and not key.startswith("output_")
+        and not key.endswith("_token_id")
+    )
+    get_logger().info(printable(f"Predicting with {source.saved.name} on {source.device}: {', '.join(settings)}."))
+    predictor.predict_file(options.input, options.output, jsonl=options.jsonl, **reading)

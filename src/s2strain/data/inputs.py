@@ -1,0 +1,101 @@
+"""The sources to predict for: from any data file, a pipe or a terminal."""
+
+import io
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import fields
+from pathlib import Path
+from typing import NamedTuple
+
+from ..logs import warn
+from .columns import Columns
+from .layouts import read_file
+from .shards import find_shards
+from .sources import DataSpec
+from .tables import TableSpec
+from .text import DataFile, check_decoded
+
+STANDARD_INPUT = "-"
+READING_KEYS = ("encoding", "source_column", "target_column", *(option.name for option in fields(TableSpec)))
+
+
+class Sources(NamedTuple):
+    texts: Iterator[str]
+    rows: int | None
+    as_typed: bool = False
+
+
+def is_pipe(name: str) -> bool:
+    return name == STANDARD_INPUT or Path(name).is_fifo() or Path(name).is_char_device()
+
+
+def input_files(name: str) -> list[str]:
+    """Raises if there are none. Standard input may be a file too."""
+    if is_pipe(name):
+        return ["/dev/stdin"] if name == STANDARD_INPUT else []
+    return [path for path, *_ in find_shards(name, None, "test")]
+
+
+@contextmanager
+def open_sources(name: str, spec: DataSpec, usual_column: str | None, as_typed: bool) -> Iterator[Sources]:
+    """A file is read through first, so that a bad row ends the job before any work is spent.
+
+    Args:
+        usual_column: Holds the sources if the file has it, unless ``spec`` names one.
+        as_typed: Hand on each line of standard input as it comes.
+    """
+    if name == STANDARD_INPUT and as_typed:
+        yield Sources(_typed_lines(spec.encoding), None, True)
+    elif not is_pipe(name):
+        yield _checked(input_files(name), spec, usual_column, str)
+    else:
+        with tempfile.TemporaryDirectory() as folder:
+            copy, label = Path(folder, "input"), "standard input" if name == STANDARD_INPUT else name
+            # The readers look at a file more than once.
+            with copy.open("wb") as file, _open_pipe(name) as pipe:
+                shutil.copyfileobj(pipe, file)
+            yield _checked([str(copy)], spec, usual_column, lambda message: message.replace(str(copy), label))
+
+
+@contextmanager
+def _open_pipe(name: str) -> Iterator[io.BufferedIOBase]:
+    if name == STANDARD_INPUT:
+        yield sys.stdin.buffer  # type: ignore[misc]
+    else:
+        with open(name, "rb") as pipe:
+            yield pipe
+
+
+def _typed_lines(encoding: str | None) -> Iterator[str]:
+    for number, line in enumerate(sys.stdin.buffer, 1):
+        text = line.decode(encoding or "utf-8-sig", "surrogateescape").rstrip("\r\n")
+        check_decoded(text, f"standard input, line {number}")
+        yield text
+
+
+def _checked(paths: list[str], spec: DataSpec, usual_column: str | None, reword: Callable[[str], str]) -> Sources:
+    columns = Columns(
+        spec.source_column,
+        spec.target_column,
+        spec.source_lang,
+        spec.target_lang,
+        "test",
+        usual_source=usual_column,
+        sources_only=True,
+    )
+
+    def read() -> Iterator[str]:
+        for path in paths:
+            pairs = read_file(DataFile(path, spec.encoding, columns.remarks), [], columns, spec)
+            yield from (pair.source for pair in pairs if pair is not None)
+
+    try:
+        count = sum(1 for _ in read())
+    except ValueError as error:
+        raise ValueError(reword(str(error))) from error
+    for remark in columns.remarks.values():
+        warn(reword(remark))
+    return Sources(read(), count)

@@ -1,0 +1,55 @@
+"""Where results go: a file that is whole or absent and replaces no input, or standard output."""
+
+import io
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TextIO
+
+from fsspec.utils import infer_compression
+
+from ..files import replacing
+
+JSON_LINES = (".jsonl", ".ndjson")
+TABLES = (".json", ".csv", ".tsv", ".xlsx", ".parquet")
+
+
+def holds_json_lines(output: str | Path | None) -> bool:
+    """Refuses a name that promises another layout than text or JSON Lines."""
+    suffix = Path(output or "").suffix.lower()
+    if suffix in TABLES or infer_compression(str(output)):
+        raise ValueError(f"{output}: predictions are written as text, or as JSON Lines if the name ends in .jsonl.")
+    return suffix in JSON_LINES
+
+
+def check_output(output: str | Path, inputs: Iterable[str | Path]) -> None:
+    path = Path(output)
+    if path.is_dir() or str(output).endswith(("/", os.sep)):
+        raise ValueError(f"{output} is a folder. Name a file to write.")
+    if path.is_file() and any(Path(name).is_file() and path.samefile(name) for name in inputs):
+        raise ValueError(f"{output} is an input, and is not overwritten. Name another file to write.")
+    nearest = next(folder for folder in path.resolve().parents if folder.exists())
+    if not _is_stream(path) and not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        raise ValueError(f"Cannot write {output}: {nearest} is not a folder that you may write in.")
+
+
+def _is_stream(path: Path) -> bool:
+    # /dev/stdout may stand for a file that the shell has opened.
+    return path.is_fifo() or path.is_char_device() or path.absolute().parent in (Path("/dev"), Path("/dev/fd"))
+
+
+@contextmanager
+def open_output(output: str | Path | None) -> Iterator[TextIO]:
+    """``None`` and "-" are standard output."""
+    if output is None or output == "-":
+        if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
+            sys.stdout.reconfigure(encoding="utf-8")
+        yield sys.stdout
+    elif _is_stream(Path(output)):
+        with open(output, "a", encoding="utf-8", newline="\n") as file:
+            yield file
+    else:
+        with replacing(Path(output).resolve()) as draft, draft.open("w", encoding="utf-8", newline="\n") as file:
+            yield file

@@ -1,0 +1,37 @@
+"""The input and the output of a prediction, in the light of the run's own files."""
+
+import sys
+from contextlib import AbstractContextManager
+from pathlib import Path
+
+from ..checkpoints.stored_run import StoredRun
+from ..data.inputs import READING_KEYS, STANDARD_INPUT, Sources, input_files, open_sources
+from ..data.outputs import check_output, holds_json_lines
+from ..data.sources import DataSpec
+from ..options import check_names, spec_from
+from ..types import Options
+
+
+def check_files(run: StoredRun | None, name: str, output: str | Path | None) -> None:
+    """Quick, so that it can come before the model is loaded."""
+    inputs = input_files(name)
+    if output not in (None, "-"):
+        holds_json_lines(output)
+        check_output(str(output), inputs)
+        if run is not None:
+            run.check_not_own(str(output))
+
+
+def open_input(
+    run: StoredRun | None, name: str, output: str | Path | None, line_by_line: bool, given: Options
+) -> AbstractContextManager[Sources]:
+    """The run's keys for reading are about its own files. Of another file, they only suggest the column."""
+    check_names(given, [*READING_KEYS, "source_lang", "target_lang"])
+    check_files(run, name, output)
+    config = run.config if run else {}
+    is_own = run is not None and any(map(run.reads, input_files(name)))
+    own = {key: config[key] for key in READING_KEYS if key in config and is_own}
+    column = config.get("source_column")
+    as_typed = name == STANDARD_INPUT and (line_by_line or sys.stdin.isatty())
+    spec = spec_from(DataSpec, {**own, **given})
+    return open_sources(name, spec, None if str(column).isdigit() else column, as_typed)

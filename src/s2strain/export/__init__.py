@@ -1,0 +1,1 @@
+"""A run as a plain Hugging Face model, ready to publish."""

@@ -1,0 +1,111 @@
+"""The model card. It names no folder of the machine, and quotes no row of the data."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from huggingface_hub import EvalResult, ModelCard, ModelCardData
+
+from ..escaping import markdown_table, markdown_text, to_json
+from ..types import Options
+
+_TRAINING = (
+    *("learning_rate", "lr_scheduler_type", "warmup_steps", "weight_decay", "optim", "num_train_epochs", "max_steps"),
+    *("per_device_train_batch_size", "max_tokens_per_batch", "gradient_accumulation_steps", "sortish_sampler"),
+    *("label_smoothing_factor", "dropout", "freeze_encoder", "freeze_embeds", "lora_r", "lora_alpha", "lora_dropout"),
+    *("lora_target_modules", "max_train_samples", "max_target_length", "bf16", "fp16", "seed"),
+)
+
+
+class Scores(NamedTuple):
+    split: str
+    data: str
+    rows: int | None
+    values: dict[str, float]
+    signatures: list[str]
+
+
+@dataclass(frozen=True)
+class Card:
+    """
+    Args:
+        base: The model that was fine-tuned, which is on the Hub if ``base_on_hub``.
+        weights: Words for which ones these are.
+        config: The run's.
+        settings: Those that the outputs depend on.
+        tokenizer_options: For the snippet.
+    """
+
+    name: str
+    base: str | None
+    base_on_hub: bool
+    weights: str
+    data: str | None
+    config: Options
+    settings: Options
+    tokenizer_options: Options
+    scores: list[Scores]
+
+    def save(self, path: Path) -> None:
+        ModelCard(f"---\n{self._metadata().to_yaml()}\n---\n\n{self._text()}\n").save(path)
+
+    def _metadata(self) -> ModelCardData:
+        # The Hub takes ISO codes alone, with which mBART's en_XX and NLLB's eng_Latn begin.
+        codes = (
+            re.match(r"[a-z]{2,3}(?![a-z])", self.settings.get(f"{side}_lang") or "") for side in ("source", "target")
+        )
+        languages = list(dict.fromkeys(code[0] for code in codes if code))
+        prefix = self.settings["source_prefix"].lower()
+        task = "translation" if len(languages) > 1 or prefix.startswith("translate") else None
+        task = task or ("summarization" if prefix.startswith("summari") else None)
+        results = [
+            EvalResult(task or "text-generation", own.data, own.data, key, round(value, 2), dataset_split=own.split)
+            for own in self.scores
+            for key, value in own.values.items()
+        ]
+        dataset = self.config.get("dataset_name")
+        return ModelCardData(
+            base_model=self.base if self.base_on_hub else None,
+            datasets=[dataset] if dataset and self.data == f"{dataset} (train)" else None,
+            eval_results=results or None,
+            language=languages or None,
+            library_name="transformers",
+            model_name=self.name,
+            tags=[*([task] if task else []), "s2strain"],
+        )
+
+    def _text(self) -> str:
+        origin = f"{self.base or 'A model'}{f', fine-tuned on {self.data}' if self.data else ''}. {self.weights}"
+        parts = [f"# {markdown_text(self.name)}", markdown_text(origin), "## Use", f"```python\n{self._snippet()}\n```"]
+        if self.scores:
+            rows = [
+                [own.split, own.data, f"{own.rows:,}" if own.rows else "", key, f"{value:.2f}"]
+                for own in self.scores
+                for key, value in own.values.items()
+            ]
+            signatures = dict.fromkeys(signature for own in self.scores for signature in own.signatures)
+            parts += ["## Scores", markdown_table(["split", "data", "rows", "metric", "score"], rows)]
+            parts.append("\n".join(f"- {markdown_text(signature)}" for signature in signatures))
+        training = {key: self.config[key] for key in _TRAINING if self.config.get(key) is not None}
+        for title, settings in (("Generation", self.settings), ("Training", training)):
+            if rows := [[key, to_json(value)] for key, value in settings.items() if value not in (None, "")]:
+                parts += [f"## {title}", markdown_table(["setting", "value"], rows)]
+        return "\n\n".join(parts)
+
+    def _snippet(self) -> str:
+        options = "".join(f", {key}={value!r}" for key, value in self.tokenizer_options.items())
+        prefix, limit = self.settings["source_prefix"], self.settings["max_source_length"]
+        lines = [
+            "from transformers import AutoModelForSeq2SeqLM, AutoTokenizer",
+            "",
+            f"name = {self.name!r}  # this folder, or its name on the Hub",
+            f"tokenizer = AutoTokenizer.from_pretrained(name{options})",
+            "model = AutoModelForSeq2SeqLM.from_pretrained(name)",
+            "",
+            'texts = ["Your text goes here."]',
+            *([f"texts = [{prefix!r} + text for text in texts]"] if prefix else []),
+            f'inputs = tokenizer(texts, padding=True, truncation=True, max_length={limit}, return_tensors="pt")',
+            "print(tokenizer.batch_decode(model.generate(**inputs), skip_special_tokens=True))",
+        ]
+        return "\n".join(lines)

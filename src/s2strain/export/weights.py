@@ -1,0 +1,48 @@
+"""Weights that need neither PEFT nor s2strain."""
+
+import torch
+from torch import Tensor, nn
+
+from ..logs import warn
+from ..models.base import Model
+from ..models.wrappers import base_model, learns_prompts
+from ..upstream.internals import float32_modules
+
+
+@torch.no_grad()
+def _probe(model: nn.Module) -> Tensor:
+    """Logits for a row that any vocabulary has."""
+    ids = torch.arange(4, 12, device=base_model(model).device).unsqueeze(0)
+    return model(input_ids=ids, decoder_input_ids=ids).logits.float()
+
+
+def merged(model: nn.Module, name: object) -> Model:
+    """The base model with any adapter added into its weights."""
+    if (base := base_model(model)) is model:
+        return base
+    if learns_prompts(model):
+        raise ValueError(f"{name} has learnt prompts, which cannot be merged into a plain model.")
+    before = _probe(model)
+    plain = base_model(model.merge_and_unload())  # type: ignore[operator]
+    if not torch.allclose(_probe(plain), before, rtol=0, atol=1e-3 * float(before.abs().max())):
+        raise ValueError(
+            f"The adapter in {name} cannot be merged: the model would compute something else. That happens if it "
+            "adapts a tied weight, such as the embeddings or lm_head."
+        )
+    if plain.get_input_embeddings().weight is not plain.get_output_embeddings().weight:
+        # PEFT's modules_to_save trains a copy.
+        plain.config.tie_word_embeddings = False
+    return plain
+
+
+def cast(model: Model, dtype: torch.dtype) -> None:
+    """As ``from_pretrained`` would load it: the layers that the model keeps in float32 stay so."""
+    kept = float32_modules(model, dtype)
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        if tensor.is_floating_point():
+            tensor.data = tensor.data if kept & {*name.split(".")} else tensor.data.to(dtype)
+            if tensor.isnan().any() or (isinstance(tensor, nn.Parameter) and tensor.isinf().any()):
+                raise ValueError(f"{name} is not finite in {dtype}. If float16 has overflowed, choose bfloat16.")
+    model.config.dtype = dtype
+    if dtype == torch.float16 and not _probe(model).isfinite().all():
+        warn("The model overflows in float16, so its outputs are of no use. Choose bfloat16.")

@@ -1,0 +1,57 @@
+"""Intervals and paired tests by resampling rows, with sacreBLEU's seed, draws and test statistic."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+RESAMPLES, SEED = 1000, 12345
+SIGNATURE = f"bs:{RESAMPLES}|seed:{SEED}"
+
+
+class RowStatistics(NamedTuple):
+    """A corpus score is a function of sums over its rows, so a resample needs no text to be scored again."""
+
+    rows: np.ndarray
+    scores_of: Callable[[np.ndarray], dict[str, float]]
+
+    @property
+    def scores(self) -> dict[str, float]:
+        return self.scores_of(self.rows.sum(0))
+
+
+def _times_drawn(rows: int) -> Iterator[np.ndarray]:
+    rng = np.random.default_rng(SEED)
+    return (np.bincount(rng.integers(rows, size=rows), minlength=rows) for _ in range(RESAMPLES))
+
+
+def resampled(metrics: Sequence[RowStatistics]) -> dict[str, np.ndarray]:
+    """Each key's score in each resample. The draws depend on the number of rows alone, so systems are paired."""
+    if not metrics:
+        return {}
+    table = np.hstack([metric.rows for metric in metrics]).astype(float)
+    totals = np.array([counts.astype(float) @ table for counts in _times_drawn(len(table))])
+    ends = np.cumsum([metric.rows.shape[1] for metric in metrics])
+    found: dict[str, np.ndarray] = {}
+    for metric, own in zip(metrics, np.split(totals, ends[:-1], axis=1), strict=True):
+        scores = list(map(metric.scores_of, own))
+        found |= {key: np.array([each[key] for each in scores]) for key in scores[0]}
+    return found
+
+
+def interval(scores: np.ndarray) -> tuple[float, float]:
+    """The middle 95%."""
+    ordered, outside = np.sort(scores), len(scores) // 40
+    return float(ordered[outside]), float(ordered[-outside - 1])
+
+
+def p_value(baseline: np.ndarray, system: np.ndarray, difference: float) -> float:
+    """Ties count, unlike in sacreBLEU, which so finds that a system differs from itself."""
+    gaps = np.abs(system - baseline)
+    return (int((gaps - gaps.mean() >= abs(difference)).sum()) + 1) / (len(gaps) + 1)
+
+
+def effects_of_rows(baseline: RowStatistics, system: RowStatistics, key: str) -> np.ndarray:
+    """How the baseline's corpus score would change if that one row were the system's."""
+    totals, before, changes = baseline.rows.sum(0), baseline.scores[key], system.rows - baseline.rows
+    return np.array([baseline.scores_of(totals + change)[key] - before if change.any() else 0.0 for change in changes])

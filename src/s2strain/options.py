@@ -1,0 +1,33 @@
+"""Checks of the options that users name and count."""
+
+import difflib
+import inspect
+from collections.abc import Collection, Iterable
+from numbers import Integral
+from typing import TypeVar
+
+from .types import Options
+
+T = TypeVar("T")
+DEFAULT_MAX_SOURCE_LENGTH = 1024
+
+
+def spec_from(spec: type[T], keys: Options) -> T:
+    """A dataclass whose fields are config keys, from those of ``keys`` that it takes."""
+    return spec(**{name: keys[name] for name in inspect.signature(spec).parameters if name in keys})
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    near = difflib.get_close_matches(name, list(known), n=1)
+    return f" Did you mean {near[0]!r}?" if near else ""
+
+
+def check_names(given: Iterable[str], known: Collection[str]) -> None:
+    for name in given:
+        if name not in known:
+            raise ValueError(f"Unknown option {name!r}.{did_you_mean(name, known)}")
+
+
+def check_count(name: str, value: object, least: int = 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise ValueError(f"{name} must be a whole number of at least {least}, but is {value!r}.")

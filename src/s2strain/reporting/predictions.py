@@ -1,0 +1,95 @@
+"""A prediction, its line in a file, and what is said about many."""
+
+import time
+from dataclasses import dataclass, field
+
+from tqdm.auto import tqdm
+
+from ..data.unknown import UnknownTokens
+from ..escaping import one_line, to_json
+from ..logs import get_logger, warn
+
+_SECONDS_BETWEEN_LINES = 60
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """What a ``Predictor`` made of one source.
+
+    Attributes:
+        text: The best output, or the first sample. Empty for an empty source.
+        score: Its log-probability over its length, as in ``sequences_scores``. ``None`` if the source is empty.
+        n_best: Each of the ``num_return_sequences`` outputs, as a pair of its text and its score.
+        truncated: The source was longer than ``max_source_length``.
+        cut: The output reached the length limit.
+    """
+
+    source: str
+    text: str = ""
+    score: float | None = None
+    n_best: list[tuple[str, float | None]] = field(default_factory=list)
+    truncated: bool = False
+    cut: bool = False
+
+
+def as_line(prediction: Prediction, as_json: bool, with_n_best: bool) -> str:
+    if not as_json:
+        return one_line(prediction.text)
+    row: dict[str, object] = {"source": prediction.source, "prediction": prediction.text, "score": prediction.score}
+    if with_n_best:
+        row["n_best"] = [{"prediction": text, "score": score} for text, score in prediction.n_best]
+    return to_json(row | {name: True for name in ("truncated", "cut") if getattr(prediction, name)})
+
+
+@dataclass
+class _Rows:
+    count: int = 0
+    first: int = 0
+
+    def add(self, row: int) -> None:
+        self.count, self.first = self.count + 1, self.first or row
+
+
+class Progress:
+    """A bar on a terminal, a line a minute elsewhere, and in the end what was truncated or cut."""
+
+    def __init__(self, total: int | None, shown: bool) -> None:
+        self._bar = tqdm(None, "Predicting", total, False, unit=" rows", delay=2, disable=None if shown else True)
+        self._total, self._logs = total, shown and self._bar.disable
+        self.began = self._last_line = time.monotonic()
+        self.rows = self._advanced = 0
+        self._truncated, self._cut = _Rows(), _Rows()
+        self.unknown = UnknownTokens()
+
+    def advance(self, rows: int) -> None:
+        self._advanced += rows
+        self._bar.update(rows)
+        if self._logs and (now := time.monotonic()) - self._last_line > _SECONDS_BETWEEN_LINES:
+            self._last_line = now
+            get_logger().info(f"{self._advanced:,}{f' of {self._total:,}' if self._total else ''} rows are done.")
+
+    def add(self, predictions: list[Prediction]) -> None:
+        for prediction in predictions:
+            self.rows += 1
+            if prediction.truncated:
+                self._truncated.add(self.rows)
+            if prediction.cut:
+                self._cut.add(self.rows)
+        # Empty rows were in no batch, and other ranks' batches are estimated.
+        self.advance(self.rows - self._advanced)
+
+    def clear(self) -> None:
+        self._bar.clear()
+
+    def close(self) -> None:
+        self._bar.close()
+
+    def warn_of_losses(self, max_source: int, max_output: int | None) -> None:
+        for rows, what, key in (
+            (self._truncated, f"source(s) were truncated to {max_source} tokens", "max_source_length"),
+            (self._cut, f"output(s) reached the limit of {max_output} tokens", "max_new_tokens"),
+        ):
+            if rows.count:
+                warn(f"{rows.count:,} of {self.rows:,} {what}, the first in row {rows.first:,}. {key} sets that.")
+        if warning := self.unknown.warning("The input", "source"):
+            warn(warning)
