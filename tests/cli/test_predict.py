@@ -10,6 +10,7 @@ import project
 import pytest
 import torch
 import toys
+import transformers as hf
 from project import SOURCES, files, lines, load, plain_outputs, s2strain
 
 from s2strain import Predictor
@@ -187,3 +188,27 @@ def test_two_ranks_print_one_processs_lines():
     done = toys.python("-m", "s2strain", "predict", "sampled", "sources.txt", "--window", 11, ranks=2)
     assert done.stdout == Path("sampled/generated_predictions.txt").read_text()
     assert done.stderr.count("Predicted 12 row(s)") == 1
+
+
+@pytest.mark.parametrize(
+    ("cls", "option"), [(hf.MBartTokenizer, "decoder_start_token_id"), (hf.MBart50Tokenizer, "forced_bos_token_id")]
+)
+def test_a_multilingual_run_keeps_its_languages_through_predict_and_export(cls, option):
+    pieces = ["<s>", "<pad>", "</s>", "<unk>", *(f"▁{word}" for word in toys.WORDS[4:])]
+    tokenizer = cls(vocab=[(piece, -1.0) for piece in pieces], src_lang="en_XX")
+    ids = {"pad_token_id": 1, "eos_token_id": 2, "bos_token_id": 0, "decoder_start_token_id": 2}
+    toys.model("mbart", layers=1, vocab_size=len(tokenizer), **ids).save_pretrained("many")
+    tokenizer.save_pretrained("many")
+    flags = "--source_lang de_DE --target_lang fr_XX --max_steps 1 --learning_rate 1e-4 --test_file test.jsonl"
+    s2strain(f"train config.yaml --model_name_or_path many --output_dir de-fr {flags}")
+    s2strain("export de-fr published")
+    net, tokenizer.src_lang = load("de-fr"), "de_DE"
+
+    def into(language):
+        inputs = tokenizer(SOURCES, padding=True, return_tensors="pt")
+        outputs = net.generate(**inputs, **{option: tokenizer.convert_tokens_to_ids(language)})
+        return [text.strip() for text in tokenizer.batch_decode(outputs, skip_special_tokens=True)]
+
+    assert predict("de-fr sources.txt") == lines("de-fr/generated_predictions.txt") == into("fr_XX")
+    assert predict("published sources.txt") == into("fr_XX")
+    assert predict("published sources.txt --target_lang ro_RO") == into("ro_RO") != into("fr_XX")
