@@ -1,4 +1,5 @@
 import json
+import unicodedata
 
 import numpy as np
 import pytest
@@ -102,3 +103,10 @@ def test_confidence_adds_sacrebleus_interval_and_changes_no_score():
     theirs = sacrebleu.BLEU().corpus_score(SYSTEMS["base"], [REFERENCES], n_bootstrap=1000)
     assert scores["bleu_low"] < scores["bleu"] == theirs.score < scores["bleu_high"]
     assert (scores["bleu_high"] - scores["bleu_low"]) / 2 == approx(theirs._ci, abs=1e-3)
+
+
+@pytest.mark.parametrize(("own", "gold"), [("NFC", "NFC"), ("NFD", "NFC"), ("NFC", "NFD"), ("NFD", "NFD")])
+def test_accents_that_are_stored_differently_are_named(own, gold, said):
+    texts = [[unicodedata.normalize(form, "une fièvre élevée")] for form in (own, gold)]
+    score = TextMetrics("chrf").compare({"a": texts[0]}, texts[1]).scores["a"]["chrf"].score
+    assert bool(said("store accents differently")) == (score < 100) == (own != gold)

@@ -145,6 +145,11 @@ class TextMetrics:
         for name, scorer in self._scorers.items() if rows else ():
             scores = scorer(texts, rows, language)
             found[name] = scores._replace(signature=scores.signature + ("|normalize:yes" if self.normalize else ""))
+        if scorers.composed_differently("".join(texts), "".join(map("".join, rows))):
+            self._log_once.warn(
+                "The predictions and the references store accents differently (Unicode's NFC and NFD), so equal words "
+                "do not match. Convert both to NFC."
+            )
         if unscored := len(references) - len(rows):
             self._log_once.warn(f"{unscored} of {len(references)} rows have no reference, and are not scored.")
         return found, kept
