@@ -17,8 +17,8 @@ def spec_from(spec: type[T], keys: Options) -> T:
     return spec(**{name: keys[name] for name in inspect.signature(spec).parameters if name in keys})
 
 
-def did_you_mean(name: str, known: Iterable[str]) -> str:
-    near = difflib.get_close_matches(name, list(known), n=1)
+def did_you_mean(name: str, known: Iterable[str], likeness: float = 0.6) -> str:
+    near = difflib.get_close_matches(name, list(known), n=1, cutoff=likeness)
     return f" Did you mean {near[0]!r}?" if near else ""
 
 

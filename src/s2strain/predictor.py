@@ -3,7 +3,7 @@
 import math
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import overload
@@ -20,11 +20,11 @@ from .data.outputs import holds_json_lines, open_output
 from .data.token_ids import encode, groups
 from .escaping import printable
 from .evaluation.run_files import open_input
-from .evaluation.run_model import RunModel
+from .evaluation.run_model import RunModel, known_options
 from .evaluation.unlabelled import UnlabelledRows
 from .generation.generator import Generator
-from .generation.options import checked_settings, generation_layers
-from .logs import LogOnce, get_logger
+from .generation.options import checked_settings, generation_layers, option_names
+from .logs import LogOnce, get_logger, warn
 from .metrics.text import decode
 from .models import adapter_for
 from .options import DEFAULT_MAX_SOURCE_LENGTH, check_count
@@ -98,6 +98,8 @@ class Predictor:
     def from_run_model(cls, source: RunModel) -> "Predictor":
         options, (model, tokenizer) = source.predictor_options, source.load(source.dtype)
         predictor = cls(model.to(source.device), tokenizer, **options)
+        if "target_lang" in source.given and not hasattr(tokenizer, "src_lang"):
+            warn("target_lang does not change what this model writes: its tokenizer has no language codes.")
         predictor.run = source.saved.run
         predictor.languages = {key: source.keys.get(key) for key in ("source_lang", "target_lang")}
         return predictor
@@ -145,6 +147,7 @@ class Predictor:
             jsonl: Write the source and the scores too, as for a name that ends in ``.jsonl``.
             reading: The config keys that say how to read a file, such as ``source_column`` and ``encoding``.
         """
+        _check_not_set_once(reading.keys() - {"source_lang", "target_lang"})
         as_json, several = holds_json_lines(output) or jsonl, (self._settings.config.num_return_sequences or 1) > 1
         if several and not as_json:
             self._log_once.warn("Text holds the first sequence for each row. For all of them, write a .jsonl file.")
@@ -173,8 +176,11 @@ class Predictor:
         self, texts: Iterable[str], size: int | None, progress: Progress, generation: Options
     ) -> Iterator[list[Prediction]]:
         backend = self._backend
+        _check_not_set_once(generation.keys() - {*option_names()})
         check_count("window", size := _WINDOW_ROWS * backend.world_size if size is None else size)
         settings = checked_settings(self.model, [*self._layers, *generation_layers(self.model, generation)])
+        if settings.config.stop_strings:
+            settings = settings.with_options({"tokenizer": self.tokenizer})
         windows = groups(_checked_texts(texts), len, _WINDOW_CHARACTERS * backend.world_size, size)
         options = {**self._decoding, "batch_size": self.batch_size, "pad_token_id": self.tokenizer.pad_token_id}
         with _evaluating(self.model):
@@ -207,7 +213,14 @@ class Predictor:
         return predictions
 
 
+def _check_not_set_once(names: Iterable[str]) -> None:
+    if misplaced := sorted({*names} & {*known_options()}):
+        raise ValueError(f"{misplaced[0]} is set when the predictor is made: pass it to Predictor.from_pretrained.")
+
+
 def _checked_texts(texts: Iterable[str]) -> Iterator[str]:
+    if isinstance(texts, Mapping):
+        raise ValueError("Expected a text or a list of texts, but found a mapping. Pass its column of sources.")
     for row, text in enumerate([texts] if isinstance(texts, str) else texts, 1):
         if not isinstance(text, str):
             raise ValueError(f"Row {row}: expected text, but found {type(text).__name__}.")

@@ -1,5 +1,6 @@
 """Compare systems whose predictions are in files or in runs' folders."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -19,6 +20,7 @@ from .options import check_names, spec_from
 from .types import Options
 
 Name = str | Path
+_PREDICTED = re.compile(r'{"source": ".*", "prediction": "')
 
 
 @dataclass
@@ -101,7 +103,8 @@ def _lines(path: Name, encoding: object = None) -> list[str]:
 def _read_system(name: str) -> _System:
     if Path(name).is_dir():
         return _read_run(name, StoredRun(Path(name)))
-    if (file := DataFile(name)).suffix not in (*JSON_LINES, *TABLES):
+    # `predict --jsonl` writes JSON Lines under any name.
+    if (file := DataFile(name)).suffix not in (*JSON_LINES, *TABLES) and not _PREDICTED.match(next(file.lines(), "")):
         return _System(name, _lines(name))
     if file.suffix in TABLES:
         raise ValueError(f"{name}: a system is a text file with one prediction on each line, a .jsonl file, or a run.")
@@ -120,10 +123,9 @@ def _read_system(name: str) -> _System:
 
 def _read_run(name: str, run: StoredRun) -> _System:
     if not (path := run.path / layout.TEST_PREDICTIONS).is_file():
-        raise ValueError(
-            f"{name} has no test predictions ({path.name}). Train it again with a test_file, which trains nothing "
-            "more, or compare a file from `s2strain predict`."
-        )
+        cure = "Train it again with a test_file, which trains nothing more" if run.finished else "Let it finish"
+        cure = f"{cure}, or compare" if run.config else "Compare"
+        raise ValueError(f"{name} has no test predictions ({path.name}). {cure} a file from `s2strain predict`.")
     if not (stored := run.results("test").get("test_scoring", {}).get("checksums")):
         # Release 0.1.0 stored none, so the data as it is today must stand for it.
         try:

@@ -48,9 +48,12 @@ def test_runs_are_scored_on_their_own_test_data_with_the_first_ones_metrics(caps
 def test_runs_files_and_kinds_of_references_mix():
     s2strain("predict b test.jsonl --output b.jsonl")
     Path("b.txt").write_text("\n".join(lines("b/generated_predictions.txt")) + "\n\n", "utf-16", newline="\r\n")
+    shutil.copy("b.jsonl", "b.out")
     for references in (None, "gold.txt", "test.jsonl"):
-        scores = compare_systems(["a", "b", "b.jsonl", "b.txt"], references).scores
-        assert scores["b"] == scores["b.jsonl"] == scores["b.txt"] and scores["b"]["chrf"].score == chrf("b")
+        scores = compare_systems(["a", "b", "b.jsonl", "b.txt", "b.out"], references).scores
+        assert scores["b"] == scores["b.jsonl"] == scores["b.txt"] == scores["b.out"] and scores["b"][
+            "chrf"
+        ].score == chrf("b")
     two = compare_systems(["b"], ["gold.txt", "sources.txt"]).scores["b"]
     assert list(two) == ["bleu", "chrf"] and two["chrf"].score == chrf("b", TARGETS, project.SOURCES)
 
@@ -67,6 +70,7 @@ def test_runs_files_and_kinds_of_references_mix():
         ("a a", "named twice"),
         ("a b --metrics blue", "Unknown metric 'blue'"),
         ("a b --references gold.txt --json gold.txt", "is an input"),
+        ("a b --json other/s2strain_run.json", "belongs to the run"),
         ("a b --json b/test_results.json", "belongs to the run"),
     ],
 )

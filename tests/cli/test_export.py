@@ -64,7 +64,9 @@ def test_the_cards_snippet_generates_the_runs_predictions_from_a_plain_folder(ru
     assert Predictor.from_pretrained("published")(SOURCES) == right
     scores = {(each.dataset_split, each.metric_type): each.metric_value for each in card.data.eval_results}
     assert scores["validation", "chrf"] == approx(chrf_of("published"), abs=0.01)
-    assert scores["test", "bleu"] == approx(read(f"{run}/test_results.json")["test_bleu"], abs=0.01)
+    assert scores["test", "chrf"] == read(f"{run}/test_results.json")["test_chrf"]
+    assert ("LoRA adapter is merged" in card.text) == (run == "lora")
+    assert len({path.stat().st_mode for path in Path("published").iterdir()}) == 1
     assert "BLEU signature" in card.text and "train.jsonl" in card.text and card.data.base_model is None
     assert not any(str(Path.cwd().parent).encode() in content for content in files("published").values())
 
@@ -93,7 +95,7 @@ def test_the_average_is_the_mean_of_the_merged_weights(run, request_, monkeypatc
 
 def test_the_command_prints_the_scores_before_and_after(capsys):
     s2strain("export out mean --average last:4")
-    assert re.search(rf"chrf +{chrf_of('out'):.2f} -> {chrf_of('mean'):.2f}\n", capsys.readouterr().out)
+    assert re.search(rf"chrf +{chrf_of('out'):.5g} +{chrf_of('mean'):.5g}\n", capsys.readouterr().out)
 
 
 def test_a_choice_of_dtype_and_of_generation_options():

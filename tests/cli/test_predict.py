@@ -52,7 +52,7 @@ def test_a_runs_test_sources_give_its_predictions_and_leave_it_as_it_was(run):
 def test_the_runs_settings_are_used_and_flags_override_them(fast_rows):
     assert predict("out sources.txt") == expected() and sum(fast_rows) == len(SOURCES)
     assert predict("out/checkpoint-1 sources.txt") == expected(folder="out/checkpoint-1")
-    flags = "--source_prefix= --max_source_length 50 --num_beams 1 --max_new_tokens 5 --no_repeat_ngram_size 1"
+    flags = "--source_prefix null --max_source_length 50 --num_beams 1 --max_new_tokens 5 --no_repeat_ngram_size 1"
     changed = plain_outputs(load(), SOURCES, num_beams=1, max_new_tokens=5, no_repeat_ngram_size=1)
     assert predict(f"out sources.txt {flags}") == changed != expected()
     assert predict("model sources.txt --max_new_tokens 4") == plain_outputs(load("model"), SOURCES, max_new_tokens=4)
@@ -86,16 +86,35 @@ def test_each_input_line_gives_one_line_and_only_results_go_to_standard_output(m
     [
         ("a.csv", "\ufeffid;Source\r\n1;w5 w6\r\n2;\r\n3;w7\r\n".encode(), ""),
         ("a.tsv", b"1\tw5 w6\n2\t\n3\tw7\n", "--source_column 1"),
+        ("a.txt", b"id,text\n1,w5 w6\n2,\n3,w7\n", "--source_column text"),
         ("a.json", b'[{"en": "w5 w6"}, {"en": ""}, {"en": "w7"}]', "--source_column en"),
         ("a.txt.gz", gzip.compress(b"w5 w6\n\nw7"), ""),
         ("a.en", "w5 w6\r\n\r\nw7\r\n".encode("utf-16"), ""),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_any_data_file_is_an_input(name, content, flags):
     Path(name).write_bytes(content)
     first, second = expected(["w5 w6", "w7"])
     assert predict(f"out {name} {flags}") == [first, "", second]
+
+
+def test_input_that_is_not_read_as_it_looks_is_remarked_on(monkeypatch, said):
+    Path("gaps.csv").write_text("source\nw5\n\nw6\n\n\n")
+    assert predict("out gaps.csv") == expected(["w5", "w6"]) and said("1 empty row(s) of the input are skipped")
+    assert predict("out sources.txt --source_column text") == expected() and said("has no column 'text'")
+    type_in(monkeypatch, '{"source": "w5"}\n')
+    assert len(predict("out - --window 1")) == 1 and said("are not read as JSON")
+
+
+def test_stop_strings_end_an_output():
+    predictor = Predictor.from_pretrained("out", num_beams=1)
+    # transformers spells this word to learn how tokens join.
+    predictor.tokenizer.add_tokens(["abcdef"])
+    words = predictor(SOURCES[0]).split()
+    assert (
+        len(words) > 2 and predictor(SOURCES[0], stop_strings=[words[1]]).split() == words[: words.index(words[1]) + 1]
+    )
 
 
 def test_json_lines_have_upstreams_n_best_and_scores():
@@ -120,6 +139,11 @@ def test_json_lines_have_upstreams_n_best_and_scores():
         ("out sources.txt --output link.txt", "is an input"),
         ("out sources.txt --output train.jsonl", "belongs to the run"),
         ("out sources.txt --output out/generated_predictions.txt", "belongs to the run"),
+        ("out sources.txt --output lora/generated_predictions.txt", "belongs to the run"),
+        ("lora sources.txt --output model/model.safetensors", "written as text"),
+        ("out sources.txt --output config.yaml", "written as text"),
+        ("sources.txt out", "sources.txt is a file"),
+        ("out sources.txt --base_model model", "is a whole model"),
         ("out sources.txt --output out", "is a folder"),
         ("out sources.txt --output new.csv", "written as text"),
         ("out missing.txt", "missing.txt"),
@@ -167,6 +191,10 @@ def test_the_predictor_takes_strings_lists_and_endless_streams():
     assert next(endless) == SOURCES[8]
     with pytest.raises(ValueError, match="Row 2: expected text, but found NoneType"):
         predictor(["w5", None])
+    with pytest.raises(ValueError, match="found a mapping"):
+        predictor({"source": "w5"})
+    with pytest.raises(ValueError, match="source_prefix is set when the predictor is made"):
+        predictor("w5", source_prefix="")
 
 
 def test_a_model_in_training_predicts_without_dropout_and_is_left_as_it_was():
@@ -212,3 +240,5 @@ def test_a_multilingual_run_keeps_its_languages_through_predict_and_export(cls, 
     assert predict("de-fr sources.txt") == lines("de-fr/generated_predictions.txt") == into("fr_XX")
     assert predict("published sources.txt") == into("fr_XX")
     assert predict("published sources.txt --target_lang ro_RO") == into("ro_RO") != into("fr_XX")
+    with pytest.raises(SystemExit, match="Did you mean 'ro_RO'"):
+        predict("published sources.txt --target_lang ro")

@@ -41,10 +41,12 @@ class SavedModel:
     def find(cls, path: str | Path, options: Options) -> "SavedModel":
         """``options`` are the config keys that say how to reach the Hub."""
         name, folder = str(path), Path(path).expanduser()
+        if folder.is_file():
+            raise ValueError(f"{name} is a file. Name a run's output_dir first, or a model on the Hub.")
         if not folder.is_dir():
             # A slip beside other runs need not wait for the network.
             beside_runs = len(folder.parts) > 1 and any(folder.parent.glob(f"*/{layout.HISTORY}"))
-            if folder.exists() or beside_runs or not _may_be_on_hub(name):
+            if beside_runs or not _may_be_on_hub(name):
                 raise FileNotFoundError(f"There is no folder {name}. Name a run's output_dir, or a model on the Hub.")
             return cls._on_hub(name, options)
         above = folder.resolve().parent
@@ -95,9 +97,12 @@ class SavedModel:
         """The model that the run began with."""
         if self.run is None:
             return self.name
-        spec = ModelSpec(self.name)
-        name = self.config.get("model_name_or_path") or (spec.base_name if spec.lora_folder else None)
+        name = ModelSpec(self.name).base_name if self.is_adapter else self.config.get("model_name_or_path")
         return name and self.run.locate(name)
+
+    @property
+    def is_adapter(self) -> bool:
+        return ModelSpec(self.name).lora_folder is not None
 
     @property
     def base_is_on_hub(self) -> bool:
@@ -134,6 +139,8 @@ class SavedModel:
         """On the CPU, with any adapter as it was trained."""
         folder = Path(self.name)
         spec = spec_from(ModelSpec, {**settings, "model_name_or_path": self.name})
+        if spec.base_model is not None and not spec.lora_folder:
+            raise ValueError(f"base_model is for an adapter, but {self.name} is a whole model.")
         if spec.lora_folder and spec.base_model is None:
             spec = replace(spec, base_model=self._base_of(spec))
         if spec.tokenizer_name is None and self.run and not find(folder, "tokenizer_config.json"):
@@ -162,8 +169,11 @@ class SavedModel:
         if not Path(name).is_dir() and (expected is not None or not _may_be_on_hub(name)):
             raise ValueError(f"{self.name} is an adapter for {name}, which is not there. Name it with base_model.")
         if expected is not None and weights_checksum(Path(name)) != expected:
+            earlier = find(Path(name), f"{layout.EARLIER_RUNS}/*", "checkpoint-*")
+            moved = next((f": they are in {path}" for path in earlier if weights_checksum(path) == expected), "")
             raise ValueError(
-                f"{self.name} is an adapter for {name}, whose weights have changed since. Name them with base_model."
+                f"{self.name} is an adapter for {name}, whose weights have changed since. "
+                f"Name the original ones with base_model{moved}."
             )
         return name
 

@@ -91,11 +91,9 @@ class StoredRun:
         names = (name for key in _FILE_KEYS for name in self.data_keys.get(key) or ())
         return any(path == Path(name).resolve() or path.match(str(Path(name).resolve())) for name in names)
 
-    def check_not_own(self, output: str | Path) -> None:
-        """Results must not replace what the run was made from, or made."""
-        stored = (*layout.WEIGHTS, *layout.BESIDE_WEIGHTS, *layout.SCORES, *layout.TRAINING_RESULTS, *layout.LOGS)
-        own = layout.find(self.path, *stored, "s2strain_*", "checkpoint-*/*")
-        if Path(output).is_file() and (self.reads(str(output)) or any(map(Path(output).samefile, own))):
+    def check_not_data(self, output: str | Path) -> None:
+        """Results must not replace what the run was made from."""
+        if Path(output).is_file() and self.reads(str(output)):
             raise ValueError(f"{output} belongs to the run in {self.path}, and is not overwritten. Name another file.")
 
     def rows(self, split: str, **changes: object) -> list[Pair] | None:
@@ -115,6 +113,18 @@ class StoredRun:
         if name := self.config.get("dataset_name"):
             return f"{Path(name).name if Path(self.locate(name)).exists() else name} ({split})"
         return "made-up travel bookings" if self.config.get("demo_data") else None
+
+
+def check_not_stored(output: str | Path) -> None:
+    """Results must not replace a file of any run or model."""
+    path = Path(output).resolve()
+    if not (path.is_file() and layout.find(path.parent, *layout.WEIGHTS, layout.HISTORY, layout.CONFIG)):
+        return
+    stored = (*layout.WEIGHTS, *layout.BESIDE_WEIGHTS, *layout.SCORES, *layout.TRAINING_RESULTS, *layout.LOGS)
+    if path in layout.find(path.parent, *stored, "s2strain_*", "*.pt", "*.pth"):
+        raise ValueError(
+            f"{output} belongs to the run or model in {Path(output).parent}, and is not overwritten. Name another file."
+        )
 
 
 def _listed(names: str | Iterable[str]) -> list[str]:

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from ..checkpoints.stored_run import StoredRun
+from ..checkpoints.stored_run import StoredRun, check_not_stored
 from ..data.inputs import READING_KEYS
 from ..data.outputs import check_output, open_output
 from ..systems import compare_systems
@@ -18,8 +18,9 @@ def main(options: argparse.Namespace) -> None:
         raise ValueError("--json and --markdown name the same file.")
     for output in set(outputs) - {"-"}:
         check_output(output, [*options.systems, *(options.references or ())])
+        check_not_stored(output)
         for folder in filter(Path.is_dir, map(Path, options.systems)):
-            StoredRun(folder).check_not_own(output)
+            StoredRun(folder).check_not_data(output)
     comparison = compare_systems(options.systems, options.references, **given)
     texts = {"-": f"{comparison}\n", options.json: comparison.to_json(), options.markdown: comparison.to_markdown()}
     # Files first, since a reader of standard output may leave early.

@@ -5,6 +5,7 @@ import argparse
 from ..data.inputs import READING_KEYS
 from ..escaping import printable
 from ..evaluation.run_model import known_options
+from ..export.card import shown
 from ..export.exporter import Export, export_model
 from ..export.scores import VALIDATION_KEYS
 from ..logs import current_rank, keep_bars_out_of_logs
@@ -20,11 +21,15 @@ def main(options: argparse.Namespace) -> None:
         return
     keep_bars_out_of_logs()
     export = export_model(options.run, options.folder, **given)
-    for key, score in export.scores.items():
-        before = export.scores_before.get(key)
-        print(f"validation {key:<10}{'' if before is None else f'{before:.2f} -> '}{score:.2f}")
+    if export.scores:
+        columns = {"unaveraged": export.scores_before, "exported": export.scores}
+        columns = {name: scores for name, scores in columns.items() if scores}
+        print(f"{'validation':<12}" + "".join(f"{name:>12}" for name in columns))
+        for key in export.scores:
+            print(f"{key:<12}" + "".join(f"{shown(scores[key]):>12}" for scores in columns.values()))
     if export.scores_before and _is_worse(export):
-        print("The mean scores worse than the run's own model. Without --average, that one is exported.")
+        cause = f", in {given['dtype']}," if "dtype" in given else ""
+        print(f"The mean{cause} scores worse than the run's own model. Without --average, that one is exported.")
     print(printable(f"The model and its card are in {export.folder}."))
 
 

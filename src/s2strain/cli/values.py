@@ -40,6 +40,8 @@ class Keys:
             if key in seen and not repeats_allowed:
                 raise ValueError(f"{where}: {key} is set twice; it is also at {seen[key]}.")
             seen[key] = where
+            if key == "source_prefix" and isinstance(value, Plain) and value in _NULLS:
+                value = ""
             try:
                 values[key] = _convert(value, self.types[key])
             except ValueError as error:

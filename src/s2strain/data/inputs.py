@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..logs import warn
-from .columns import Columns
+from .columns import Columns, Pairs
 from .layouts import read_file
 from .shards import find_shards
 from .sources import DataSpec
@@ -73,6 +73,8 @@ def _typed_lines(encoding: str | None) -> Iterator[str]:
     for number, line in enumerate(sys.stdin.buffer, 1):
         text = line.decode(encoding or "utf-8-sig", "surrogateescape").rstrip("\r\n")
         check_decoded(text, f"standard input, line {number}")
+        if number == 1 and text.startswith('{"'):
+            warn("Lines that are answered as they come are not read as JSON: each whole line is a source.")
         yield text
 
 
@@ -87,15 +89,19 @@ def _checked(paths: list[str], spec: DataSpec, usual_column: str | None, reword:
         sources_only=True,
     )
 
-    def read() -> Iterator[str]:
+    def read() -> Pairs:
         for path in paths:
-            pairs = read_file(DataFile(path, spec.encoding, columns.remarks), [], columns, spec)
-            yield from (pair.source for pair in pairs if pair is not None)
+            yield from read_file(DataFile(path, spec.encoding, columns.remarks), [], columns, spec)
 
+    count = skipped = 0
     try:
-        count = sum(1 for _ in read())
+        for place, pair in enumerate(read()):
+            if pair is not None:
+                count, skipped = count + 1, place - count
     except ValueError as error:
         raise ValueError(reword(str(error))) from error
+    if skipped:
+        warn(f"{skipped:,} empty row(s) of the input are skipped and get no line. A .jsonl output has each source.")
     for remark in columns.remarks.values():
         warn(reword(remark))
-    return Sources(read(), count)
+    return Sources((pair.source for pair in read() if pair is not None), count)

@@ -33,6 +33,8 @@ def read_file(file: DataFile, targets: Sequence[DataFile], columns: Columns, spe
         )
     if layout:
         return read_delimited(file, columns, spec)
+    if columns.sources_only and columns.source is not None and not spec.plain_text:
+        columns.remarks["lines"] = f"{file.path} has no column {columns.source!r}, so each whole line is a source."
     if targets or not columns.target_required:
         return _read_lines([file, *targets])
     raise ValueError(
@@ -73,6 +75,8 @@ def _layout_by_content(file: DataFile, columns: Columns, spec: TableSpec, paired
         columns.remarks["json"] = f"{file.path} looks like JSON with no source column, so each line is a source."
     top = top_lines(file, spec)
     header = None if columns.numbers else find_header(top, columns, place)
+    if header and columns.source is not None and not paired and header.number == top[0].number and header.cells[1:]:
+        return "a table"
     if header and (columns.locate(header.cells, "target", place) or (header.delimiter == "\t" and header.cells[1:])):
         if header.number == top[0].number or columns.target_required:
             return "a table"

@@ -14,12 +14,13 @@ from ..files import replacing
 
 JSON_LINES = (".jsonl", ".ndjson")
 TABLES = (".json", ".csv", ".tsv", ".xlsx", ".parquet")
+_NO_RESULTS = (".yaml", ".yml", ".py", ".safetensors", ".bin")
 
 
 def holds_json_lines(output: str | Path | None) -> bool:
     """Refuses a name that promises another layout than text or JSON Lines."""
     suffix = Path(output or "").suffix.lower()
-    if suffix in TABLES or infer_compression(str(output)):
+    if suffix in (*TABLES, *_NO_RESULTS) or infer_compression(str(output)):
         raise ValueError(f"{output}: predictions are written as text, or as JSON Lines if the name ends in .jsonl.")
     return suffix in JSON_LINES
 

@@ -62,6 +62,8 @@ class DataFile:
 
     @contextmanager
     def open_bytes(self) -> Iterator[BinaryIO]:
+        if self.path == "-" or Path(self.path).is_fifo():
+            raise ValueError(f"{self.path} is a pipe, which can be read only once. Save it as a file.")
         if not Path(self.path).is_file():
             raise FileNotFoundError(f"There is no file {self.path}.")
         try:

@@ -4,7 +4,7 @@ import sys
 from contextlib import AbstractContextManager
 from pathlib import Path
 
-from ..checkpoints.stored_run import StoredRun
+from ..checkpoints.stored_run import StoredRun, check_not_stored
 from ..data.inputs import READING_KEYS, STANDARD_INPUT, Sources, input_files, open_sources
 from ..data.outputs import check_output, holds_json_lines
 from ..data.sources import DataSpec
@@ -18,8 +18,9 @@ def check_files(run: StoredRun | None, name: str, output: str | Path | None) -> 
     if output not in (None, "-"):
         holds_json_lines(output)
         check_output(str(output), inputs)
+        check_not_stored(output or "")
         if run is not None:
-            run.check_not_own(str(output))
+            run.check_not_data(str(output))
 
 
 def open_input(
@@ -33,5 +34,7 @@ def open_input(
     own = {key: config[key] for key in READING_KEYS if key in config and is_own}
     column = config.get("source_column")
     as_typed = name == STANDARD_INPUT and (line_by_line or sys.stdin.isatty())
+    if as_typed and given.get("source_column") is not None:
+        raise ValueError("Lines that are answered as they come have no columns. Drop source_column, or window 1.")
     spec = spec_from(DataSpec, {**own, **given})
     return open_sources(name, spec, None if str(column).isdigit() else column, as_typed)

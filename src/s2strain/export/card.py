@@ -1,4 +1,4 @@
-"""The model card. It names no folder of the machine, and quotes no row of the data."""
+"""The model card. It gives no path of the machine, and quotes no row of the data."""
 
 import re
 from dataclasses import dataclass
@@ -16,6 +16,11 @@ _TRAINING = (
     *("label_smoothing_factor", "dropout", "freeze_encoder", "freeze_embeds", "lora_r", "lora_alpha", "lora_dropout"),
     *("lora_target_modules", "max_train_samples", "max_target_length", "bf16", "fp16", "seed"),
 )
+
+
+def shown(score: float) -> str:
+    """As in a run's result files. Rounding those again could move the last digit."""
+    return f"{score:.5g}"
 
 
 class Scores(NamedTuple):
@@ -60,7 +65,7 @@ class Card:
         task = "translation" if len(languages) > 1 or prefix.startswith("translate") else None
         task = task or ("summarization" if prefix.startswith("summari") else None)
         results = [
-            EvalResult(task or "text-generation", own.data, own.data, key, round(value, 2), dataset_split=own.split)
+            EvalResult(task or "text-generation", own.data, own.data, key, float(shown(value)), dataset_split=own.split)
             for own in self.scores
             for key, value in own.values.items()
         ]
@@ -77,10 +82,15 @@ class Card:
 
     def _text(self) -> str:
         origin = f"{self.base or 'A model'}{f', fine-tuned on {self.data}' if self.data else ''}. {self.weights}"
-        parts = [f"# {markdown_text(self.name)}", markdown_text(origin), "## Use", f"```python\n{self._snippet()}\n```"]
+        parts = [
+            f"# {markdown_text(self.name)}",
+            markdown_text(origin.strip()),
+            "## Use",
+            f"```python\n{self._snippet()}\n```",
+        ]
         if self.scores:
             rows = [
-                [own.split, own.data, f"{own.rows:,}" if own.rows else "", key, f"{value:.2f}"]
+                [own.split, own.data, f"{own.rows:,}" if own.rows else "", key, shown(value)]
                 for own in self.scores
                 for key, value in own.values.items()
             ]

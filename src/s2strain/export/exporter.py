@@ -15,7 +15,7 @@ from ..data.inputs import READING_KEYS
 from ..evaluation.run_model import RunModel, as_dtype, known_options
 from ..generation.options import checked_settings, generation_layers
 from ..generation.settings import config_to_save
-from ..logs import get_logger
+from ..logs import get_logger, warn
 from ..models.base import Model
 from ..models.saving import save_plain
 from ..options import check_names
@@ -83,14 +83,22 @@ def export_model(
     validation = None
     if do_eval and not scores and (average or data or stored.data_name("validation")):
         validation = Validation.find(stored, data, source.keys.get("target_lang"))
-    before = _scored(source, *source.load(source.dtype), validation) if average and validation else None
+    before = None
+    if average and validation:
+        before = _scored(source, *source.load(source.dtype), validation, "unaveraged")
+    if not stored.config and saved.record is not None:
+        warn(f"{saved.name} records no run, so the card will lack the base model and the data. Export the run itself.")
 
     model, tokenizer = _load(source, list(steps.values()) if average else [None])
     layers = generation_layers(model, source.generation)
     model.generation_config = checked_settings(model, layers).config
     model.generation_config = config_to_save(model, None) or model.generation_config
     cast(model, precision)
-    scores = [_scored(source, model, tokenizer, validation)] if validation else scores
+    scores = [_scored(source, model, tokenizer, validation, "exported")] if validation else scores
+    words += " The LoRA adapter is merged into the weights." if saved.is_adapter else ""
+    words += (
+        f" The weights are stored in {str(precision).removeprefix('torch.')}." if precision != torch.float32 else ""
+    )
     with filling(target) as draft:
         save_plain(model, tokenizer, draft)
         _describe(source, Predictor(model, tokenizer, **source.predictor_options), draft, target, words, scores)
@@ -106,7 +114,7 @@ def _choose_weights(source: RunModel, average: str | None, metric: str | None) -
         chosen_by = saved.record.chosen_by if saved.record and saved.is_final else None
         why = f", the best by {chosen_by.removeprefix('eval_')}" if chosen_by else ""
         return steps, f"These are the weights of step {saved.step:,}{why}." if steps else ""
-    if saved.run is None:
+    if saved.run is None or not (saved.config or saved.run.checkpoints):
         raise ValueError(f"{saved.name} is no run's folder, so it has no checkpoints to average.")
     steps, which = choose_checkpoints(saved.run, average, metric)
     listed = ", ".join(map(str, steps))
@@ -127,8 +135,10 @@ def _load(source: RunModel, paths: list[Path | None]) -> tuple[Model, PreTrained
     return mean_of(paths, plain), tokenizers[0]
 
 
-def _scored(source: RunModel, model: nn.Module, tokenizer: PreTrainedTokenizerBase, validation: Validation) -> Scores:
-    get_logger().info(f"Scoring on the {len(validation.rows):,} rows of {validation.name}.")
+def _scored(
+    source: RunModel, model: nn.Module, tokenizer: PreTrainedTokenizerBase, validation: Validation, which: str
+) -> Scores:
+    get_logger().info(f"Scoring the {which} model on the {len(validation.rows):,} rows of {validation.name}.")
     scores = validation.score(Predictor(model.to(source.device), tokenizer, **source.predictor_options))
     model.cpu()
     return scores
@@ -155,7 +165,7 @@ def _describe(
         name=target.resolve().name,
         base=saved.base if on_hub else saved.base and Path(saved.base).resolve().name,
         base_on_hub=on_hub,
-        weights=weights,
+        weights=weights.strip(),
         data=saved.run.data_name("train") if saved.run else None,
         config=saved.config,
         settings={**languages, **{key: value for key, value in settings.items() if not key.endswith("_token_id")}},

@@ -1,5 +1,7 @@
 """Weights that need neither PEFT nor s2strain."""
 
+import warnings
+
 import torch
 from torch import Tensor, nn
 
@@ -23,7 +25,10 @@ def merged(model: nn.Module, name: object) -> Model:
     if learns_prompts(model):
         raise ValueError(f"{name} has learnt prompts, which cannot be merged into a plain model.")
     before = _probe(model)
-    plain = base_model(model.merge_and_unload())  # type: ignore[operator]
+    # PEFT warns at length of tied weights, which the check below settles.
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*tie_word_embeddings")
+        plain = base_model(model.merge_and_unload())  # type: ignore[operator]
     if not torch.allclose(_probe(plain), before, rtol=0, atol=1e-3 * float(before.abs().max())):
         raise ValueError(
             f"The adapter in {name} cannot be merged: the model would compute something else. That happens if it "

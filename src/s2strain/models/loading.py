@@ -10,6 +10,7 @@ import transformers
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
+from ..options import did_you_mean
 from ..types import Options
 from . import adapter_for
 from .base import language_token
@@ -86,7 +87,8 @@ def load_config_and_tokenizer(spec: ModelSpec) -> tuple[PreTrainedConfig, PreTra
 
 def _token_id(tokenizer: PreTrainedTokenizerBase, key: str, token: str) -> int:
     if (found := language_token(tokenizer, token)) is None:
-        raise ValueError(f"{key}: the tokenizer has no token or language code {token!r}.")
+        near = did_you_mean(token, [code for code in tokenizer.all_special_tokens if code.startswith(f"{token}_")], 0)
+        raise ValueError(f"{key}: the tokenizer has no token or language code {token!r}.{near}")
     return found
 
 

@@ -1,5 +1,6 @@
 """Saving and loading a model's weights as users expect."""
 
+import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -35,6 +36,9 @@ def ready_to_save(
 def save_plain(model: Model, tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
     with patches.without_progress_bars(), patches.with_cache_enabled(model):
         model.save_pretrained(folder)
+    # safetensors leaves its files readable by their owner alone.
+    for path in folder.glob("*.safetensors"):
+        shutil.copymode(folder / "config.json", path)
     if tokenizer.is_fast:
         # Otherwise the last call's would be saved with it.
         tokenizer.backend_tokenizer.no_truncation()
