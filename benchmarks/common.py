@@ -128,12 +128,15 @@ def load_rows(options, tokenizer, path=None):
     return [dict(zip(("input_ids", "attention_mask", "labels"), row, strict=True)) for row in rows], references
 
 
-def make_trainer(library, model, tokenizer, train=None, collator=None, cls=None, validation=None, **options):
+def make_trainer(
+    library, model, tokenizer, train=None, collator=None, cls=None, validation=None, teacher=None, **options
+):
     logging.getLogger("s2strain").setLevel(logging.ERROR)
     quiet = {"save_strategy": "no", "report_to": "none", "disable_tqdm": True, "use_cpu": not CUDA}
     args = library.Seq2SeqTrainingArguments(tempfile.mkdtemp(dir=_SCRATCH.name), **{**quiet, **options})
     collator = collator or hf.DataCollatorForSeq2Seq(tokenizer)
-    trainer = (cls or library.Seq2SeqTrainer)(model, args, collator, train, validation, processing_class=tokenizer)
+    named = {"processing_class": tokenizer, **({} if teacher is None else {"teacher": teacher})}
+    trainer = (cls or library.Seq2SeqTrainer)(model, args, collator, train, validation, **named)
     trainer.remove_callback(hf.PrinterCallback)
     return trainer
 

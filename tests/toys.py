@@ -111,7 +111,7 @@ def collate(batch):
 def trainer(net=None, train=None, evaluation=None, cls=s2strain.Seq2SeqTrainer, stock=False, **options):
     """Options that the trainer takes go to it, and the rest to its arguments."""
     names = (
-        "data_collator compute_metrics compute_loss_func callbacks model_init generation_kwargs train_lengths "
+        "teacher data_collator compute_metrics compute_loss_func callbacks model_init generation_kwargs train_lengths "
         "preprocess_logits_for_metrics processing_class"
     )
     own = {"processing_class": tokenizer(), "data_collator": hf.DataCollatorForSeq2Seq(tokenizer())}
@@ -130,6 +130,22 @@ def token_mean_loss(net, data, smoothing=0.0):
         logits = net(input_ids=torch.tensor([row["input_ids"]]), labels=labels).logits[0]
         total = total + torch.nn.functional.cross_entropy(logits, labels[0], reduction="sum", label_smoothing=smoothing)
     return total / sum(len(row["labels"]) for row in data)
+
+
+def distillation_terms(net, teacher, data, temperature=2.0, smoothing=0.0):
+    """Cross-entropy and T^2 x KL for each token, row by row."""
+    entropy = divergence = count = 0
+    for row in data:
+        inputs = {name: torch.tensor([row[name]]) for name in row if name != "attention_mask"}
+        ours, theirs, labels = net(**inputs).logits[0], teacher(**inputs).logits[0].detach(), inputs["labels"][0]
+        if not net.config.is_encoder_decoder:
+            ours, theirs, labels = ours[:-1], theirs[:-1], labels[1:]
+        real = labels != -100
+        student, taught = (torch.distributions.Categorical(logits=each[real] / temperature) for each in (ours, theirs))
+        divergence = divergence + temperature**2 * torch.distributions.kl_divergence(taught, student).sum()
+        entropy = entropy + torch.nn.functional.cross_entropy(ours, labels, reduction="sum", label_smoothing=smoothing)
+        count += real.sum()
+    return entropy / count, divergence / count
 
 
 def gradient_norm(net, loss):

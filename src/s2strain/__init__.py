@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from .logs import get_logger
     from .metrics import TextMetrics
     from .metrics.comparison import Comparison
+    from .models.student import make_student
     from .predictor import Predictor
     from .reporting.predictions import Prediction
     from .reporting.trackers import init_wandb
@@ -34,6 +35,7 @@ __all__ = [
     "export_model",
     "get_logger",
     "init_wandb",
+    "make_student",
 ]
 
 # Resolved on first use, so that `s2strain --help` does not wait for torch.
@@ -52,6 +54,7 @@ _HOMES = {
     "export_model": "export.exporter",
     "get_logger": "logs",
     "init_wandb": "reporting.trackers",
+    "make_student": "models.student",
 }
 
 

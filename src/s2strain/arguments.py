@@ -1,5 +1,6 @@
 """The added options, and their validation."""
 
+import math
 import os
 from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, TypeVar, cast
@@ -48,6 +49,8 @@ class Seq2SeqTrainingArguments(transformers.Seq2SeqTrainingArguments):
         True, "With sortish batches, scale each step's gradient by its target tokens over those of the average step."
     )
     lean_loss: bool = _option(True, "Compute the loss in chunks at real label positions, where the model allows it.")
+    distill_weight: float = _option(0.5, "With a teacher, the share of the loss that is the divergence from it.")
+    distill_temperature: float = _option(2.0, "Divides the teacher's and the model's logits in that divergence.")
     fast_decoding: bool = _option(True, "Generate with the fast decoder where it applies. False calls model.generate.")
     cuda_graphs: bool = _option(True, "On CUDA, the fast decoder captures its step as a graph and replays it.")
     gather_for_eval: bool | None = _option(
@@ -136,6 +139,10 @@ def _validate(args: Seq2SeqTrainingArguments) -> None:
         raise ValueError(
             f"label_smoothing_factor must be at least 0 and below 1, but is {args.label_smoothing_factor}."
         )
+    if not 0 <= args.distill_weight <= 1:
+        raise ValueError(f"distill_weight must be between 0 and 1, but is {args.distill_weight}.")
+    if not 0 < args.distill_temperature < math.inf:
+        raise ValueError(f"distill_temperature must be above 0, but is {args.distill_temperature}.")
     if args.save_predictions and (args.prediction_loss_only or not args.predict_with_generate):
         raise ValueError(
             "save_predictions writes generated text: set predict_with_generate=True and prediction_loss_only=False."

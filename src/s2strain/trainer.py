@@ -33,6 +33,7 @@ from .evaluation.scoring import ComputeMetrics, search_objective, timings
 from .evaluation.step import LossFunction, Scorer, StepOutput
 from .generation.settings import config_to_save, generation_config_over_models, merged_options
 from .logs import LogOnce, set_up_logging, warn
+from .loss.distillation import Distillation, check_teacher
 from .loss.objective import Objective
 from .loss.precision import float32_logits
 from .metrics import TextMetrics
@@ -71,6 +72,8 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
         generation_kwargs: Options for ``generate`` at every evaluation, such as ``prefix_allowed_tokens_fn``.
         train_lengths: One length, or one (source, target) pair, for each training row. Saves measuring a data set
             that builds its rows on the fly.
+        teacher: A model with the same vocabulary to distil. It moves to the training device, is put in evaluation
+            mode, and is neither trained nor saved.
         tokenizer: The old name of ``processing_class``.
 
     Raises:
@@ -102,6 +105,7 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
         *,
         generation_kwargs: Options | None = None,
         train_lengths: GivenLengths | None = None,
+        teacher: nn.Module | None = None,
         tokenizer: Processor | None = None,
     ) -> None:
         check_hooks()
@@ -114,6 +118,10 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
         if hasattr(compute_metrics, "compute") and not callable(compute_metrics):
             compute_metrics = TextMetrics(cast(EvaluateModule, compute_metrics))
         self.generation_kwargs, self.train_lengths = dict(generation_kwargs or {}), train_lengths
+        if teacher is not None and compute_loss_func is not None:
+            raise ValueError("teacher and compute_loss_func both decide the loss. Drop one of them.")
+        # Not `teacher`, which subclasses from distillation tutorials set for a loss of their own.
+        self._teacher = teacher
         self._backend = choose_backend(args, lambda: self.accelerator.autocast())
         self._log_once = LogOnce()
         self._reporter, self._evaluator = Reporter(args, self._backend), Evaluator(args, self._log_once)
@@ -137,6 +145,10 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
         self._reporter.has_tokens = adapter_for(self.model).can_generate
         replace_callbacks(self.callback_handler.callbacks, callbacks or [])
         preflight.check_set_up(args, self.model, self.get_tp_size() * self.get_cp_size() * self.get_sp_size())
+        if teacher is not None:
+            check_teacher(teacher, self.model)
+            if len(getattr(teacher, "hf_device_map", ())) < 2:
+                self._move_model_to_device(teacher, args.device)
         self._objective = self._new_objective()
 
     @property
@@ -267,6 +279,8 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
     ) -> tuple[nn.Module, Loader]:
         preflight.check_fsdp(self.args, engines.fsdp_of(self), saves_modules_under_fsdp1(self, self.model))
         self._backend.adopt(self.model)
+        if self._teacher is not None:
+            self._backend.adopt(self._teacher.eval())
         # Upstream has destroyed the DeepSpeed engine of any earlier evaluation or training, and would use it again.
         wrapped = self.model if self.is_deepspeed_enabled else self.model_wrapped
         self.model_wrapped: nn.Module = self._backend.model_to_wrap(self.model, wrapped)
@@ -405,10 +419,16 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
         ``return_outputs``, the result is the pair of the loss and the model's outputs, which have full logits.
         """
         step, function = self._run.step, self.compute_loss_func
+        targets = step.known_target_tokens if step else None
         if function is not None:
             loss = self._objective.user_loss(function, model, inputs, num_items_in_batch)
+        elif self._teacher is not None and model.training:
+            mix = self.args.distill_weight, self.args.distill_temperature
+            distillation = Distillation(self._teacher, self._objective, *mix, self._backend.autocast)
+            loss, terms = distillation.mean_loss(model, inputs, self.label_smoother, return_outputs, targets)
+            if step is not None and step.has_targets:
+                self._run.meter.add_scalars(terms, step.share)
         else:
-            targets = step.known_target_tokens if step else None
             loss = self._objective.mean_loss(model, inputs, self.label_smoother, return_outputs, targets)
         mean = self._run.as_share(loss.mean, num_items_in_batch, is_mean=function is None)
         return (mean, loss.outputs) if return_outputs else mean

@@ -96,6 +96,10 @@ def one_step(**options):
     return [*toys.logged(run, "loss"), *toys.logged(run, "grad_norm"), run.state.tokens_seen], run
 
 
+def distilled():
+    return one_step(teacher=toys.model(layers=1, seed=1), per_device_train_batch_size=13)[0]
+
+
 def bf16():
     result, run = one_step(bf16=True, sortish_sampler=False, predict_with_generate=True)
     return {"step": result, "dtype": str(run.model.dtype), **predicted(run, EIGHT, max_length=4)}

@@ -52,6 +52,7 @@ def one_step(net, before=None, **options):
 
 def loss():
     results = {name: one_step(toys.model("mbart"), **options) for name, options in LOSSES.items()}
+    results["distilled"] = one_step(toys.model("mbart"), teacher=toys.model("mbart", seed=1))
     untied = {"tie_word_embeddings": False}
     return {**results, "lora": one_step(lora(toys.model())), "untied": one_step(toys.model("bart", **untied))}
 

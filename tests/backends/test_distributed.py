@@ -42,6 +42,13 @@ def test_loss_gradient_and_counters_with_a_filler(launch, case):
     assert [result[case] for result in results(launch[0], "loss")] == [expected] * 2
 
 
+def test_distillation_with_a_filler(launch):
+    net = toys.model("mbart")
+    loss = sum(toys.distillation_terms(net, toys.model("mbart", seed=1), ROWS[:13])) / 2
+    expected = approx([loss.item(), toys.gradient_norm(net, loss)], rel=1e-4)
+    assert [result["distilled"][:2] for result in results(launch[0], "loss")] == [expected] * 2
+
+
 @pytest.mark.parametrize("case", [*PASTS, "lora"])
 def test_ranks_share_gradients_whatever_the_model_did_before(launch, case):
     first, second = (result[case] for result in results(launch[0], "pasts"))

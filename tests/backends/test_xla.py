@@ -26,7 +26,7 @@ def on_device(folder, *scenarios, **variables):
 
 @pytest.fixture(scope="module")
 def single(tmp_path_factory):
-    return on_device(tmp_path_factory.mktemp("xla"), "generation", "training", "bf16", "bad_data")
+    return on_device(tmp_path_factory.mktemp("xla"), "generation", "training", "bf16", "distilled", "bad_data")
 
 
 def step_by_hand():
@@ -91,6 +91,12 @@ def test_checkpoints_resume_on_xla_and_load_on_the_cpu(single):
         ignore_data_skip=True,
     )
     assert run.train(str(checkpoint)).global_step == 21
+
+
+def test_a_teacher_on_the_device(single):
+    net = toys.model(layers=1)
+    loss = sum(toys.distillation_terms(net, toys.model(layers=1, seed=1), ROWS[:13])) / 2
+    assert single["distilled"][:2] == approx([loss.item(), toys.gradient_norm(net, loss)], rel=1e-4)
 
 
 def test_bf16_keeps_float32_weights(single):

@@ -47,7 +47,9 @@ def load(name, folder=".", **options):
     return toys.lora(net) if name.endswith("lora") else net
 
 
-def trainer(name, folder, settings=None, cls=s2strain.Seq2SeqTrainer, callbacks=(), dropout=0.0, **options):
+def trainer(
+    name, folder, settings=None, cls=s2strain.Seq2SeqTrainer, callbacks=(), dropout=0.0, teacher=None, **options
+):
     """The arguments come first, as in most scripts, so that ZeRO-3 shards the model as it loads."""
     size = {"per_device_train_batch_size": BATCHES[name]} if BATCHES[name] else {"max_tokens_per_batch": BUDGET}
     defaults = {"sortish_sampler": True, "gradient_accumulation_steps": 2, "num_train_epochs": 1, **size}
@@ -57,7 +59,7 @@ def trainer(name, folder, settings=None, cls=s2strain.Seq2SeqTrainer, callbacks=
     defaults |= {"report_to": "none", "dataloader_pin_memory": False, **engine_options(ENGINE, **settings or {})}
     args = s2strain.Seq2SeqTrainingArguments(folder, **{**defaults, **options})
     net = load(name, **{"dropout_rate" if "t5" in name else "dropout": dropout})
-    return cls(net, args, None, ROWS, HELD_OUT, toys.tokenizer(), callbacks=list(callbacks))
+    return cls(net, args, None, ROWS, HELD_OUT, toys.tokenizer(), callbacks=list(callbacks), teacher=teacher)
 
 
 def predicted(run, gathered=None, **options):
@@ -78,6 +80,13 @@ def whole_run(name):
     counters = [run.state.tokens_seen, run.state.samples_seen]
     logs = {key: toys.logged(run, key) for key in ("loss", "grad_norm", "eval_loss")}
     return {"before": before, "after": after, "beams": beams, "counters": counters, **logs}
+
+
+def distilled():
+    """Comes first, while no arguments exist that would have ZeRO-3 shard the teacher."""
+    run = trainer("t5", "distilled", teacher=toys.model(seed=1), max_steps=1)
+    run.train()
+    return [*toys.logged(run, "loss"), *toys.logged(run, "grad_norm")]
 
 
 class Worsening(s2strain.Seq2SeqTrainer):

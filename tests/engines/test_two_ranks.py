@@ -28,7 +28,7 @@ class Launch:
         for family in ("t5", "bart"):
             toys.save_job(toys.model(family), ROWS[:20], folder, family)
         recipe = ["recipe"] if engine in ("fsdp2", "zero3") else []
-        scenarios = ["whole_runs", "checkpointed", "habits", "bf16", *recipe, "terminated"]
+        scenarios = ["distilled", "whole_runs", "checkpointed", "habits", "bf16", *recipe, "terminated"]
         script = toys.ROOT / "tests/engines/engine_ranks.py"
         hidden = {} if HAS_GPUS else {"CUDA_VISIBLE_DEVICES": ""}
         self.done = toys.python(script, folder, engine, *scenarios, ranks=2, check=False, **hidden)
@@ -227,3 +227,9 @@ def test_sigterm_on_one_rank_saves_and_ends_the_job(launch):
     assert find_flaw(launch.folder / "terminated/checkpoint-2") is None
     assert launch.done.returncode != 0 and "Stopping on SIGTERM, with a checkpoint at step 2" in launch.done.stderr
     assert not list(launch.folder.glob("terminated.*.json"))
+
+
+def test_a_whole_teacher_beside_the_engines_student(launch):
+    net = toys.model()
+    loss = sum(toys.distillation_terms(net, toys.model(seed=1), steps_of("t5")[0][0])) / 2
+    assert launch.result("distilled") == approx([loss.item(), toys.gradient_norm(net, loss)], rel=1e-4)

@@ -54,6 +54,7 @@ class ModelRecord(Stored):
         step: Whose weights these are.
         last_step: Where training ended, after ``epoch`` epochs.
         chosen_by: The metric by which ``step`` was best, or ``None`` if the last step was kept.
+        spent_patience: If the run stopped early, after how many evaluations without a new best.
         seed: For sampling, in an exported folder, which has no config.
     """
 
@@ -72,6 +73,7 @@ class ModelRecord(Stored):
     max_source_length: int | None = None
     max_target_length: int | None = None
     seed: int | None = None
+    spent_patience: int | None = None
 
 
 def weights_checksum(folder: Path) -> int | None:

@@ -41,6 +41,8 @@ MODEL_IDENTITY = (
     "lora_r",
     "lora_alpha",
     "lora_target_modules",
+    "student_encoder_layers",
+    "student_decoder_layers",
 )
 OPTIMIZER = ("learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon")
 
@@ -69,7 +71,7 @@ _KEYS = {
         confidence
         generation_config generation_max_length generation_num_beams target_language_from bf16_full_eval fp16_full_eval
     """,
-    Effect.LENGTH: "max_steps num_train_epochs",
+    Effect.LENGTH: "max_steps num_train_epochs early_stopping_patience",
     Effect.SELECTION: "load_best_model_at_end metric_for_best_model greater_is_better",
     Effect.READING: """
         train_file train_target_file encoding dataset_name dataset_config_name demo_data source_column target_column
@@ -86,10 +88,12 @@ _KEYS = {
         warmup_steps warmup_ratio max_grad_norm label_smoothing_factor label_smoothing weigh_steps_by_tokens
         average_tokens_across_devices neftune_noise_alpha dropout attention_dropout activation_dropout lora_dropout
         bf16 fp16 tf32 use_liger_kernel liger_kernel_config accelerator_config label_names forced_bos_token
+        teacher distill_weight distill_temperature
     """,
     Effect.FIXED: """
         model_name_or_path tokenizer_name model_revision freeze_encoder freeze_embeds lora_r lora_alpha
         lora_target_modules optim optim_args optim_target_modules fsdp fsdp_config deepspeed parallelism_config
+        student_encoder_layers student_decoder_layers
     """,
 }
 EFFECTS = {key: effect for effect, keys in _KEYS.items() for key in keys.split()}
@@ -113,7 +117,7 @@ def changed_keys(earlier: Values, now: Values) -> list[str]:
 
     def plain(values: Values, key: str) -> object:
         value = value_of(values, key)
-        is_folder = key in ("model_name_or_path", "tokenizer_name") and value and Path(str(value)).is_dir()
+        is_folder = key in ("model_name_or_path", "tokenizer_name", "teacher") and value and Path(str(value)).is_dir()
         return Path(str(value)).resolve() if is_folder else value
 
     return sorted(key for key in {*earlier, *now} if plain(earlier, key) != plain(now, key))

@@ -127,6 +127,13 @@ def _plan_new_run(setup: Setup) -> Plan:
             f"The model to start from lies in {setup.folder.path}, and a new run there would move it aside. "
             "Choose another output_dir."
         )
+    if (teacher := setup.job.teacher) and Path(teacher).resolve() in (
+        path.resolve() for path in (*moved, setup.folder.path)
+    ):
+        raise ValueError(
+            f"The teacher lies in {setup.folder.path}, and a new run there would move it aside. "
+            "Choose another output_dir."
+        )
     return Plan(trains=True)
 
 
@@ -200,6 +207,9 @@ def _selection_changed(given: Values, earlier: EarlierRun) -> bool:
 
 def _is_longer(setup: Setup, earlier: EarlierRun) -> bool:
     assert earlier.finished is not None
+    spent, patience = earlier.finished.spent_patience, setup.job.early_stopping_patience
+    if spent and patience and patience <= spent:
+        return False
     if not with_effect(changed_keys(earlier.config or {}, setup.values), Effect.LENGTH):
         return False
     return _steps_left(setup, earlier.finished.last_step, earlier.finished.epoch)

@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 
 import transformers
+from torch import nn
 
 from ..arguments import Seq2SeqTrainingArguments
 from ..backends import choose_backend
@@ -17,7 +18,7 @@ from ..data.sources import DataSpec, Source, find_source
 from ..data.tokenised import Tokenised, Tokenising, load_tokenised
 from ..logs import keep_bars_out_of_logs, set_up_logging, warn
 from ..metrics.text import DEFAULT_METRICS, TextMetrics
-from ..models.loading import ModelSpec, load_config_and_tokenizer
+from ..models.loading import ModelSpec, load_config_and_tokenizer, load_teacher
 from ..types import Options
 from .job import JOB_KEYS, Job
 from .values import Values
@@ -67,6 +68,9 @@ class Setup:
     @cached_property
     def base_checksum(self) -> int | None:
         return weights_checksum(Path(self.job.part(ModelSpec).base_name))
+
+    def load_teacher(self) -> nn.Module | None:
+        return load_teacher(self.job.teacher, self.job.part(ModelSpec), self.tokenizer) if self.job.teacher else None
 
     def checksum(self, split: str) -> int | None:
         return self.splits[split].checksum if split in self.splits else None
@@ -151,7 +155,8 @@ def _arguments(values: Values, metrics: TextMetrics, validates: bool, trains: bo
         )
     # Set afterwards: upstream asks that every evaluation be a step to save at, and our trainer saves each new best.
     keeps_best = options.pop("load_best_model_at_end", None)
-    if keeps_best or (validates and keeps_best is None):
+    patience = values.get("early_stopping_patience")
+    if keeps_best or (validates and (keeps_best is None or patience)):
         options["metric_for_best_model"] = options.get("metric_for_best_model") or "loss"
     args = Seq2SeqTrainingArguments(**options)
     # Sharded weights can be loaded again only from a whole checkpoint.
@@ -161,6 +166,10 @@ def _arguments(values: Values, metrics: TextMetrics, validates: bool, trains: bo
         warn("With save_only_model, FSDP and DeepSpeed cannot load the best checkpoint, so the last step is kept.")
     if keeps_best and not args.load_best_model_at_end and trains:
         raise ValueError("load_best_model_at_end needs evaluations during training: set validation_file.")
+    if patience and trains and args.eval_strategy == "no":
+        raise ValueError("early_stopping_patience needs evaluations during training: set validation_file.")
+    if not values.get("teacher") and (idle := sorted({"distill_weight", "distill_temperature"} & {*values})):
+        warn(f"{idle[0]} has no effect without a teacher.")
     set_up_logging(args.log_level)
     if not validates and (args.eval_strategy != "no" or args.eval_on_start):
         raise ValueError("The config asks for evaluation, but has no validation_file.")

@@ -134,7 +134,7 @@ def _search(setup: Setup, space: Values, values: Values) -> None:
         "direction": "maximize" if args.greater_is_better else "minimize",
     }
     remaining = _open_study(setup, space, settings) if args.process_index == 0 else 0
-    trainer = _Trainer(model_init=model_init, **options)
+    trainer = _Trainer(model_init=model_init, teacher=setup.load_teacher(), **options)
     remaining = setup.backend.gather(remaining)[0]
     if remaining:
         trainer.hyperparameter_search(

@@ -69,6 +69,11 @@ def run(given: Values) -> None:
         score(trainer, setup, step)
         if saved is not None and trainer.is_world_process_zero():
             say(f"\nThe model in {setup.folder.path} is that of step {saved.step} {_why_saved(setup, saved)}.")
+            if saved.spent_patience:
+                say(
+                    f"The run stopped early, at step {saved.last_step}, after {saved.spent_patience} evaluation(s) "
+                    "without a new best. To go on, raise early_stopping_patience."
+                )
         if saved is not None and setup.args.push_to_hub:
             trainer.push_to_hub(commit_message="Model save")
         get_logger().info(f"Everything is in {setup.args.output_dir}.")
@@ -121,6 +126,8 @@ def _train(setup: Setup, plan: Plan) -> tuple[JobTrainer, int, ModelRecord]:
     save_results(setup, "train", trainer.train(checkpoint).metrics)
     state, criterion = trainer.state, Criterion.of(args)
     saved = ModelRecord(state.global_step, state.global_step, state.epoch)
+    if trainer.patience is not None and trainer.patience.is_spent and state.global_step < state.max_steps:
+        saved.spent_patience = trainer.patience.early_stopping_patience_counter
     if args.load_best_model_at_end and state.best_model_checkpoint is not None and criterion is not None:
         saved = replace(saved, step=step_of(Path(state.best_model_checkpoint)), chosen_by=criterion.name)
         scores = [line.get(criterion.key) for line in evaluations_by_step(state.log_history).values()]

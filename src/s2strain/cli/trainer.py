@@ -15,6 +15,7 @@ from ..reporting.trackers import Samples
 from ..state import TrainerState
 from ..trainer import Seq2SeqTrainer
 from ..training.divergence import DivergenceWatch
+from ..training.patience import Patience
 from ..types import LogLine
 from .setup import Setup
 
@@ -56,7 +57,11 @@ class JobTrainer(Seq2SeqTrainer):
         if generation_defaults is not None:
             base_model(model).generation_config = GenerationConfig(**generation_defaults)
         self.listener = _Listener()
-        super().__init__(model, callbacks=[self.listener], **setup.trainer_options())
+        trains, patience = trained is None and "train" in setup.sources, setup.job.early_stopping_patience
+        self.patience = Patience(patience) if trains and patience else None
+        callbacks = [self.listener, *filter(None, [self.patience])]
+        teacher = setup.load_teacher() if trains else None
+        super().__init__(model, callbacks=callbacks, teacher=teacher, **setup.trainer_options())
         self._run.folder = setup.folder
         self._watch: DivergenceWatch | None = None
         # A limit derived from each data set could not be saved with the model.

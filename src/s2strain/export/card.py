@@ -15,6 +15,8 @@ _TRAINING = (
     *("per_device_train_batch_size", "max_tokens_per_batch", "gradient_accumulation_steps", "sortish_sampler"),
     *("label_smoothing_factor", "dropout", "freeze_encoder", "freeze_embeds", "lora_r", "lora_alpha", "lora_dropout"),
     *("lora_target_modules", "max_train_samples", "max_target_length", "bf16", "fp16", "seed"),
+    *("student_encoder_layers", "student_decoder_layers", "distill_weight", "distill_temperature"),
+    "early_stopping_patience",
 )
 
 

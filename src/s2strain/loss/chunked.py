@@ -1,5 +1,7 @@
 """Cross-entropy from hidden states, a chunk of positions at a time, with label smoothing in the same pass."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Protocol
 
 import torch
@@ -14,6 +16,38 @@ def _chunk_rows(positions: int, vocabulary: int, device: str) -> int:
     logits, least = _CPU_CHUNK if device == "cpu" else _ACCELERATOR_CHUNK
     chunks = max(-(-positions // max(logits // vocabulary, least)), 1)
     return max(-(-positions // chunks), 1)
+
+
+@dataclass
+class SoftTargets:
+    """A teacher's side of the loss. The pass leaves the sums of the two terms here.
+
+    Args:
+        logits: The teacher's at some of the positions, from a product in the given type.
+    """
+
+    logits: Callable[[slice, torch.dtype], Tensor]
+    weight: float
+    temperature: float
+    cross_entropy: Tensor | float = 0.0
+    divergence: Tensor | float = 0.0
+    """Times the temperature squared."""
+
+    def add(self, scores: Tensor, rows: slice, product_type: torch.dtype) -> Tensor:
+        """Returns this term's part of d loss / d logits."""
+        temperature = self.temperature
+        own, taught = (
+            softened(scores, temperature),
+            softened(self.logits(rows, product_type).to(scores.dtype), temperature),
+        )
+        gaps = taught - own
+        self.divergence = self.divergence + temperature**2 * gaps.mul_(taught.exp_()).sum()
+        return own.exp_().sub_(taught).mul_(self.weight * temperature)
+
+
+def softened(logits: Tensor, temperature: float) -> Tensor:
+    """Log-probabilities that are finite also for a banned token, whose 0 x infinity would be NaN."""
+    return torch.log_softmax(logits / temperature, -1).clamp(min=-1e4)
 
 
 class _Context(Protocol):
@@ -35,6 +69,7 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         labels: Tensor,
         smoothing: float,
         train: bool,
+        soft: SoftTargets | None,
     ) -> tuple[Tensor, Tensor]:
         device, vocabulary = hidden.device.type, len(weight)
         product_type = weight.dtype
@@ -55,6 +90,7 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
                 scores = torch.mm(states, matrix.T, out=buffer[: len(states)]).to(sum_type)
                 if bias is not None:
                     scores += bias
+                pull = soft.add(scores, slice(start, start + size), product_type) if soft else None
                 torch.log_softmax(scores, -1, out=scores)
                 nll -= scores.gather(1, wanted).sum()
                 if smoothing:
@@ -65,6 +101,8 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
                 scores.exp_().scatter_add_(1, wanted, scores.new_full(wanted.shape, smoothing - 1))
                 if smoothing:
                     scores -= smoothing / vocabulary
+                if soft is not None and pull is not None:
+                    scores.mul_(1 - soft.weight).add_(pull)
                 scores = scores.to(product_type)
                 if hidden_grad is not None:
                     hidden_grad[start : start + size] = scores @ matrix
@@ -74,7 +112,10 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
                     weight_grad += scores.T @ states
         ctx.gradients = hidden_grad, weight_grad
         ctx.mark_non_differentiable(nll)
-        return (1 - smoothing) * nll + smoothing * spread, nll
+        loss = (1 - smoothing) * nll + smoothing * spread
+        if soft is not None:
+            soft.cross_entropy, loss = loss, (1 - soft.weight) * loss + soft.weight * soft.divergence
+        return loss, nll
 
     @staticmethod
     @torch.autograd.function.once_differentiable
@@ -83,11 +124,19 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
             raise RuntimeError("The lean loss supports one backward pass for each forward: set lean_loss=False.")
         # Scaled in place and handed over, since the weight's gradient is as large as the embedding.
         gradients, ctx.gradients = ctx.gradients, None
-        return (*(None if gradient is None else gradient.mul_(scale) for gradient in gradients), None, None, None, None)
+        return (*(None if gradient is None else gradient.mul_(scale) for gradient in gradients), *[None] * 5)
 
 
 def summed_cross_entropy(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, smoothing: float
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    labels: Tensor,
+    smoothing: float,
+    soft: SoftTargets | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The smoothed and the unsmoothed loss of ``hidden @ weight.T + bias``, each summed over the positions."""
-    return _ChunkedCrossEntropy.apply(hidden, weight, bias, labels, smoothing, torch.is_grad_enabled())
+    """The smoothed and the unsmoothed loss of ``hidden @ weight.T + bias``, each summed over the positions.
+
+    With ``soft``, the first is mixed with the divergence from the teacher.
+    """
+    return _ChunkedCrossEntropy.apply(hidden, weight, bias, labels, smoothing, torch.is_grad_enabled(), soft)

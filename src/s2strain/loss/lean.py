@@ -13,7 +13,7 @@ from ..models.eligibility import check_plain_forward
 from ..models.wrappers import has_user_hooks, is_overridden, unwrap
 from ..types import IGNORED, Inputs
 from ..upstream.patches import replacing_forward
-from .chunked import summed_cross_entropy
+from .chunked import SoftTargets, summed_cross_entropy
 
 _PLAIN_INPUTS = {"input_ids", "attention_mask", "labels", "position_ids"}
 _faults: WeakKeyDictionary[nn.Module, dict[tuple[bool, frozenset[str]], str | None]] = WeakKeyDictionary()
@@ -65,7 +65,7 @@ def _find_fault(adapter: ModelAdapter, inputs: Inputs) -> str | None:
                 loss = model(**row, use_cache=False, return_dict=True).loss
             lean_loss(model, adapter, row, 0.0, None)
         logits = given[0][0] if adapter.logits_bias is None else given[0][0] + adapter.logits_bias
-        plain = nn.functional.cross_entropy(logits, _targets(adapter, row["labels"]))
+        plain = nn.functional.cross_entropy(logits, targets_of(adapter, row["labels"]))
     except Exception as error:
         if should_reduce_batch_size(error):
             raise
@@ -74,24 +74,32 @@ def _find_fault(adapter: ModelAdapter, inputs: Inputs) -> str | None:
     return None if same else f"the loss of {name} is more than the cross-entropy of its lm_head"
 
 
-def _targets(adapter: ModelAdapter, labels: Tensor) -> Tensor:
+def targets_of(adapter: ModelAdapter, labels: Tensor) -> Tensor:
     """What each position predicts."""
     return (nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORED) if adapter.decoder_only else labels).reshape(-1)
 
 
+def real_positions(labels: Tensor, count: int | None) -> Tensor:
+    """Of flat labels. Knowing their ``count`` saves a host read."""
+    ignored = labels == IGNORED
+    return ignored.to(torch.uint8).argsort(stable=True)[: int((~ignored).sum()) if count is None else count]
+
+
 def lean_loss(
-    model: nn.Module, adapter: ModelAdapter, inputs: Inputs, smoothing: float, targets: int | None
+    model: nn.Module,
+    adapter: ModelAdapter,
+    inputs: Inputs,
+    smoothing: float,
+    targets: int | None,
+    soft: SoftTargets | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The mean smoothed and unsmoothed loss. Knowing the number of real ``targets`` saves a host read.
+    """The mean smoothed and unsmoothed loss. ``targets`` is the number of real labels, if that is known.
 
     The model's own forward runs, with ``lm_head`` standing in for the loss. That keeps the loss inside DDP's forward
     and inside mixed precision, and after whatever scaling the model applies.
     """
-    labels = _targets(adapter, inputs["labels"])
-    ignored = labels == IGNORED
-    if targets is None:
-        targets = int((~ignored).sum())
-    real = ignored.to(torch.uint8).argsort(stable=True)[:targets]
+    labels = targets_of(adapter, inputs["labels"])
+    real = real_positions(labels, targets)
     losses: list[Tensor] = []
 
     def head(hidden: Tensor) -> Tensor:
@@ -103,13 +111,13 @@ def lean_loss(
         # Looked up inside the forward, where a wrapper may have put another tensor in its place.
         weight = adapter.head.weight
         states = hidden.reshape(len(labels), -1).index_select(0, real)
-        losses.extend(summed_cross_entropy(states, weight, adapter.logits_bias, labels[real], smoothing))
+        losses.extend(summed_cross_entropy(states, weight, adapter.logits_bias, labels[real], smoothing, soft))
         return hidden.new_empty(len(hidden), 0, len(weight))
 
     # DDP looks for unused parameters from what the module returns.
     with unwrap(model).register_forward_hook(lambda *_: losses[0]), replacing_forward(adapter.head, head):
         loss = model(**{**adapter.without_labels(inputs), "use_cache": False})
-    return loss / max(targets, 1), losses[1] / max(targets, 1)
+    return loss / max(len(real), 1), losses[1] / max(len(real), 1)
 
 
 def loss_of_states(

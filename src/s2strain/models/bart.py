@@ -28,6 +28,7 @@ class Bart(LayeredAdapter):
     model_types: ClassVar[tuple[str, ...]] = ("bart",)
     model_classes: ClassVar[tuple[str, ...]] = ("BartForConditionalGeneration",)
     norm_first = False
+    depth_keys: ClassVar[dict[str, str]] = {"encoder": "encoder_layers", "decoder": "decoder_layers"}
 
     @cached_property
     def decoder(self) -> "BartDecoder":

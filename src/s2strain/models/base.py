@@ -41,6 +41,8 @@ class ModelAdapter:
     """How many count towards ``max_length`` and are not in the output."""
     encoder_ignores: ClassVar[tuple[str, ...]] = ()
     """Arguments that the encoder takes and does not use."""
+    depth_keys: ClassVar[dict[str, str]] = {}
+    """The config's names for the number of layers in the encoder and the decoder, where students can be made."""
 
     def __init_subclass__(cls) -> None:
         ADAPTERS.update(dict.fromkeys(vars(cls).get("model_types", ()), cls))

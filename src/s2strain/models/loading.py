@@ -14,6 +14,7 @@ from ..options import did_you_mean
 from ..types import Options
 from . import adapter_for
 from .base import language_token
+from .student import make_student, student_config
 
 _ADAPTER_CONFIG = "adapter_config.json"
 
@@ -39,8 +40,16 @@ class ModelSpec:
     lora_alpha: int | None = None
     lora_dropout: float = 0.0
     lora_target_modules: list[str] | None = None
+    student_encoder_layers: int | None = None
+    student_decoder_layers: int | None = None
     base_model: str | None = None
     """For an adapter, in place of the one that it names."""
+
+    @property
+    def student(self) -> Options:
+        """The options of ``make_student``; empty if the model keeps its depth."""
+        layers = {"encoder_layers": self.student_encoder_layers, "decoder_layers": self.student_decoder_layers}
+        return layers if any(layers.values()) else {}
 
     @property
     def lora_folder(self) -> Path | None:
@@ -82,6 +91,12 @@ def load_config_and_tokenizer(spec: ModelSpec) -> tuple[PreTrainedConfig, PreTra
             _token_id(tokenizer, key, code)
             setattr(tokenizer, attribute, code)
     _with_dropout(config, spec)
+    if spec.student:
+        if spec.lora_r is not None or spec.lora_folder:
+            raise ValueError(
+                "A student cannot have LoRA, since its adapter would fit no saved model. Drop one of them."
+            )
+        student_config(config, **spec.student)
     return config, tokenizer
 
 
@@ -119,10 +134,14 @@ def load_model(
     if trained is not None and not lora and not (trained / "config.json").exists():
         # Upstream would look for generation options there.
         options["generation_config"] = transformers.GenerationConfig.from_model_config(config)
+    if spec.student and trained is not None:
+        config, _ = student_config(config, **spec.student)
     # For training, float32 whatever was saved: updates smaller than a half-precision weight's last digit would be lost.
     base = transformers.AutoModelForSeq2SeqLM.from_pretrained(
         source, config=_with_dropout(config, spec), dtype=dtype, **options
     )
+    if spec.student and trained is None:
+        base = make_student(base, **spec.student)
     base.generation_config = generation_config or base.generation_config
     if len(tokenizer) > base.get_input_embeddings().num_embeddings:
         base.resize_token_embeddings(len(tokenizer))
@@ -138,6 +157,22 @@ def load_model(
             if isinstance(module, nn.Embedding):
                 module.requires_grad_(False)
     return model
+
+
+def load_teacher(name: str, student: ModelSpec, tokenizer: PreTrainedTokenizerBase) -> nn.Module:
+    """``tokenizer`` is the student's, whose ids the teacher will be given."""
+    revision = student.model_revision if name == student.model_name_or_path else None
+    languages = student.source_lang, student.target_lang
+    spec = ModelSpec(name, None, revision, student.trust_remote_code, student.cache_dir, *languages)
+    try:
+        config, own = load_config_and_tokenizer(spec)
+    except (ValueError, FileNotFoundError) as error:
+        raise ValueError(str(error).replace("model_name_or_path:", "teacher:")) from error
+    if own.get_vocab() != tokenizer.get_vocab():
+        raise ValueError(
+            f"The teacher {name} has another vocabulary than the model. Distil from its predictions instead."
+        )
+    return load_model(spec, config, own)
 
 
 def _with_lora(model: PreTrainedModel, spec: ModelSpec, trained: Path | None) -> nn.Module:

@@ -1,7 +1,7 @@
 """T5, Flan-T5 and mT5."""
 
 from functools import cached_property
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, ClassVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -31,6 +31,7 @@ class T5(LayeredAdapter):
     model_types = ("t5", "mt5", "umt5", "longt5")
     model_classes = ("T5ForConditionalGeneration", "MT5ForConditionalGeneration")
     overflows_in_fp16 = True
+    depth_keys: ClassVar[dict[str, str]] = {"encoder": "num_layers", "decoder": "num_decoder_layers"}
 
     @cached_property
     def decoder(self) -> "t5.T5Stack":

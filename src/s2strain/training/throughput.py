@@ -42,7 +42,7 @@ class ThroughputMeter:
     def _open_window(self) -> None:
         self._window, self._seconds, self._steps = BatchStats(), 0.0, 0
         self.nonfinite = NonfiniteLosses(self._backend)
-        self._scalars: dict[str, tuple[float | Tensor, int]] = {}
+        self._scalars: dict[str, tuple[float | Tensor, float | Tensor]] = {}
 
     def run(self) -> None:
         if self._running_since is None:
@@ -76,18 +76,18 @@ class ThroughputMeter:
         self._state.source_tokens_seen += stats.source_tokens
         self._state.target_tokens_seen += stats.target_tokens
 
-    def add_scalars(self, values: Mapping[str, float | Tensor]) -> None:
+    def add_scalars(self, values: Mapping[str, float | Tensor], weight: float | Tensor = 1.0) -> None:
         for name, value in values.items():
             total, count = self._scalars.get(name, (0.0, 0))
             mean = value.detach().float().mean() if isinstance(value, Tensor) else float(value)
-            self._scalars[name] = total + mean, count + 1
+            self._scalars[name] = total + mean * weight, count + weight
 
     def close_window(self) -> tuple[LogLine, float]:
         """The window's log keys, and the share of its loss that was finite. Every rank must call this."""
         self.pause()
         if not self._steps:
             return {}, 1.0
-        own = {name: (float(total), count) for name, (total, count) in self._scalars.items()}
+        own = {name: (float(total), float(count)) for name, (total, count) in self._scalars.items()}
         seconds, nonfinite, scalars = zip(
             *self._backend.gather((self._seconds, self.nonfinite.read(), own)), strict=True
         )

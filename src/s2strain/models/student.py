@@ -1,0 +1,68 @@
+"""A shallower copy of a model, as DistilBART was made."""
+
+import copy
+import re
+from typing import TypeVar
+
+from torch import Tensor
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from ..options import check_count
+from ..upstream import patches
+from .base import ADAPTERS, ModelAdapter
+from .wrappers import is_sharded
+
+Teacher = TypeVar("Teacher", bound=PreTrainedModel)
+_LAYER = re.compile(r"\b(encoder|decoder)\.(?:block|layers)\.(\d+)\.")
+
+
+def student_config(
+    config: PreTrainedConfig, encoder_layers: int | None, decoder_layers: int | None
+) -> tuple[PreTrainedConfig, dict[str, list[int]]]:
+    """With the teacher's layers that the encoder and the decoder keep."""
+    if not (keys := ADAPTERS.get(config.model_type, ModelAdapter).depth_keys):
+        raise ValueError(f"Students can be made of the T5, BART and Whisper families, but not of {config.model_type}.")
+    config, kept = copy.deepcopy(config), {}
+    for side, wanted in (("encoder", encoder_layers), ("decoder", decoder_layers)):
+        depth = getattr(config, keys[side])
+        check_count(f"The student's number of {side} layers", count := depth if wanted is None else wanted)
+        if count > depth:
+            raise ValueError(f"The student is to have {count} {side} layers, but the model has only {depth}.")
+        kept[side] = [place * (depth - 1) // max(count - 1, 1) for place in range(count)]
+        setattr(config, keys[side], int(count))
+    return config, kept
+
+
+def make_student(teacher: Teacher, *, encoder_layers: int | None = None, decoder_layers: int | None = None) -> Teacher:
+    """A copy with evenly spaced layers, first and last included: 3 of 6 are layers 0, 2 and 5. One is the first.
+
+    It shares no weight with the teacher, and has its dtype, device and generation config.
+
+    Args:
+        teacher: Of the T5, BART or Whisper family.
+        encoder_layers, decoder_layers: How many to keep; by default all.
+    """
+    is_plain = isinstance(teacher, PreTrainedModel) and not getattr(teacher, "peft_config", None)
+    if not is_plain or getattr(teacher, "is_quantized", False) or is_sharded(teacher):
+        raise ValueError(
+            "A student is made of a plain model: not wrapped, quantised or sharded, and any adapter merged."
+        )
+    config, kept = student_config(teacher.config, encoder_layers, decoder_layers)
+    weights: dict[str, Tensor] = {}
+    copies: dict[int, Tensor] = {}
+    for name, weight in teacher.state_dict(keep_vars=True).items():
+        if layer := _LAYER.search(name):
+            if int(layer[2]) not in kept[layer[1]]:
+                continue
+            name = f"{name[: layer.start(2)]}{kept[layer[1]].index(int(layer[2]))}{name[layer.end(2) :]}"
+        if id(weight) not in copies:
+            copies[id(weight)] = weight.detach().to("cpu", copy=True)
+        weights[name] = copies[id(weight)]
+    with patches.without_progress_bars():
+        student = type(teacher).from_pretrained(None, config=config, state_dict=weights, dtype=teacher.dtype)
+    student.generation_config = generation = copy.deepcopy(teacher.generation_config)
+    # Whisper's heads for word timestamps are named by their layer.
+    if heads := getattr(generation, "alignment_heads", None):
+        layers = kept["decoder"]
+        vars(generation)["alignment_heads"] = [[layers.index(layer), head] for layer, head in heads if layer in layers]
+    return student.to(teacher.device)  # type: ignore[arg-type]

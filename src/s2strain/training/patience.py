@@ -1,0 +1,27 @@
+"""Early stopping that counts from the log, so that it holds whichever checkpoint a run goes on from."""
+
+from transformers import EarlyStoppingCallback, TrainerControl, TrainingArguments
+
+from ..checkpoints.history import evaluations_by_step
+from ..state import TrainerState
+
+
+class Patience(EarlyStoppingCallback):
+    """Ends training after ``early_stopping_patience`` evaluations that are no better than the best before them."""
+
+    @property
+    def is_spent(self) -> bool:
+        return self.early_stopping_patience_counter >= self.early_stopping_patience
+
+    def on_train_begin(self, *args: object, **kwargs: object) -> None:
+        """Upstream would warn if the last step is kept, which a config has to ask for."""
+
+    def on_evaluate(  # type: ignore[override]
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object
+    ) -> None:
+        best = state.best_evaluation["step"] if state.best_evaluation else state.global_step
+        self.early_stopping_patience_counter = sum(step > best for step in evaluations_by_step(state.log_history))
+        if self.is_spent:
+            control.should_training_stop = True
+            # As at a run's last step, so that it can go on with more patience.
+            control.should_save = args.save_strategy != "no"
