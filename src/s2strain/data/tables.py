@@ -76,7 +76,7 @@ def header_or_numbers(top: list[Line], columns: Columns, spec: TableSpec, place:
         and header.number == top[0].number
         and {*map(str, numbers)} <= {*map(str.strip, header.cells)}
         # A lone number beside text is rather the first row's id.
-        and (len(numbers) > 1 or spec.target_column is not None or "".join(header.cells).replace(" ", "").isdigit())
+        and (len(numbers) > 1 or columns.target is not None or "".join(header.cells).replace(" ", "").isdigit())
     ):
         if spec.has_header is None:
             columns.remarks["header"] = (

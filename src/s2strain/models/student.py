@@ -65,4 +65,4 @@ def make_student(teacher: Teacher, *, encoder_layers: int | None = None, decoder
     if heads := getattr(generation, "alignment_heads", None):
         layers = kept["decoder"]
         vars(generation)["alignment_heads"] = [[layers.index(layer), head] for layer, head in heads if layer in layers]
-    return student.to(teacher.device)  # type: ignore[arg-type]
+    return student.to(teacher.device)
