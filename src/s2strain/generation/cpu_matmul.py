@@ -17,8 +17,9 @@ Product = Callable[[Tensor, Tensor], Tensor]
 
 
 def mkl_product(rows: Tensor, weight: Tensor) -> Tensor:
-    # In this range MKL takes up to three times as long for `x @ W.T` as for `W @ x.T`.
-    return (weight @ rows.contiguous().T).T if 2 <= len(rows) <= 400 else rows @ weight.T
+    # In this range MKL takes up to three times as long for `x @ W.T` as for `W @ x.T`. Above it, on Intel's processors,
+    # copying the transposed result costs more than the product gains.
+    return (weight @ rows.contiguous().T).T if 2 <= len(rows) < 60 else rows @ weight.T
 
 
 def onednn_product(rows: Tensor, weight: Tensor) -> Tensor:
