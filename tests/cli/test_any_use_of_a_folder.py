@@ -150,7 +150,7 @@ class User(RuleBasedStateMachine):
 def test_no_sequence_of_actions_loses_or_swaps_a_model(tmp_path):
     User.root = tmp_path
     options = settings(
-        max_examples=int(os.environ.get("S2STRAIN_TEST_SEQUENCES", 6)),
+        max_examples=int(os.environ.get("S2STRAIN_TEST_SEQUENCES", 12)),
         stateful_step_count=8,
         phases=[Phase.generate],
     )

@@ -81,6 +81,13 @@ def test_each_input_line_gives_one_line_and_only_results_go_to_standard_output(m
     assert predict("out empty.txt") == []
 
 
+def test_without_a_terminal_progress_comes_in_lines(monkeypatch, said):
+    monkeypatch.setattr("s2strain.reporting.predictions._SECONDS_BETWEEN_LINES", -1)
+    predict("out sources.txt --window 5")
+    steps = [f"{rows} of 12 rows are done." for rows in (5, 10, 12)]
+    assert set(steps) <= set(said("rows are done")) and said("rows are done")[-1] == steps[-1]
+
+
 @pytest.mark.parametrize(
     ("name", "content", "flags"),
     [
