@@ -6,6 +6,7 @@ os.environ.setdefault("USE_TORCH_XLA", "0")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 os.environ["WANDB_MODE"] = "offline"
 
+import light_gc  # noqa: F401
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
