@@ -16,6 +16,7 @@ import pyarrow.parquet as pq
 
 from s2strain.data.sources import DataSpec, find_source
 from s2strain.data.tokenised import Tokenising, load_tokenised
+from s2strain.formats.text import TextFormat
 
 LAYOUTS = ("jsonl", "jsonl.gz", "json", "csv", "tsv", "xlsx", "parquet", "paired", "dataset")
 
@@ -74,7 +75,7 @@ def measure(model, spec, count):
             most = max(most, common.status("RssAnon"))
 
     threading.Thread(target=watch, daemon=True).start()
-    rows = load_tokenised(find_source(spec, "train"), tokenizer, how, spec.cache_dir).dataset
+    rows = load_tokenised(find_source(spec, "train"), TextFormat(tokenizer, how), spec.cache_dir).dataset
     done.set()
     assert len(rows) == count
     return common.now() - began, (most - allocated) / 2**20, (common.status("VmHWM") - resident) / 2**20

@@ -15,8 +15,11 @@ from hypothesis import HealthCheck, settings
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
 
-# Tiny models are faster on one thread, and subprocesses need the other core.
-torch.set_num_threads(1)
+
+@pytest.fixture(autouse=True, scope="module")
+def one_thread():
+    """Tiny models are several times faster so. Set for each file, as libraries that share OpenMP change it."""
+    torch.set_num_threads(1)
 
 
 @pytest.fixture(autouse=True)

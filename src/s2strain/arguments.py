@@ -1,7 +1,9 @@
 """The added options, and their validation."""
 
+import json
 import math
 import os
+from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, TypeVar, cast
 
@@ -15,6 +17,7 @@ from .backends.launch import end_job_if_rank_fails
 from .logs import warn
 from .metrics.direction import lower_is_better
 from .old_spellings import translate_old_spellings
+from .options import check_mixing
 
 T = TypeVar("T")
 
@@ -47,6 +50,12 @@ class Seq2SeqTrainingArguments(transformers.Seq2SeqTrainingArguments):
     sortish_buffer_size: int = _option(10_000, "Rows of a streamed data set that are held and sorted at a time.")
     weigh_steps_by_tokens: bool = _option(
         True, "With sortish batches, scale each step's gradient by its target tokens over those of the average step."
+    )
+    dataset_weights: dict[str, float] | str | None = _option(  # noqa: RUF009
+        None, "For a dict of corpora as train_dataset: each one's share of the rows, by its name. As a flag, JSON."
+    )
+    sampling_temperature: float | None = _option(
+        None, "Instead of dataset_weights: shares go by rows to the power of 1 / this. Default: 1, by their sizes."
     )
     lean_loss: bool = _option(True, "Compute the loss in chunks at real label positions, where the model allows it.")
     distill_weight: float = _option(0.5, "With a teacher, the share of the loss that is the divergence from it.")
@@ -139,6 +148,10 @@ def _validate(args: Seq2SeqTrainingArguments) -> None:
         raise ValueError(
             f"label_smoothing_factor must be at least 0 and below 1, but is {args.label_smoothing_factor}."
         )
+    if isinstance(args.dataset_weights, str):
+        with suppress(ValueError):
+            args.dataset_weights = json.loads(args.dataset_weights)
+    check_mixing(args.dataset_weights, args.sampling_temperature)
     if not 0 <= args.distill_weight <= 1:
         raise ValueError(f"distill_weight must be between 0 and 1, but is {args.distill_weight}.")
     if not 0 < args.distill_temperature < math.inf:

@@ -2,8 +2,9 @@
 
 import difflib
 import inspect
-from collections.abc import Collection, Iterable
-from numbers import Integral
+import math
+from collections.abc import Collection, Iterable, Mapping
+from numbers import Integral, Real
 from typing import TypeVar
 
 from .types import Options
@@ -31,3 +32,19 @@ def check_names(given: Iterable[str], known: Collection[str]) -> None:
 def check_count(name: str, value: object, least: int = 1) -> None:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise ValueError(f"{name} must be a whole number of at least {least}, but is {value!r}.")
+
+
+def check_mixing(weights: object, temperature: float | None) -> None:
+    if weights is not None and temperature is not None:
+        raise ValueError("dataset_weights and sampling_temperature both decide the mix. Drop one of them.")
+    if temperature is not None and not temperature > 0:
+        raise ValueError(f"sampling_temperature must be above 0, but is {temperature}.")
+    if weights is None:
+        return
+    if not isinstance(weights, Mapping):
+        raise ValueError(f"dataset_weights must give each corpus's weight by its name, but is {weights!r}.")
+    for name, weight in weights.items():
+        if isinstance(weight, bool) or not isinstance(weight, Real) or not 0 <= float(weight) < math.inf:
+            raise ValueError(f"dataset_weights: {name} must be a number, 0 or more, but is {weight!r}.")
+    if not any(weights.values()):
+        raise ValueError("dataset_weights leaves nothing to train on: give some corpus a weight above 0.")

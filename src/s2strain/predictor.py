@@ -1,32 +1,43 @@
-"""Text in, text out, with a run's own settings."""
+"""Text or audio in, text out, with a run's own settings."""
 
+import copy
 import math
-import sys
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
-from typing import overload
+from typing import cast, overload
 
 import torch
 from torch import nn
-from transformers import PreTrainedTokenizerBase
 
 from .backends import decided_by_rank_zero
 from .backends.inference import inference_backend
 from .checkpoints.stored_run import StoredRun
+from .data.columns import Pair
+from .data.given import Input, as_pairs, is_one
 from .data.inputs import Sources
+from .data.messages import Message
 from .data.outputs import holds_json_lines, open_output
-from .data.token_ids import encode, groups
+from .data.sets import left_open
+from .data.token_ids import groups
+from .data.tokenised import Tokenising, size_of
 from .escaping import printable
 from .evaluation.run_files import open_input
 from .evaluation.run_model import RunModel, known_options
 from .evaluation.unlabelled import UnlabelledRows
+from .formats.choice import Format, choose_format
+from .formats.speech import SpeechFormat
 from .generation.generator import Generator
 from .generation.options import checked_settings, generation_layers, option_names
 from .logs import LogOnce, get_logger, warn
 from .metrics.text import decode
 from .models import adapter_for
+from .models.chat_template import answer_ends, ready_for_chat
+from .models.kinds import Kind
+from .models.whisper import Whisper
+from .models.wrappers import TextProcessor, tokenizer_of
 from .options import DEFAULT_MAX_SOURCE_LENGTH, check_count
 from .reporting.predictions import Prediction, Progress, as_line
 from .types import Options
@@ -35,10 +46,14 @@ _WINDOW_ROWS, _WINDOW_CHARACTERS = 4096, 4_000_000
 
 
 class Predictor:
-    """Generates text with an encoder-decoder: ``Predictor.from_pretrained("runs/de")(texts)``.
+    """Generates text: ``Predictor.from_pretrained("runs/de")(texts)``.
+
+    An input is a text, or for a decoder-only model also a list of messages. For Whisper it is an audio file's path or
+    bytes, a cell of an audio column, or an array of samples at the model's rate.
 
     Args:
         model: Runs on the device that it is on, and is left as it is.
+        tokenizer: For Whisper, its processor.
         source_prefix: Put before each source.
         max_source_length: In tokens, and within the model's positions. Longer sources are truncated, with a warning.
         batch_size: How many of the longest rows fit in memory. Shorter ones travel in larger batches.
@@ -53,7 +68,7 @@ class Predictor:
     def __init__(
         self,
         model: nn.Module,
-        tokenizer: PreTrainedTokenizerBase,
+        tokenizer: TextProcessor,
         *,
         source_prefix: str = "",
         max_source_length: int = DEFAULT_MAX_SOURCE_LENGTH,
@@ -66,15 +81,23 @@ class Predictor:
         **generation: object,
     ) -> None:
         adapter = adapter_for(model)
-        if adapter.decoder_only or not adapter.can_generate or adapter.model.main_input_name != "input_ids":
-            raise ValueError(f"Predictor takes text encoder-decoders, which {type(adapter.model).__name__} is not.")
+        if not adapter.can_generate:
+            raise ValueError(f"Predictor takes models that generate, which {type(adapter.model).__name__} does not.")
+        if Kind.of(adapter.model.config, type(adapter.model).__name__) is Kind.CHAT:
+            ready_for_chat(tokenizer := copy.deepcopy(tokenizer_of(tokenizer)))
+            generation.setdefault("eos_token_id", answer_ends(adapter.model.generation_config, tokenizer))
+        self.model, self.tokenizer, self.source_prefix = model, tokenizer_of(tokenizer), source_prefix or ""
         check_count("batch_size", batch_size)
-        check_count("max_source_length", max_source_length, tokenizer.num_special_tokens_to_add() + 1)
-        self.model, self.tokenizer, self.source_prefix = model, tokenizer, source_prefix or ""
-        room = getattr(adapter.model.config, "max_position_embeddings", None)
-        self.max_source_length, self.batch_size = min(max_source_length, room or sys.maxsize), batch_size
+        check_count("max_source_length", max_source_length, self.tokenizer.num_special_tokens_to_add() + 1)
+        spoken = {key: generation.pop(key, None) for key in ("language", "task") if isinstance(adapter, Whisper)}
         self._layers: list[Options] = [{"seed": seed}, *generation_layers(model, generation)]
         self._settings = checked_settings(model, self._layers)
+        how = Tokenising(self.source_prefix, max_source_length, self._settings.limit or 1, None, True, True)
+        config = self._settings.config
+        self._spoken = {key: value or getattr(config, key, None) for key, value in spoken.items()}
+        self._format = choose_format(adapter.model.config, tokenizer, config, how, self._spoken)
+        self._rate = self._format.extractor.sampling_rate if isinstance(self._format, SpeechFormat) else None
+        self.max_source_length, self.batch_size = self._format.how.max_source, batch_size
         self._decoding: Options = {"fast": fast_decoding, "cuda_graphs": cuda_graphs}
         self._backend = inference_backend(adapter.model.device, autocast, distributed)
         self._log_once = LogOnce()
@@ -89,7 +112,8 @@ class Predictor:
         Args:
             path: A run's folder, one of its checkpoints, an adapter, an exported folder, or a model on the Hub.
             options: Override the run's: the arguments above, options of ``generate``, and ``device``, ``dtype``,
-                ``source_lang``, ``target_lang``, ``forced_bos_token``, ``base_model`` (for an adapter),
+                ``source_lang``, ``target_lang``, ``forced_bos_token``, ``language`` and ``task`` (for Whisper),
+                ``corpus`` (of a mixture, for its prefix and languages), ``base_model`` (for an adapter),
                 ``tokenizer_name``, ``model_revision``, ``cache_dir`` and ``trust_remote_code``.
         """
         return cls.from_run_model(RunModel.find(path, options))
@@ -97,6 +121,11 @@ class Predictor:
     @classmethod
     def from_run_model(cls, source: RunModel) -> "Predictor":
         options, (model, tokenizer) = source.predictor_options, source.load(source.dtype)
+        if keys := left_open(source.saved.corpora, source.keys, hasattr(tokenizer, "src_lang")):
+            raise ValueError(
+                f"{source.saved.name} was trained on corpora that differ in {keys[0]}. Give that, or name one of them "
+                f"as corpus: {', '.join(source.saved.corpora or ())}."
+            )
         predictor = cls(model.to(source.device), tokenizer, **options)
         if "target_lang" in source.given and not hasattr(tokenizer, "src_lang"):
             warn("target_lang does not change what this model writes: its tokenizer has no language codes.")
@@ -108,19 +137,21 @@ class Predictor:
     def settings(self) -> Options:
         """What the outputs depend on, besides the weights."""
         own = {"source_prefix": self.source_prefix, "max_source_length": self.max_source_length}
-        return {**self.languages, **own, **self._settings.describe()}
+        return {**self.languages, **({} if self._rate else own), **self._settings.describe(), **self._spoken}
 
     @overload
-    def __call__(self, texts: str, **generation: object) -> str: ...  # type: ignore[overload-overlap]
+    def __call__(self, texts: str | Path | Sequence[Message], **generation: object) -> str: ...  # type: ignore[overload-overlap]
     @overload
-    def __call__(self, texts: Iterable[str], **generation: object) -> list[str]: ...
-    def __call__(self, texts: str | Iterable[str], **generation: object) -> str | list[str]:
-        """One output for each text, in order, or a string for a string. ``generation`` holds for this call."""
+    def __call__(self, texts: Iterable[Input], **generation: object) -> list[str]: ...
+    def __call__(self, texts: Input | Iterable[Input], **generation: object) -> str | list[str]:
+        """One output for each input, in order, or a string for a single one. ``generation`` holds for this call."""
         with closing(Progress(len(texts) if isinstance(texts, list) else None, self._is_first)) as progress:
             outputs = [each.text for window in self._windows(texts, None, progress, generation) for each in window]
-        return outputs[0] if isinstance(texts, str) else outputs
+        return outputs[0] if is_one(texts, bool(self._rate)) else outputs
 
-    def stream(self, texts: Iterable[str], *, window: int | None = None, **generation: object) -> Iterator[Prediction]:
+    def stream(
+        self, texts: Iterable[Input | Pair], *, window: int | None = None, **generation: object
+    ) -> Iterator[Prediction]:
         """A ``Prediction`` for each text, in order, with its score and the n best.
 
         Args:
@@ -154,8 +185,9 @@ class Predictor:
         with ExitStack() as stack:
             sources, file = Sources(iter(()), None), None
             if self._is_first:
-                keys = {**self.languages, **reading}
-                sources = stack.enter_context(open_input(self.run, str(input), output, window == 1, keys))
+                keys = {**self.languages, **self._spoken, "task": None, "takes_audio": bool(self._rate), **reading}
+                opened = open_input(self.run, str(input), output, window == 1, keys, self._format.check)
+                sources = stack.enter_context(opened)
                 file = stack.enter_context(open_output(output))
             progress = stack.enter_context(closing(Progress(sources.rows, self._is_first and not sources.as_typed)))
             window, shown = 1 if sources.as_typed else window, printable if file and file.isatty() else str
@@ -173,58 +205,62 @@ class Predictor:
         return self._backend.rank == 0
 
     def _windows(
-        self, texts: Iterable[str], size: int | None, progress: Progress, generation: Options
+        self, texts: object, size: int | None, progress: Progress, generation: Options
     ) -> Iterator[list[Prediction]]:
         backend = self._backend
+        generation, row_format = dict(generation), self._format
+        if isinstance(row_format, SpeechFormat):
+            row_format = replace(row_format, **{key: generation.pop(key, own) for key, own in self._spoken.items()})
         _check_not_set_once(generation.keys() - {*option_names()})
         check_count("window", size := _WINDOW_ROWS * backend.world_size if size is None else size)
         settings = checked_settings(self.model, [*self._layers, *generation_layers(self.model, generation)])
         if settings.config.stop_strings:
             settings = settings.with_options({"tokenizer": self.tokenizer})
-        windows = groups(_checked_texts(texts), len, _WINDOW_CHARACTERS * backend.world_size, size)
+        pairs = as_pairs([texts] if is_one(texts, bool(self._rate)) else cast(Iterable[object], texts), self._rate)
+        windows = groups(pairs, size_of, _WINDOW_CHARACTERS * backend.world_size * (64 if self._rate else 1), size)
         options = {**self._decoding, "batch_size": self.batch_size, "pad_token_id": self.tokenizer.pad_token_id}
         with _evaluating(self.model):
             generator = Generator(self.model, settings, backend, self._log_once, **options)
         rows = UnlabelledRows(generator, backend, self._log_once)
         while sources := decided_by_rank_zero(backend, lambda: next(windows, None)):
             with _evaluating(self.model):
-                predictions = self._predict(sources, rows, progress)
+                predictions = self._predict(sources, row_format, rows, progress)
             progress.add(predictions)
             yield predictions
         progress.warn_of_losses(self.max_source_length, settings.limit)
 
-    def _predict(self, sources: list[str], rows: UnlabelledRows, progress: Progress) -> list[Prediction]:
-        predictions = list(map(Prediction, sources))
-        if not (places := [place for place, source in enumerate(sources) if source.strip()]):
+    def _predict(
+        self, pairs: list[Pair], row_format: Format, rows: UnlabelledRows, progress: Progress
+    ) -> list[Prediction]:
+        def advance(count: int) -> None:
+            progress.advance(count * self._backend.world_size)
+
+        skipped = [
+            isinstance(row_format, SpeechFormat) and bool(pair.clip) and not row_format.fits(pair) for pair in pairs
+        ]
+        predictions = [Prediction(pair.source, skipped=long) for pair, long in zip(pairs, skipped, strict=True)]
+        if not (places := [place for place, pair in enumerate(pairs) if pair.source.strip() and not skipped[place]]):
             return predictions
-        texts = [self.source_prefix + sources[place] for place in places]
-        ids, long = encode(self.tokenizer, "text", texts, self.max_source_length)
-        progress.unknown.add(self.tokenizer, ids, texts)
-        # A text may hold nothing that the tokenizer keeps.
-        ids = [row or [rows.generator.pad_token_id] for row in ids]
-        result = rows.generate(ids, lambda count: progress.advance(count * self._backend.world_size))
-        outputs, truncated = decode(self.tokenizer, result.predictions), set(long)
+        chosen, truncated = [pairs[place] for place in places], set[int]()
+        if isinstance(row_format, SpeechFormat):
+            result = rows.for_clips([pair.clip for pair in chosen if pair.clip], row_format, advance)
+        else:
+            ids, long = row_format.prompts(chosen, progress.tally)
+            # A text may hold nothing that the tokenizer keeps.
+            result, truncated = rows.for_tokens([row or [rows.generator.pad_token_id] for row in ids], advance), {*long}
+        outputs = decode(self.tokenizer, result.predictions)
         scores = [math.nan] * len(outputs) if result.scores is None else result.scores.tolist()
         found = [(text, None if math.isnan(score) else score) for text, score in zip(outputs, scores, strict=True)]
         each = len(found) // len(places)
         for row, place in enumerate(places):
             own, cut = found[row * each : (row + 1) * each], result.cut is not None and bool(result.cut[row * each])
-            predictions[place] = Prediction(sources[place], *own[0], own, row in truncated, cut)
+            predictions[place] = Prediction(pairs[place].source, *own[0], own, row in truncated, cut)
         return predictions
 
 
 def _check_not_set_once(names: Iterable[str]) -> None:
     if misplaced := sorted({*names} & {*known_options()}):
         raise ValueError(f"{misplaced[0]} is set when the predictor is made: pass it to Predictor.from_pretrained.")
-
-
-def _checked_texts(texts: Iterable[str]) -> Iterator[str]:
-    if isinstance(texts, Mapping):
-        raise ValueError("Expected a text or a list of texts, but found a mapping. Pass its column of sources.")
-    for row, text in enumerate([texts] if isinstance(texts, str) else texts, 1):
-        if not isinstance(text, str):
-            raise ValueError(f"Row {row}: expected text, but found {type(text).__name__}.")
-        yield text
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """``TrainerState`` with token and sample counters."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TypedDict
 
@@ -37,12 +38,15 @@ class TrainerState(transformers.TrainerState):
 
     Attributes:
         source_tokens_seen, target_tokens_seen: Real tokens trained on, without padding.
+        corpus_tokens_seen: In a mixture, each corpus's part of ``tokens_seen``.
         samples_seen: Rows trained on.
         samples_per_second, tokens_per_second: Over the last logging window, without evaluation and saving.
     """
 
     source_tokens_seen: int = 0
     target_tokens_seen: int = 0
+    # Replaced, never changed in place.
+    corpus_tokens_seen: Mapping[str, int] = {}
     samples_seen: int = 0
     samples_per_second: float = 0.0
     tokens_per_second: float = 0.0
@@ -66,6 +70,7 @@ class TrainerState(transformers.TrainerState):
 
     def save_to_json(self, json_path: str) -> None:
         stored = {"format": FORMAT, "global_step": self.global_step, **{name: getattr(self, name) for name in _STORED}}
+        stored |= {"corpus_tokens_seen": self.corpus_tokens_seen} if self.corpus_tokens_seen else {}
         Path(json_path).with_name(FILE_NAME).write_text(json.dumps(stored, indent=2) + "\n", encoding="utf-8")
         super().save_to_json(json_path)
 
@@ -91,5 +96,6 @@ class TrainerState(transformers.TrainerState):
             if stored["global_step"] == self.global_step:
                 for name in _STORED:
                     setattr(self, name, stored[name])
+                self.corpus_tokens_seen = stored.get("corpus_tokens_seen", {})
         except (json.JSONDecodeError, KeyError, TypeError) as error:
             raise ValueError(f"{path} is damaged ({error!r}). Delete it to resume with the counters at 0.") from error

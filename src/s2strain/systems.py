@@ -15,7 +15,7 @@ from .data.sources import DataSpec, find_source
 from .data.text import DataFile
 from .logs import warn
 from .metrics.comparison import Comparison
-from .metrics.text import DEFAULT_METRICS, TextMetrics
+from .metrics.from_config import ConfigMetrics
 from .options import check_names, spec_from
 from .types import Options
 
@@ -73,11 +73,9 @@ def compare_systems(
     runs = [system.run for system in found if system.run is not None]
     config = runs[0].config if runs else {}
     target_lang = target_lang or config.get("target_lang")
-    scorer = TextMetrics(
-        metrics or config.get("metrics") or DEFAULT_METRICS,
-        target_lang=target_lang,
-        use_stemmer=config.get("use_stemmer", True) if use_stemmer is None else use_stemmer,
-    )
+    given = {"metrics": metrics, "target_lang": target_lang, "use_stemmer": use_stemmer}
+    given = {key: value for key, value in given.items() if value is not None}
+    scorer = ConfigMetrics({**config, **given, "confidence": False}, runs[0].path if runs else None)
     _check_same_data(found, "sources")
     keys = {"target_lang": target_lang, "source_lang": config.get("source_lang"), **reading}
     gold = _read_references(_listed(references), runs, keys) if references else _references_of_runs(found, reading)
@@ -85,6 +83,8 @@ def compare_systems(
     _check_references(found, gold)
     sources = gold.sources or next((system.sources for system in found if system.sources), None)
     texts = {system.name: system.texts[:count] for system in found}
+    for row in (row for run in runs for row in run.results("test").get("test_scoring", {}).get("skipped_rows", ())):
+        gold.rows[row - 1] = []
     return scorer.compare(texts, gold.rows[:count], sources=sources and sources[:count], shown_rows=shown_rows)
 
 
@@ -180,9 +180,10 @@ def _references_of_runs(systems: list[_System], reading: Options) -> _References
 def _read_references(names: list[str], runs: list[StoredRun], keys: Options) -> _References:
     is_data = DataFile(names[0]).suffix in (*JSON_LINES, *TABLES) and not keys.get("plain_text")
     if len(names) == 1 and (is_data or keys.get("target_column") is not None):
-        own = next((run.config for run in runs if run.reads(names[0])), {})
+        own = next(filter(None, (run.keys_for(names[0]) for run in runs)), {})
         keys = {**{key: own[key] for key in READING_KEYS if key in own}, **keys, "validation_file": names[0]}
-        source = find_source(spec_from(DataSpec, keys), "validation")
+        takes_audio = any(run.record and run.record.takes_audio for run in runs)
+        source = find_source(spec_from(DataSpec, {**keys, "takes_audio": takes_audio}), "validation")
         assert source is not None
         pairs = [pair for pair in source.read() if pair is not None]
         for remark in source.remarks.values():

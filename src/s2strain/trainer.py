@@ -23,11 +23,13 @@ from .backends import choose_backend
 from .batching.batcher import Batcher
 from .batching.checks import check_data, missing_column, warn_of_unknown_labels
 from .batching.lengths import GivenLengths, is_arrow
+from .batching.mixture import is_mixture
 from .checkpoints.layout import EARLIER_RUNS
 from .checkpoints.run_folder import RunFolder
 from .evaluation.evaluation import Setup
 from .evaluation.evaluator import Evaluator
 from .evaluation.gathering import model_to_evaluate
+from .evaluation.means import MEAN, mean_scores, names_a_mean
 from .evaluation.schedule import EvalSet
 from .evaluation.scoring import ComputeMetrics, search_objective, timings
 from .evaluation.step import LossFunction, Scorer, StepOutput
@@ -67,11 +69,13 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
 
     Args:
         args: s2strain's arguments or upstream's, which then gain the added options with their defaults.
+        train_dataset: As upstream's, or a dict of corpora by name, which are mixed by ``dataset_weights`` or
+            ``sampling_temperature``.
         compute_metrics: As upstream's; or a ``TextMetrics``, or a metric from ``evaluate.load``. Its argument also has
             ``row_numbers``, the places in the data set of the rows that it holds.
         generation_kwargs: Options for ``generate`` at every evaluation, such as ``prefix_allowed_tokens_fn``.
         train_lengths: One length, or one (source, target) pair, for each training row. Saves measuring a data set
-            that builds its rows on the fly.
+            that builds its rows on the fly. For a mixture, a dict of them.
         teacher: A model with the same vocabulary to distil. It moves to the training device, is put in evaluation
             mode, and is neither trained nor saved.
         tokenizer: The old name of ``processing_class``.
@@ -93,7 +97,7 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
         model: nn.Module | None = None,
         args: TrainingArguments | None = None,
         data_collator: Collator | None = None,
-        train_dataset: Rows | None = None,
+        train_dataset: Rows | Mapping[str, Rows] | None = None,
         eval_dataset: Rows | dict[str, Rows] | None = None,
         processing_class: Processor | None = None,
         model_init: Callable[..., nn.Module] | None = None,
@@ -104,7 +108,7 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
         preprocess_logits_for_metrics: Callable[[Tensor, Tensor], Tensor] | None = None,
         *,
         generation_kwargs: Options | None = None,
-        train_lengths: GivenLengths | None = None,
+        train_lengths: GivenLengths | Mapping[str, GivenLengths] | None = None,
         teacher: nn.Module | None = None,
         tokenizer: Processor | None = None,
     ) -> None:
@@ -203,26 +207,40 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
         is_training: bool = False,
         dataloader_key: str | None = None,
     ) -> DataLoader[Inputs]:
-        rows, collate = cast(Rows, dataset), self.data_collator
-        needs_labels = is_training and self._has_stock_loss() and "labels" in self.label_names
-        check_data(rows, description.lower(), collate, ["labels"] if needs_labels else [])
-        # Upstream drops the columns that the model does not take from an Arrow data set, or else in the collator.
-        trimmed = self._remove_unused_columns(rows, description=description) if is_arrow(rows) else rows
-        collate = collate if is_arrow(rows) else self._get_collator_with_removed_columns(collate, description)
+        rows = cast(Rows, dataset)
         if not is_training:
+            trimmed, collate = self._for_model(rows, description)
             # Upstream's own cache of loaders hands back another set's, so it gets no key.
             build = partial(super()._get_dataloader, dataset, description, batch_size, sampler_fn)
             data = EvalSet(rows, trimmed, collate, self.data_collator)
             with patches.every_row_in_order(self.args):
                 return self._evaluator.loader(dataloader_key, data, build, not self._overrides("_get_eval_sampler"))
-        batcher = self._batcher()
-        warn_of_unknown_labels(rows, batcher.tokenizer, self._log_once)
+        batcher, own_sampler = self._batcher(), self._overrides("_get_train_sampler")
         limits = batcher.limits(batch_size, self.is_in_train)
-        if self.args.sortish_sampler and not self._overrides("_get_train_sampler"):
+        preflight.check_mixture(rows, self.args, own_sampler)
+        if is_mixture(rows):
+            corpora = {name: self._for_model(own, name, batcher)[0] for name, own in rows.items()}
+            collate = self.data_collator
+            if not all(map(is_arrow, rows.values())):
+                collate = self._get_collator_with_removed_columns(collate, description)
+            loader, self._run.order = batcher.mixture_loader(rows, corpora, collate, limits)
+            return loader
+        trimmed, collate = self._for_model(rows, description, batcher)
+        if self.args.sortish_sampler and not own_sampler:
             loader, self._run.order = batcher.sortish_loader(rows, trimmed, collate, limits)
             return loader
         with patches.collating_with(self, batcher.stock_collate(rows, collate, limits.rows)):
             return super()._get_dataloader(dataset, description, limits.rows, sampler_fn, is_training)
+
+    def _for_model(self, rows: Rows, description: str, training: Batcher | None = None) -> tuple[Rows, Collator]:
+        """The checked rows and their collator. One of them drops the columns that the model does not take."""
+        needs_labels = training is not None and self._has_stock_loss() and "labels" in self.label_names
+        check_data(rows, description.lower(), self.data_collator, ["labels"] if needs_labels else [])
+        if training is not None:
+            warn_of_unknown_labels(rows, description.lower(), training.tokenizer, self._log_once)
+        if is_arrow(rows):
+            return self._remove_unused_columns(rows, description=description), self.data_collator
+        return rows, self._get_collator_with_removed_columns(self.data_collator, description)
 
     # Training
 
@@ -462,11 +480,12 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
         """
         sets = self.eval_dataset if eval_dataset is None else eval_dataset
         if isinstance(sets, dict):
-            metrics: LogLine = {}
+            by_set = {}
             for name, data in sets.items():
                 given = name if eval_dataset is None else data
-                metrics |= self.evaluate(given, ignore_keys, f"{metric_key_prefix}_{name}", **gen_kwargs)
-            return metrics
+                by_set[name] = self.evaluate(given, ignore_keys, f"{metric_key_prefix}_{name}", **gen_kwargs)
+            mean = self._report_mean(by_set, metric_key_prefix) if by_set and MEAN not in sets else {}
+            return {key: value for own in (*by_set.values(), mean) for key, value in own.items()}
         self._memory_tracker.start()
         loss_only = True if self.compute_metrics is None and not self.args.predict_with_generate else None
         loader = self.get_eval_dataloader(eval_dataset)  # type: ignore[arg-type]
@@ -477,6 +496,21 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
             self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
         self._memory_tracker.stop_and_update_metrics(metrics)
         return metrics
+
+    def _wants_mean(self) -> bool:
+        """Not for every dict of sets, whose log lines and keys stay stock's."""
+        mixes = is_mixture(self.train_dataset) and not self._overrides("get_train_dataloader")
+        return mixes or names_a_mean(self.args.metric_for_best_model)
+
+    def _report_mean(self, by_set: dict[str, LogLine], prefix: str) -> LogLine:
+        if not self._wants_mean():
+            return {}
+        mean = mean_scores(by_set, prefix)
+        self._evaluator.added_keys |= {*mean}
+        self.log(mean)
+        if names_a_mean(self.args.metric_for_best_model):
+            self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, mean)
+        return mean
 
     def predict(
         self,

@@ -147,7 +147,9 @@ def test_ctranslate2_converts_the_folder_and_gives_its_greedy_text():
     toys.model(d_kv=8).save_pretrained("model")
     toys.lora(load("model")).save_pretrained("adapter")
     export_model("adapter", "published", max_new_tokens=6)
-    translator = ctranslate2.Translator(ctranslate2.converters.TransformersConverter("published").convert("fast"))
+    translator = ctranslate2.Translator(
+        ctranslate2.converters.TransformersConverter("published").convert("fast"), intra_threads=1
+    )
     tokenizer = hf.AutoTokenizer.from_pretrained("published")
     tokens = [tokenizer.convert_ids_to_tokens(ids) for ids in tokenizer(SOURCES).input_ids]
     results = translator.translate_batch(tokens, beam_size=1, min_decoding_length=0, max_decoding_length=6)

@@ -214,8 +214,8 @@ def test_a_model_in_training_predicts_without_dropout_and_is_left_as_it_was():
     assert Predictor(net.train(), toys.tokenizer(), max_new_tokens=6)(SOURCES) == right
     assert all(module.training for module in net.modules()) and net.generation_config.to_dict() == config
     assert torch.equal(state, torch.get_rng_state())
-    with pytest.raises(ValueError, match="text encoder-decoders"):
-        Predictor(toys.model("llama"), toys.tokenizer())
+    with pytest.raises(ValueError, match="models that generate"):
+        Predictor(net.encoder, toys.tokenizer())
 
 
 def test_two_ranks_print_one_processs_lines():

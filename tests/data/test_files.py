@@ -22,6 +22,7 @@ import toys
 from s2strain.data import json_rows, text, tokenised, workbook
 from s2strain.data.sources import DataSpec, find_source
 from s2strain.data.text import DataFile
+from s2strain.formats.text import TextFormat
 
 PAIRS = [("NA", "null"), ("007", "1.50"), ('She said "no", twice; really', "Café – déjà vu"), ("two\nlines", "a\ttab")]
 ROWS = [{"source": source, "target": target} for source, target in PAIRS]
@@ -113,7 +114,7 @@ def test_other_columns_are_not_loaded_but_errors_list_them(where):
     late = pa.array([2**62], pa.timestamp("us"))
     Path("data").mkdir()
     pq.write_table(pa.table({"text.en": ["a"], "Target": ["b"], "when": late}), "data/train.parquet")
-    assert list(pairs(source_column="text.en")) == [("a", ["b"])]
+    assert [pair[:2] for pair in pairs(source_column="text.en")] == [("a", ["b"])]
     pq.write_table(pa.table({"text": ["a"], "translation": ["b"]}), "data/train.parquet")
     with pytest.raises(ValueError, match=r"no column 'source' among \['text', 'translation'\]"):
         list(pairs())
@@ -128,7 +129,7 @@ def test_tokenised_rows_are_stored_in_order_in_few_blocks(monkeypatch):
     Path("a.jsonl").write_text(json_lines(rows))
     source, tokenizer = find_source(DataSpec(train_file="a.jsonl"), "train"), toys.tokenizer()
     stored = tokenised.load_tokenised(
-        source, tokenizer, tokenised.Tokenising("", 99, 99, None, True, False), "cache"
+        source, TextFormat(tokenizer, tokenised.Tokenising("", 99, 99, None, True, False)), "cache"
     ).dataset
     assert list(stored) == [
         {
@@ -236,7 +237,7 @@ def test_a_text_file_is_not_held_whole(name):
     whole = {"a.json": json.dumps([row] * 1000), "a.jsonl": json_lines([row] * 1000)}
     Path(name).write_text(whole.get(name) or "source\ttarget\n" + ("\t".join(row.values()) + "\n") * 1000)
     tracemalloc.start()
-    count = sum(pair == (row["source"], ['"y"']) for pair in source_of(validation_file=name).read())
+    count = sum(pair[:2] == (row["source"], ['"y"']) for pair in source_of(validation_file=name).read())
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert count == 1000 and peak < Path(name).stat().st_size * 0.7
@@ -339,7 +340,7 @@ def test_several_references():
 
 def load(split="test", **keys):
     how = tokenised.Tokenising("", 99, 99, None, True, split == "test")
-    return tokenised.load_tokenised(source_of(split, **keys), toys.tokenizer(), how, "cache")
+    return tokenised.load_tokenised(source_of(split, **keys), TextFormat(toys.tokenizer(), how), "cache")
 
 
 @pytest.mark.parametrize("name", ["a.csv", "a.jsonl", "a.parquet"])

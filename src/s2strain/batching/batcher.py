@@ -1,6 +1,7 @@
 """Turns a run's options into samplers, collators and loaders."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple, cast
 
 import numpy as np
@@ -14,9 +15,13 @@ from ..models import adapter_for
 from ..types import Collator, IndexedRows, Inputs, Row, Rows
 from ..upstream.internals import is_split_by_node
 from .buckets import Buckets, choose_shapes
+from .checks import check_same_columns
 from .collate import Collate, TokenCounter
+from .grouping import Capacity
 from .lengths import GivenLengths, LengthReader, Lengths
 from .loaders import row_loader, training_loader, worker_options
+from .mixture import Concatenated, Mix
+from .mixture_sampler import MixtureSampler
 from .sampler import DistributedSortishSampler
 from .stream import SortishStream
 
@@ -44,7 +49,7 @@ class Batcher:
     model: nn.Module
     tokenizer: PreTrainedTokenizerBase | None
     collator: Collator
-    given_lengths: GivenLengths | None = None
+    given_lengths: GivenLengths | Mapping[str, GivenLengths] | None = None
 
     def __post_init__(self) -> None:
         self.adapter = adapter_for(self.model)
@@ -86,11 +91,14 @@ class Batcher:
         """For upstream's samplers, whose batches are as wide as the longest of some random rows."""
         if not self.backend.fixed_shapes or isinstance(dataset, IterableDataset):
             return self.collate(self.collator, self.buckets(None, batch_size))
-        lengths = self._measure(dataset, collate, exact=True)
+        lengths = self._measure(dataset, collate, True, self.given_lengths)
+        return self.collate(self.collator, self._unsorted_buckets(lengths, batch_size))
+
+    def _unsorted_buckets(self, lengths: Lengths, batch_size: int) -> Buckets | None:
         groups = np.random.default_rng(0).permutation(len(lengths))
         starts = np.arange(0, len(lengths), batch_size)
         widest = Lengths(*(np.maximum.reduceat(side[groups], starts) for side in (lengths.source, lengths.target)))
-        return self.collate(self.collator, self._announced(self.buckets(widest, batch_size), lengths))
+        return self._announced(self.buckets(widest, batch_size), lengths)
 
     def sortish_loader(
         self, raw: Rows, dataset: Rows, collate: Collator, limits: BatchLimits
@@ -103,7 +111,7 @@ class Batcher:
             buckets = self.buckets(None, batch_size, max_tokens)
             stream = self._stream(dataset, self.length_reader(collate, exact), buckets, batch_size, budget)
             return training_loader(stream, self.collate(collate, buckets, budget), self.args, batch_size=None), stream
-        lengths = self._measure(raw, collate, exact)
+        lengths = self._measure(raw, collate, exact, self.given_lengths)
         buckets = self._announced(self.buckets(lengths, batch_size, max_tokens), lengths)
         sampler = DistributedSortishSampler(
             self._planned(lengths, buckets, max_tokens),
@@ -116,6 +124,39 @@ class Batcher:
         )
         options = {"batch_sampler": sampler, **worker_options(self.args)}
         return training_loader(dataset, self.collate(collate, buckets, budget), self.args, **options), sampler
+
+    def mixture_loader(
+        self, raw: Mapping[str, Rows], corpora: Mapping[str, Rows], collate: Collator, limits: BatchLimits
+    ) -> tuple[DataLoader[Inputs], MixtureSampler]:
+        """``raw`` is ``corpora`` with all their columns."""
+        check_same_columns(raw)
+        (batch_size, max_tokens), args, backend = limits, self.args, self.backend
+        budget, dataset = max_tokens and max_tokens * backend.devices_per_process, Concatenated(corpora)
+        sizes = {name: len(cast(IndexedRows, rows)) for name, rows in raw.items()}
+        multiple = batch_size if args.dataloader_drop_last and not budget else 1
+        weights = cast(dict[str, float] | None, args.dataset_weights)
+        mix = Mix(sizes, weights, args.sampling_temperature, self.seed, multiple)
+        lengths, buckets = Lengths.of(np.zeros(len(dataset), np.int32)), None
+        if args.sortish_sampler:
+            lengths = self._measure_corpora(raw, collate, exact=max_tokens is not None or backend.fixed_shapes)
+            buckets = self._announced(self.buckets(lengths, batch_size, max_tokens), lengths)
+            lengths = self._planned(lengths, buckets, max_tokens)
+        elif backend.fixed_shapes:
+            buckets = self._unsorted_buckets(self._measure_corpora(raw, collate, exact=True), batch_size)
+        capacity = Capacity(budget or batch_size, in_tokens=bool(budget))
+        sampler = MixtureSampler(
+            mix, lengths, capacity, args.sortish_sampler, backend.world_size, backend.rank, self.seed
+        )
+        counting = replace(self.collate(collate, buckets, budget), tracks_order=True, counts_each_row=True)
+        return training_loader(dataset, counting, args, batch_sampler=sampler, **worker_options(args)), sampler
+
+    def _measure_corpora(self, corpora: Mapping[str, Rows], collate: Collator, exact: bool) -> Lengths:
+        given = self.given_lengths
+        if given is not None and not isinstance(given, Mapping):
+            raise ValueError("For a mixture, train_lengths must be a dict with each corpus's lengths under its name.")
+        return Lengths.joined(
+            [self._measure(rows, collate, exact, (given or {}).get(name)) for name, rows in corpora.items()]
+        )
 
     def _planned(self, lengths: Lengths, buckets: Buckets | None, max_tokens: int | None) -> Lengths:
         """The lengths that rows will have in a batch."""
@@ -131,11 +172,11 @@ class Batcher:
         needed = max_tokens * buckets.row_multiple // (rows + 1) + 1
         return Lengths(padded.source + np.maximum(needed - width, 0), padded.target)
 
-    def _measure(self, dataset: Rows, collate: Collator, exact: bool) -> Lengths:
+    def _measure(self, dataset: Rows, collate: Collator, exact: bool, given: object) -> Lengths:
         dataset = cast(IndexedRows, dataset)
-        if self.given_lengths is None:
+        if given is None:
             lengths = self.length_reader(collate, exact).measure(dataset, self.backend)
-        elif len(lengths := Lengths.of(self.given_lengths)) != len(dataset):
+        elif len(lengths := Lengths.of(cast(GivenLengths, given))) != len(dataset):
             raise ValueError(f"train_lengths has {len(lengths)} entries, but train_dataset has {len(dataset)} rows.")
         return lengths.as_padded_by(self.collator)
 

@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Iterable, Mapping, Sequence, Sized
+from itertools import permutations
 from typing import cast
 
 import numpy as np
@@ -15,17 +16,14 @@ from ..upstream.internals import arrow_row_numbers
 from .lengths import is_stored, list_lengths
 
 _ROWS_SAMPLED = 500
+_MODEL_COLUMNS = ("input_ids", "attention_mask", "decoder_input_ids", "labels")
 
 
 def check_data(dataset: Rows, name: str, collator: Collator, required: Sequence[str] = ()) -> None:
     """``required`` names columns besides the source. Only stored rows are looked at, as others are costly to build."""
     if isinstance(dataset, Sized) and len(dataset) == 0:
         raise ValueError(f"The {name} data set is empty. Check its file and any filter applied to it.")
-    if is_stored(dataset):
-        columns = dataset.column_names
-    elif isinstance(dataset, list | tuple) and isinstance(dataset[0], Mapping):
-        columns = list(dataset[0])
-    else:
+    if (columns := _stored_columns(dataset)) is None:
         return
     # Any other collator may make the columns itself.
     if type(collator) in (DataCollatorForSeq2Seq, DataCollatorWithPadding):
@@ -39,9 +37,29 @@ def check_data(dataset: Rows, name: str, collator: Collator, required: Sequence[
         )
 
 
-def warn_of_unknown_labels(dataset: Rows, tokenizer: PreTrainedTokenizerBase | None, log_once: LogOnce) -> None:
+def check_same_columns(corpora: Mapping[str, Rows]) -> None:
+    """Rows of all corpora meet in one batch, and collators go by its first row."""
+    known = {
+        name: {*_MODEL_COLUMNS} & {*columns} for name, rows in corpora.items() if (columns := _stored_columns(rows))
+    }
+    for (one, own), (other, theirs) in permutations(known.items(), 2):
+        if lacking := sorted(own - theirs):
+            raise ValueError(
+                f"The corpus {one!r} has the column {lacking[0]!r}, and {other!r} lacks it. Add or drop it."
+            )
+
+
+def _stored_columns(dataset: Rows) -> list[str] | None:
+    if is_stored(dataset):
+        return dataset.column_names
+    return list(dataset[0]) if isinstance(dataset, list | tuple) and isinstance(dataset[0], Mapping) else None
+
+
+def warn_of_unknown_labels(
+    dataset: Rows, name: str, tokenizer: PreTrainedTokenizerBase | None, log_once: LogOnce
+) -> None:
     """From a sample of the training rows, if they are stored."""
-    if tokenizer is None or not log_once.is_new("unknown labels"):
+    if tokenizer is None or not log_once.is_new(f"unknown labels in {name}"):
         return
     labels: Iterable[object]
     if is_stored(dataset) and "labels" in dataset.column_names and dataset not in REPORTED:
@@ -61,7 +79,7 @@ def warn_of_unknown_labels(dataset: Rows, tokenizer: PreTrainedTokenizerBase | N
             if isinstance(ids, list)
         ],
     )
-    if warning := unknown.warning("The training data", "target"):
+    if warning := unknown.warning(f"The {name} data", "target"):
         log_once.warn(warning)
 
 

@@ -33,6 +33,8 @@ class Batch(UserDict[str, Any]):
     stats: BatchStats | None = None
     order: list[int] | None = None
     """If the collator reordered its rows, which of them each row of the batch is."""
+    row_tokens: list[int] | None = None
+    """The real tokens of each row, in the order in which the collator got them."""
 
     @classmethod
     def of(cls, inputs: Inputs, stats: BatchStats, order: list[int] | None = None) -> "Batch":
@@ -78,6 +80,12 @@ class TokenCounter:
             return BatchStats(rows, source, 0, padded, terms)
         return BatchStats(rows, source, target, padded + labels.numel(), terms)
 
+    def count_each(self, inputs: Inputs, order: list[int] | None) -> list[int]:
+        size = count_rows(inputs)
+        counted = {name: inputs[name] for name in ("input_ids", "attention_mask", "labels") if name in inputs}
+        each = (self.count(take_rows(counted, slice(row, row + 1), size)) for row in np.argsort(order or range(size)))
+        return [stats.source_tokens + stats.target_tokens for stats in each]
+
     def open(self, batch: Inputs) -> tuple[dict[str, Any], BatchStats]:
         """The inputs of any loader's batch, and its stats."""
         if not isinstance(batch, Batch):
@@ -107,6 +115,7 @@ class Collate:
     max_tokens: int | None = None
     reshape: Callable[[Inputs], Inputs] | None = None
     tracks_order: bool = False
+    counts_each_row: bool = False
 
     def __call__(self, rows: list[Row]) -> Inputs:
         if self.needs_targets and any(map(lacks_targets, rows)):
@@ -130,10 +139,13 @@ class Collate:
                 "train_lengths, or pad only to the longest row."
             )
         order = order_in_batch(given, inputs, pad)
+        row_tokens = self.counter.count_each(inputs, order) if self.counts_each_row else None
         if self.reshape is not None:
             inputs = self.reshape(inputs)
             stats = stats._replace(padded_tokens=self.counter.count(inputs).padded_tokens)
-        return Batch.of(inputs, stats, order)
+        batch = Batch.of(inputs, stats, order)
+        batch.row_tokens = row_tokens
+        return batch
 
 
 def count_rows(inputs: Inputs) -> int:

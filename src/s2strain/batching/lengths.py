@@ -38,6 +38,10 @@ class Lengths:
         source, target = np.ceil(array.T).astype(np.int32, order="C") if array.dtype.kind == "f" else array.T
         return cls(source.astype(np.int32), target.astype(np.int32))
 
+    @classmethod
+    def joined(cls, parts: Sequence["Lengths"]) -> "Lengths":
+        return cls(np.concatenate([part.source for part in parts]), np.concatenate([part.target for part in parts]))
+
     def __len__(self) -> int:
         return len(self.source)
 

@@ -9,7 +9,7 @@ from .grouping import JITTER, Capacity, group, split_to_count
 
 FILLER = -1
 # Room for an epoch whose noise packs worse than the noiseless order does.
-_SPARE_BATCHES = 1.01
+SPARE_BATCHES = 1.01
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ def plan_by_rows(
 def count_token_steps(source: np.ndarray, target: np.ndarray, max_tokens: int, ranks: int) -> int:
     """Micro-steps that every epoch fits in. The schedule and the ETA need the number before the first one."""
     _, bounds = group(source, target, Capacity(max_tokens, in_tokens=True), np.random.default_rng(0), jitter=0)
-    return math.ceil(min(int((len(bounds) - 1) * _SPARE_BATCHES), len(source)) / ranks)
+    return math.ceil(min(int((len(bounds) - 1) * SPARE_BATCHES), len(source)) / ranks)
 
 
 def plan_by_tokens(
@@ -72,12 +72,20 @@ def _deal(
     steps: int,
 ) -> Plan:
     """Give the ranks batches of like cost in each step, and shuffle all steps but the most costly."""
-    width = np.maximum.reduceat(source[order], bounds[:-1]) + np.maximum.reduceat(target[order], bounds[:-1])
-    # At equal tokens the wider batch costs more, since attention grows with the square of the length.
-    by_cost = np.lexsort((-width, -np.diff(bounds) * width))
     table = np.full(steps * ranks, FILLER)
-    table[: len(by_cost)] = by_cost
+    table[: len(bounds) - 1] = by_cost(source, target, order, bounds)
     shuffled = np.concatenate([[0], 1 + rng.permutation(steps - 1)])
     table = rng.permuted(table.reshape(steps, ranks)[shuffled], axis=1)
+    return Plan(order, bounds, table, step_weights(target, order, bounds, table))
+
+
+def by_cost(source: np.ndarray, target: np.ndarray, order: np.ndarray, bounds: np.ndarray) -> np.ndarray:
+    """Batch numbers, the most costly first."""
+    width = np.maximum.reduceat(source[order], bounds[:-1]) + np.maximum.reduceat(target[order], bounds[:-1])
+    # At equal tokens the wider batch costs more, since attention grows with the square of the length.
+    return np.lexsort((-width, -np.diff(bounds) * width))
+
+
+def step_weights(target: np.ndarray, order: np.ndarray, bounds: np.ndarray, table: np.ndarray) -> np.ndarray:
     tokens = np.add.reduceat(target[order], bounds[:-1])[table] * (table != FILLER)
-    return Plan(order, bounds, table, tokens / tokens.mean() if tokens.any() else np.ones(table.shape))
+    return tokens / tokens.mean() if tokens.any() else np.ones(table.shape)

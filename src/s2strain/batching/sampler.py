@@ -74,12 +74,14 @@ class DistributedSortishSampler(Sampler[list[int]]):
     @property
     def plan(self) -> Plan:
         if self._plan is None:
-            start = (self.lengths.source, self.lengths.target, np.random.default_rng([self.seed, self.epoch]))
-            if self.max_tokens is None:
-                self._plan = plan_by_rows(*start, self._size, self.num_replicas, self.drop_last)
-            else:
-                self._plan = plan_by_tokens(*start, self._size, self.num_replicas, self._steps)
+            self._plan = self._make_plan()
         return self._plan
+
+    def _make_plan(self) -> Plan:
+        start = (self.lengths.source, self.lengths.target, np.random.default_rng([self.seed, self.epoch]))
+        if self.max_tokens is None:
+            return plan_by_rows(*start, self._size, self.num_replicas, self.drop_last)
+        return plan_by_tokens(*start, self._size, self.num_replicas, self._steps)
 
     def set_epoch(self, epoch: int) -> None:
         """Call before each epoch, on every rank, to get that epoch's order."""

@@ -10,7 +10,15 @@ from ..types import LogLine
 from .history import evaluations_by_step
 from .layout import MODEL_RECORD, RUN_RECORD, WEIGHTS, find
 
-MODEL_INPUT = ("source_prefix", "source_lang", "target_lang", "max_source_length", "max_target_length")
+MODEL_INPUT = (
+    "source_prefix",
+    "source_lang",
+    "target_lang",
+    "max_source_length",
+    "max_target_length",
+    "language",
+    "task",
+)
 """The config keys that a model must be used with."""
 
 
@@ -27,6 +35,7 @@ class RunRecord(Stored):
         generation_defaults: The model's generation config, before the run's options were saved over it.
         rescored_at: The step at which ``validation`` last changed. Logged scores up to it no longer compete.
         rescored: Scores that were made again then, and compete instead.
+        takes_audio: The sources in its data files name clips.
     """
 
     FILE_NAME = RUN_RECORD
@@ -40,6 +49,7 @@ class RunRecord(Stored):
     generation_defaults: dict[str, object] | None = None
     rescored_at: int = 0
     rescored: list[LogLine] = field(default_factory=list)
+    takes_audio: bool = False
 
     def comparable_evaluations(self, history: list[LogLine]) -> dict[int, LogLine]:
         since = {step: line for step, line in evaluations_by_step(history).items() if step > self.rescored_at}
@@ -56,6 +66,7 @@ class ModelRecord(Stored):
         chosen_by: The metric by which ``step`` was best, or ``None`` if the last step was kept.
         spent_patience: If the run stopped early, after how many evaluations without a new best.
         seed: For sampling, in an exported folder, which has no config.
+        corpora: Of a mixture, each one's prefix and languages.
     """
 
     FILE_NAME = MODEL_RECORD
@@ -74,6 +85,9 @@ class ModelRecord(Stored):
     max_target_length: int | None = None
     seed: int | None = None
     spent_patience: int | None = None
+    language: str | None = None
+    task: str | None = None
+    corpora: dict[str, dict[str, str]] | None = None
 
 
 def weights_checksum(folder: Path) -> int | None:

@@ -8,11 +8,13 @@ from pathlib import Path
 import huggingface_hub
 import torch
 from torch import nn
-from transformers import GenerationConfig, PreTrainedTokenizerBase
+from transformers import GenerationConfig
 
+from ..data.sets import ways_to_ask, with_some_languages
 from ..logs import warn
-from ..models.loading import ModelSpec, load_config_and_tokenizer, load_model
-from ..options import spec_from
+from ..models.loading import ModelSpec, load_config_and_processor, load_model
+from ..models.wrappers import TextProcessor
+from ..options import did_you_mean, spec_from
 from ..types import Options
 from ..upstream.internals import as_generation_config
 from . import layout
@@ -109,10 +111,20 @@ class SavedModel:
         was_folder = self.run and self.run.record and self.run.record.base_checksum is not None
         return bool(self.base and _may_be_on_hub(self.base) and not (was_folder or Path(self.base).exists()))
 
+    @property
+    def corpora(self) -> dict[str, dict[str, str]] | None:
+        """Of a mixture, each one's prefix and languages."""
+        return ways_to_ask(self.config) or (self.record.corpora if self.record else None)
+
     def settings(self, given: Options) -> Options:
         """Config keys: those that are given, over the run's."""
         stored = {**(asdict(self.record) if self.record else {}), **self.config}
-        own = {key: stored[key] for key in _INHERITED if stored.get(key) is not None}
+        own = {key: stored[key] for key in _INHERITED if stored.get(key) not in (None, "")}
+        if (name := given.get("corpus")) is not None:
+            if name not in (corpora := self.corpora or {}):
+                known = f"It has {', '.join(corpora)}.{did_you_mean(name, corpora)}" if corpora else "It had only one."
+                raise ValueError(f"{self.name} was trained on no corpus {name!r}. {known}")
+            own |= {"source_prefix": "", **corpora[name]}
         if size := self.config.get("per_device_eval_batch_size"):
             own["batch_size"] = size
         if given.get("target_lang") is not None:
@@ -135,21 +147,21 @@ class SavedModel:
     def at(self, weights: Path) -> "SavedModel":
         return replace(self, name=str(weights))
 
-    def load(self, settings: Options, dtype: torch.dtype) -> tuple[nn.Module, PreTrainedTokenizerBase]:
+    def load(self, settings: Options, dtype: torch.dtype) -> tuple[nn.Module, TextProcessor]:
         """On the CPU, with any adapter as it was trained."""
         folder = Path(self.name)
-        spec = spec_from(ModelSpec, {**settings, "model_name_or_path": self.name})
+        spec = spec_from(ModelSpec, {**with_some_languages(self.corpora, settings), "model_name_or_path": self.name})
         if spec.base_model is not None and not spec.lora_folder:
             raise ValueError(f"base_model is for an adapter, but {self.name} is a whole model.")
         if spec.lora_folder and spec.base_model is None:
             spec = replace(spec, base_model=self._base_of(spec))
         if spec.tokenizer_name is None and self.run and not find(folder, "tokenizer_config.json"):
             spec = replace(spec, tokenizer_name=self._tokenizer_elsewhere(self.run, spec))
-        config, tokenizer = load_config_and_tokenizer(spec)
+        config, processor = load_config_and_processor(spec)
         # PEFT would leave the one beside an adapter unread.
         own = GenerationConfig.from_pretrained(folder) if self.run and find(folder, "generation_config.json") else None
-        model = load_model(spec, config, tokenizer, dtype=dtype, generation_config=own)
-        return model.eval(), tokenizer
+        model = load_model(spec, config, processor, dtype=dtype, generation_config=own)
+        return model.eval(), processor
 
     @staticmethod
     def _tokenizer_elsewhere(run: StoredRun, spec: ModelSpec) -> str | None:

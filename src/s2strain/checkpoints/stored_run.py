@@ -10,6 +10,7 @@ from pathlib import Path
 import yaml
 
 from ..data.columns import Pair
+from ..data.sets import ROW_LIMITS, UNNAMED, sets_of
 from ..data.sources import DataSpec, find_source
 from ..options import spec_from
 from ..types import LogLine, Options
@@ -18,7 +19,6 @@ from .history import checkpoint_history, evaluations_by_step, good_checkpoints, 
 from .records import ModelRecord, RunRecord
 
 _FILE_KEYS = [f"{split}{side}_file" for split in ("train", "validation", "test") for side in ("", "_target")]
-_ROW_LIMITS = {"validation": "max_eval_samples", "test": "max_predict_samples"}
 
 
 @dataclass(frozen=True)
@@ -78,41 +78,51 @@ class StoredRun:
                 return str(start / name) if found else name
         return name
 
-    @cached_property
-    def data_keys(self) -> Options:
-        """The config, with its files found from the current folder."""
-        named = {key: self.config[key] for key in _FILE_KEYS if self.config.get(key)}
-        located = {key: list(map(self.locate, _listed(names))) for key, names in named.items()}
-        return {**self.config, **located}
+    def data_keys(self, split: str) -> dict[str, Options]:
+        """For each of the split's sets, its config keys with its files found from the current folder."""
+        found: dict[str, Options] = {}
+        for name, keys in sets_of(self.config, split).items():
+            located = {key: list(map(self.locate, _listed(keys[key]))) for key in _FILE_KEYS if keys.get(key)}
+            folders = {key: self.locate(keys[key]) for key in ("audio_folder", "dataset_name") if keys.get(key)}
+            found[name] = {**keys, **located, **folders, "takes_audio": bool(self.record and self.record.takes_audio)}
+        return found
 
-    def reads(self, file: str) -> bool:
-        """Whether this is one of the run's data files."""
+    def keys_for(self, file: str) -> Options | None:
+        """If this is one of the run's data files, the keys that it was read with."""
         path = Path(file).resolve()
-        names = (name for key in _FILE_KEYS for name in self.data_keys.get(key) or ())
-        return any(path == Path(name).resolve() or path.match(str(Path(name).resolve())) for name in names)
+        for split in ROW_LIMITS:
+            for keys in self.data_keys(split).values():
+                names = (name for side in ("", "_target") for name in keys.get(f"{split}{side}_file") or ())
+                if any(path == Path(name).resolve() or path.match(str(Path(name).resolve())) for name in names):
+                    return keys
+        return None
 
     def check_not_data(self, output: str | Path) -> None:
         """Results must not replace what the run was made from."""
-        if Path(output).is_file() and self.reads(str(output)):
+        if Path(output).is_file() and self.keys_for(str(output)):
             raise ValueError(f"{output} belongs to the run in {self.path}, and is not overwritten. Name another file.")
 
-    def rows(self, split: str, **changes: object) -> list[Pair] | None:
+    def rows(self, split: str, name: str = UNNAMED, /, **changes: object) -> list[Pair] | None:
         """The validation or test rows, as the run chose them. ``changes`` are config keys."""
-        keys = {**self.data_keys, **changes}
+        keys = {**self.data_keys(split).get(name, self.data_keys("test")[UNNAMED]), **changes}
         if (source := find_source(spec_from(DataSpec, keys), split)) is None:
             return None
         pairs = (pair for pair in source.read() if pair is not None)
         if split != "test":
             pairs = (pair for pair in pairs if pair.source.strip() and any(map(str.strip, pair.references or ())))
-        return list(islice(pairs, keys.get(_ROW_LIMITS[split])))
+        return list(islice(pairs, keys.get(ROW_LIMITS[split])))
 
-    def data_name(self, split: str) -> str | None:
-        """Without the folders, which are nobody else's business."""
-        if names := self.config.get(f"{split}_file"):
+    def data_name(self, split: str, only: str | None = None) -> str | None:
+        """Of all the split's sets, or ``only`` one. Without the folders, which are nobody else's business."""
+        sets = (keys for name, keys in sets_of(self.config, split).items() if only in (None, name))
+        return ", ".join(filter(None, (self._data_name(keys, split) for keys in sets))) or None
+
+    def _data_name(self, keys: Options, split: str) -> str | None:
+        if names := keys.get(f"{split}_file"):
             return ", ".join(Path(name).name for name in _listed(names))
-        if name := self.config.get("dataset_name"):
+        if name := keys.get("dataset_name"):
             return f"{Path(name).name if Path(self.locate(name)).exists() else name} ({split})"
-        return "made-up travel bookings" if self.config.get("demo_data") else None
+        return "made-up travel bookings" if keys.get("demo_data") else None
 
 
 def check_not_stored(output: str | Path) -> None:

@@ -15,7 +15,9 @@ _OVERRIDES = "--key value for any key of the config, such as --learning_rate 1e-
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("s2strain", description="Fine-tune sequence-to-sequence models.")
+    parser = argparse.ArgumentParser(
+        "s2strain", description="Fine-tune models for translation, summaries, chat and speech."
+    )
     parser.add_argument("--version", action="version", version=f"s2strain {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary in (
@@ -29,7 +31,7 @@ def _parser() -> argparse.ArgumentParser:
             epilog=describe_options(),
             formatter_class=argparse.RawDescriptionHelpFormatter,
         )
-        command.add_argument("config", metavar="CONFIG", help="a flat YAML or JSON file")
+        command.add_argument("config", metavar="CONFIG", help="a YAML or JSON file")
         command.add_argument("flags", nargs=argparse.REMAINDER, metavar="--key value", help=_OVERRIDES)
     after_training.add_commands(commands.add_parser)
     summary = "run an unmodified script with s2strain's trainer and arguments in place of transformers'"

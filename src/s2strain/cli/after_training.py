@@ -12,11 +12,17 @@ if TYPE_CHECKING:
 
 COMMANDS = ("predict", "compare", "export")
 _RUN = "a run's folder, a checkpoint, an adapter, an exported folder, or a model on the Hub"
-_AS_IN_CONFIGS = "source_column, target_column, encoding, delimiter, has_header, tsv_quoting, sheet and plain_text"
+_AS_IN_CONFIGS = (
+    "source_column, target_column, encoding, delimiter, has_header, tsv_quoting, sheet, plain_text, audio_folder, "
+    "language_column and task_column"
+)
 _MODEL_FLAGS = {
     "source_prefix": ("TEXT", "put before each source"),
     "source_lang": ("CODE", "for a multilingual model, and for 'translation' rows"),
     "target_lang": ("CODE", "likewise"),
+    "language": ("NAME", "for Whisper: what is spoken"),
+    "task": ("NAME", "for Whisper: transcribe or translate"),
+    "corpus": ("NAME", "of a mixture, whose prefix and languages to use"),
     "max_source_length": ("N", "in tokens; longer sources are truncated"),
     "max_new_tokens": ("N", "the length limit of an output"),
     "num_beams": ("N", "1 is greedy search"),
@@ -26,7 +32,7 @@ _MODEL_FLAGS = {
     "dtype": ("NAME", "of the weights: float32 (the default), bfloat16 or float16"),
 }
 _MODEL_TYPES: dict[str, object] = {
-    **dict.fromkeys(("device", "dtype", "autocast", "base_model"), str),
+    **dict.fromkeys(("device", "dtype", "autocast", "base_model", "corpus"), str),
     **dict.fromkeys(("batch_size", "seed", "max_new_tokens", "num_beams", "num_return_sequences"), int),
     **dict.fromkeys(("fast_decoding", "cuda_graphs", "do_sample"), bool),
     "generation_config": dict | str,
@@ -67,7 +73,9 @@ def add_commands(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
     )
     predict = command("predict", "generate one line for each row of a file, with a run's own settings", others)
     predict.add_argument("run", metavar="RUN", help=_RUN)
-    predict.add_argument("input", metavar="INPUT", help="text line by line, any data file, or - for standard input")
+    predict.add_argument(
+        "input", metavar="INPUT", help="text line by line, any data file, audio files, or - for standard input"
+    )
     predict.add_argument("--output", metavar="FILE", help="text, or .jsonl with scores; default: standard output")
     predict.add_argument("--jsonl", action="store_true", help="write JSON Lines, whatever the output is called")
     _add_flags(

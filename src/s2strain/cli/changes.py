@@ -66,6 +66,6 @@ def check_changes(setup: Setup, earlier: EarlierRun, checkpoint: Path | None, co
 def describe(changed: list[str], before: Values, now: Values) -> str:
     def one(key: str) -> str:
         old, new = value_of(before, key), value_of(now, key)
-        return "other training rows" if old == new else f"another {key} ({old!r}, now {new!r})"
+        return "other training rows" if old == new or key == "train_sets" else f"another {key} ({old!r}, now {new!r})"
 
     return " and ".join(map(one, changed))

@@ -1,4 +1,4 @@
-"""Read and write a flat YAML or JSON config."""
+"""Read and write a YAML or JSON config."""
 
 import inspect
 import json
@@ -12,6 +12,7 @@ from ..arguments import Seq2SeqTrainingArguments
 from ..files import replace_file
 from .config_text import read_entries
 from .job import COLUMN_ALIASES, Job
+from .set_values import typed_sets
 from .values import Keys, Values
 
 FORMAT = 1
@@ -29,7 +30,11 @@ def config_keys() -> Keys:
     # Upstream annotates these more narrowly than it reads them.
     wider = {"fsdp": bool | str | None, "resume_from_checkpoint": bool | str | None}
     types = {**known, **wider, "generation_config": dict | str | None, "format": int}
-    return Keys(types, {**COLUMN_ALIASES, "num_beams": "generation_num_beams"})
+    return Keys(
+        types,
+        {**COLUMN_ALIASES, "num_beams": "generation_num_beams"},
+        dict.fromkeys(("train_sets", "validation_sets"), typed_sets),
+    )
 
 
 def load_config(path: str, flags: list[str]) -> Values:

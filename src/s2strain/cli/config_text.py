@@ -1,6 +1,7 @@
 """The text of a YAML or JSON config as entries whose scalars are not typed yet, within limits on its size."""
 
 import json
+from collections import Counter
 from typing import NamedTuple
 
 import yaml
@@ -23,8 +24,16 @@ class Entry(NamedTuple):
     where: str
 
 
-class _Fields(list[tuple[str, object]]):
+class _JsonObject(list[tuple[str, object]]):
     """A JSON object, with its repeated keys."""
+
+
+class Fields(dict[str, object]):
+    """``repeated`` is a key that was written twice, of which the last value is kept."""
+
+    def __init__(self, pairs: list[tuple[str, object]]) -> None:
+        super().__init__(pairs)
+        self.repeated = next((key for key, count in Counter(key for key, _ in pairs).items() if count > 1), None)
 
 
 def _past_limits(where: str) -> ValueError:
@@ -46,8 +55,8 @@ class _Expander:
         self._characters += len(inner) if isinstance(inner, str) else 0
         if self._values > MAX_VALUES or self._characters > MAX_CHARACTERS or depth > MAX_DEPTH:
             raise _past_limits(where)
-        if isinstance(inner, list) and isinstance(node, yaml.MappingNode | _Fields):
-            return {self.key(key, where): self(value, where, depth + 1) for key, value in inner}
+        if isinstance(inner, list) and isinstance(node, yaml.MappingNode | _JsonObject):
+            return Fields([(self.key(key, where), self(value, where, depth + 1)) for key, value in inner])
         if isinstance(inner, list):
             return [self(item, where, depth + 1) for item in inner]
         if isinstance(node, yaml.ScalarNode):
@@ -76,8 +85,8 @@ def _parse(file: DataFile, text: str) -> list[tuple[object, object, int]] | None
         root = yaml.compose(text, yaml.BaseLoader)
         mapping = root.value if isinstance(root, yaml.MappingNode) else None
         return None if mapping is None else [(key, value, key.start_mark.line + 1) for key, value in mapping]
-    fields = json.loads(text, object_pairs_hook=_Fields, parse_int=Plain, parse_float=Plain, parse_constant=Plain)
-    if not isinstance(fields, _Fields):
+    fields = json.loads(text, object_pairs_hook=_JsonObject, parse_int=Plain, parse_float=Plain, parse_constant=Plain)
+    if not isinstance(fields, _JsonObject):
         return None
     lines = [event.line for event in read_events(file) if event.kind == "map_key" and event.depth == 1]
     return [(key, value, line) for (key, value), line in zip(fields, lines, strict=True)]

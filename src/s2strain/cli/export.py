@@ -24,9 +24,10 @@ def main(options: argparse.Namespace) -> None:
     if export.scores:
         columns = {"unaveraged": export.scores_before, "exported": export.scores}
         columns = {name: scores for name, scores in columns.items() if scores}
-        print(f"{'validation':<12}" + "".join(f"{name:>12}" for name in columns))
+        width = max(12, *(len(key) + 1 for key in export.scores))
+        print(f"{'validation':<{width}}" + "".join(f"{name:>12}" for name in columns))
         for key in export.scores:
-            print(f"{key:<12}" + "".join(f"{shown(scores[key]):>12}" for scores in columns.values()))
+            print(f"{key:<{width}}" + "".join(f"{shown(scores[key]):>12}" for scores in columns.values()))
     if export.scores_before and _is_worse(export):
         cause = f", in {given['dtype']}," if "dtype" in given else ""
         print(f"The mean{cause} scores worse than the run's own model. Without --average, that one is exported.")
@@ -34,6 +35,6 @@ def main(options: argparse.Namespace) -> None:
 
 
 def _is_worse(export: Export) -> bool:
-    key = "rougeL" if (first := next(iter(export.scores))) == "rouge1" else first
+    key = next(iter(export.scores)).replace("rouge1", "rougeL")
     change = export.scores[key] - export.scores_before[key]
     return change > 0 if lower_is_better(key) else change < 0

@@ -4,7 +4,7 @@ import textwrap
 from dataclasses import dataclass, field, fields
 from typing import TypeVar
 
-from ..options import DEFAULT_MAX_SOURCE_LENGTH, spec_from
+from ..options import DEFAULT_MAX_SOURCE_LENGTH
 
 T = TypeVar("T")
 
@@ -31,6 +31,10 @@ class Job:
         None, "Beside validation_file; a list for several references."
     )
     test_target_file: str | list[str] | None = _key(None, "As validation_target_file, beside test_file.")
+    train_sets: dict[str, object] | None = _key(
+        None, "Instead of train_file, corpora to mix: name: {file: ..., source_prefix: ..., target_lang: ...}."
+    )
+    validation_sets: dict[str, object] | None = _key(None, "As train_sets. Each is scored, and so is their mean.")
     encoding: str | None = _key(None, "Of text files. Default: UTF-8, UTF-16 or Windows-1252, as found.")
     has_header: bool | None = _key(None, "Whether a table whose columns are given by number starts with a header.")
     delimiter: str | None = _key(None, "Between a table's cells: one character, or tab. Default: as found.")
@@ -40,22 +44,37 @@ class Job:
     dataset_name: str | None = _key(None, "A data set on the Hub or in a folder, for the splits without a file.")
     dataset_config_name: str | None = _key(None, "Its configuration.")
     demo_data: bool = _key(False, "Use made-up travel bookings instead of files.")
-    source_column: str | None = _key(None, "A name, or a number from 0. Default: source. Also spelt text_column.")
+    source_column: str | None = _key(
+        None, "A name, or a number from 0. Default: source, messages or audio. Also spelt text_column or audio_column."
+    )
     target_column: str | list[str] | None = _key(
-        None, "As source_column; a list for several references. Default: target. Also spelt summary_column."
+        None,
+        "As source_column; a list for several references. Default: target. Also summary_column or transcript_column.",
     )
     source_lang: str | None = _key(None, "For 'translation' rows and multilingual tokenizers.")
     target_lang: str | None = _key(None, "As source_lang; also chooses the metrics' tokenisers.")
+    audio_folder: str | None = _key(None, "Where paths of clips begin. Default: the data file's folder, or this one.")
+    language: str | None = _key(None, "For Whisper: what is spoken, such as en or French.")
+    task: str | None = _key(None, "For Whisper: transcribe (the default), or translate into English.")
+    language_column: str | None = _key(None, "Gives each row's language. Default: language, unless that key is set.")
+    task_column: str | None = _key(None, "As language_column.")
     forced_bos_token: str | None = _key(None, "First generated token. Default: target_lang, if the model needs it.")
     source_prefix: str = _key("", "Put before each source, as T5 expects.")
     max_source_length: int = _key(DEFAULT_MAX_SOURCE_LENGTH, "In tokens; longer sources are truncated.")
-    max_target_length: int = _key(128, "In tokens; longer targets are truncated.")
+    max_target_length: int = _key(
+        128, "In tokens; longer targets are truncated. Whisper has all its positions, and skips longer ones."
+    )
     val_max_target_length: int | None = _key(None, "For validation and test. Default: max_target_length.")
     max_train_samples: int | None = _key(None, "Use only the first rows.")
     max_eval_samples: int | None = _key(None, "Use only the first rows.")
     max_predict_samples: int | None = _key(None, "Use only the first rows.")
 
-    metrics: list[str] | None = _key(None, "Of bleu, chrf, rouge, wer and cer. Default: bleu and chrf.")
+    metrics: list[str] | None = _key(
+        None, "Of bleu, chrf, rouge, wer and cer. Default: bleu and chrf; for Whisper, wer and cer."
+    )
+    whisper_normalizer: bool = _key(
+        False, "Score without case and punctuation, and English with unified spellings and numbers."
+    )
     use_stemmer: bool = _key(True, "Stem English words for ROUGE.")
     confidence: bool = _key(False, "Add a 95% interval to each score.")
     early_stopping_patience: int | None = _key(None, "End the run after this many evaluations without a new best.")
@@ -76,10 +95,6 @@ class Job:
     sweep_trials: int = _key(20, "Trials in a sweep, over all its runs.")
     sweep_space: dict[str, object] | None = _key(None, "key: [choices] or key: {low, high, log}.")
 
-    def part(self, spec: type[T]) -> T:
-        """The keys that ``spec``, a dataclass of the library's, takes."""
-        return spec_from(spec, vars(self))
-
     def __post_init__(self) -> None:
         if not self.model_name_or_path:
             raise ValueError("model_name_or_path is missing: name a model on the Hub, or a folder.")
@@ -95,6 +110,8 @@ class Job:
         for split in ("train", "validation", "test"):
             if getattr(self, f"{split}_target_file") and not getattr(self, f"{split}_file"):
                 raise ValueError(f"{split}_target_file needs {split}_file, with the sources line by line.")
+            if getattr(self, f"{split}_sets", None) and getattr(self, f"{split}_file"):
+                raise ValueError(f"{split}_file and {split}_sets are both set. Make that file one of the sets.")
 
 
 def checked_delimiter(given: str | None) -> str | None:
@@ -106,7 +123,12 @@ def checked_delimiter(given: str | None) -> str | None:
 
 
 JOB_KEYS = {option.name for option in fields(Job)}
-COLUMN_ALIASES = {"text_column": "source_column", "summary_column": "target_column"}
+COLUMN_ALIASES = {
+    "text_column": "source_column",
+    "summary_column": "target_column",
+    "audio_column": "source_column",
+    "transcript_column": "target_column",
+}
 
 
 def describe_options() -> str:

@@ -68,20 +68,21 @@ _KEYS = {
     Effect.SCORING: """
         validation_file validation_target_file test_file test_target_file max_eval_samples max_predict_samples
         val_max_target_length metrics use_stemmer predict_with_generate prediction_loss_only eval_subset_size
-        confidence
+        confidence validation_sets whisper_normalizer
         generation_config generation_max_length generation_num_beams target_language_from bf16_full_eval fp16_full_eval
     """,
     Effect.LENGTH: "max_steps num_train_epochs early_stopping_patience",
     Effect.SELECTION: "load_best_model_at_end metric_for_best_model greater_is_better",
     Effect.READING: """
         train_file train_target_file encoding dataset_name dataset_config_name demo_data source_column target_column
-        has_header delimiter tsv_quoting sheet plain_text max_train_samples
+        has_header delimiter tsv_quoting sheet plain_text max_train_samples train_sets audio_folder language_column
+        task_column
     """,
     Effect.BATCHES: """
         source_prefix source_lang target_lang max_source_length max_target_length seed data_seed
         per_device_train_batch_size gradient_accumulation_steps max_tokens_per_batch auto_find_batch_size
         sortish_sampler sortish_buffer_size train_sampling_strategy group_by_length length_column_name
-        dataloader_drop_last xla_buckets xla_spmd
+        dataloader_drop_last xla_buckets xla_spmd dataset_weights sampling_temperature language task
     """,
     Effect.TUNING: """
         learning_rate weight_decay adam_beta1 adam_beta2 adam_epsilon lr_scheduler_type lr_scheduler_kwargs

@@ -9,7 +9,6 @@ from ..checkpoints.layout import find, list_checkpoints, step_of
 from ..checkpoints.records import MODEL_INPUT, RunRecord
 from ..checkpoints.run_folder import RunFolder
 from ..logs import get_logger, warn
-from ..models.loading import ModelSpec
 from ..state import TrainerState
 from . import keys
 from .changes import AFRESH, check_changes, describe, real_changes, training_changes
@@ -51,7 +50,9 @@ def load_run_config(path: str, flags: list[str]) -> Values:
 
 def with_settings_of_run(values: Values) -> Values:
     """Without training, the keys that say how to load the run's model and how it generates default to the run's."""
-    trains = values.get("do_train") is not False and any(map(values.get, ("train_file", "dataset_name", "demo_data")))
+    trains = values.get("do_train") is not False and any(
+        map(values.get, ("train_file", "train_sets", "dataset_name", "demo_data"))
+    )
     stored = None if trains else stored_config(Path(values.get("output_dir") or "trainer_output"))
     inherited = {
         *keys.MODEL_IDENTITY,
@@ -60,7 +61,8 @@ def with_settings_of_run(values: Values) -> Values:
         *keys.with_effect(keys.EFFECTS, Effect.SELECTION),
     }
     inherited |= {"forced_bos_token", "label_smoothing_factor", "val_max_target_length"}
-    inherited |= {"metrics", "use_stemmer", "confidence"}
+    inherited |= {"metrics", "use_stemmer", "confidence", "whisper_normalizer"}
+
     # A length limit in one key would hide a new one in another.
     if {"generation_config", "val_max_target_length"} & set(values):
         inherited -= {"generation_config", "generation_max_length"}
@@ -118,7 +120,7 @@ def _is_repeated(setup: Setup, earlier: EarlierRun, checkpoint: str) -> bool:
 
 
 def _plan_new_run(setup: Setup) -> Plan:
-    spec = setup.job.part(ModelSpec)
+    spec = setup.spec
     moved = list_checkpoints(setup.folder.path)
     # An adapter needs its base model for good.
     moved += [setup.folder.path] if spec.lora_r is not None or spec.lora_folder else []

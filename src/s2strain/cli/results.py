@@ -8,7 +8,9 @@ from ..checkpoints import layout
 from ..checkpoints.history import evaluations_by_step
 from ..checkpoints.shelf import Shelf
 from ..data.columns import Pair, checksums
+from ..data.sets import UNNAMED
 from ..escaping import one_line, printable
+from ..evaluation.means import MEAN
 from ..files import replace_file
 from ..logs import get_logger
 from ..metrics.text import decode
@@ -43,13 +45,13 @@ def _dumps(metrics: LogLine) -> str:
 def score(trainer: JobTrainer, setup: Setup, step: int | None) -> None:
     """``step`` is whose weights the trainer holds, or ``None`` if they are no run's."""
     named = {} if step is None else {"step": step}
-    if "validation" in setup.splits:
+    if "validation" in setup.sources:
         metrics = _validation_scores(trainer, setup, step)
         save_results(setup, "eval", trainer.with_scoring({**metrics, **named}))
         if trainer.is_world_process_zero():
-            _show_samples(trainer.listener.samples.get(step or 0, ()))
+            _show_samples(list(trainer.listener.samples.get(step or 0, {}).values()))
             _show_scores(trainer.state.log_history, setup, metrics, step)
-    if "test" in setup.splits:
+    if "test" in setup.sources:
         trainer.state.global_step = step or 0
         save_results(setup, "test", {**_test(trainer, setup), **named})
     if setup.backend.rank == 0:
@@ -57,14 +59,21 @@ def score(trainer: JobTrainer, setup: Setup, step: int | None) -> None:
 
 
 def _test(trainer: JobTrainer, setup: Setup) -> LogLine:
-    data = setup.splits["test"].dataset
-    output = trainer.predict(data)
-    sources, metrics = data["source"][:], dict(output.metrics or {})
+    data = setup.sources["test"][UNNAMED].dataset
+    sources = data["source"][:]
     references = data["references"][:] if "references" in data.column_names else [None] * len(data)
+    sounds = data["sound"][:] if "sound" in data.column_names else [0] * len(data)
+    if not (heard := [row for row, sound in enumerate(sounds) if sound is not None]):
+        raise ValueError("No clip of the test data is short enough for the model. Split them.")
+    output = trainer.predict(data if len(heard) == len(data) else data.select(heard, keep_in_memory=True))
+    metrics, best = (
+        dict(output.metrics or {}),
+        decode(setup.tokenizer, output.predictions[:: len(output.predictions) // len(heard)]),
+    )
     # One line for each source, so that the files pair. As in `s2strain predict`, an empty one gives an empty one.
-    best = decode(setup.tokenizer, output.predictions[:: len(output.predictions) // len(data)])
-    texts = [text if source.strip() else "" for source, text in zip(sources, best, strict=True)]
-    if texts != best and setup.metrics is not None and any(references):
+    found = {row: text if sources[row].strip() else "" for row, text in zip(heard, best, strict=True)}
+    texts = [found.get(row, "") for row in range(len(data))]
+    if list(found.values()) != best and setup.metrics is not None and any(references):
         metrics |= {f"test_{key}": value for key, value in setup.metrics.score(texts, references).items()}
     trainer.log_metrics("test", metrics)
     if setup.args.should_save:
@@ -72,7 +81,10 @@ def _test(trainer: JobTrainer, setup: Setup) -> LogLine:
         _keep_other_test_results(setup.folder.path, text)
         replace_file(setup.folder.path / layout.TEST_PREDICTIONS, [text])
     results, rows = trainer.with_scoring(metrics), checksums(map(Pair, sources, references))
-    return {**results, "test_scoring": {**results.get("test_scoring", {}), "checksums": rows}}
+    skipped = (
+        {"skipped_rows": [row + 1 for row in range(len(data)) if row not in found]} if len(found) < len(data) else {}
+    )
+    return {**results, "test_scoring": {**results.get("test_scoring", {}), "checksums": rows, **skipped}}
 
 
 def _keep_other_test_results(folder: Path, predictions: str) -> None:
@@ -91,8 +103,8 @@ def _validation_scores(trainer: JobTrainer, setup: Setup, step: int | None) -> L
     return trainer.validate(step)
 
 
-def _show_samples(samples: Samples) -> None:
-    for sample in samples[:_SHOWN_SAMPLES]:
+def _show_samples(sets: list[Samples]) -> None:
+    for sample in (sample for own in sets for sample in own[: 1 if sets[1:] else _SHOWN_SAMPLES]):
         say("")
         for name, texts in sample.items():
             text = printable(texts if isinstance(texts, str) else (texts or [""])[0])
@@ -100,10 +112,13 @@ def _show_samples(samples: Samples) -> None:
 
 
 def _show_scores(history: list[LogLine], setup: Setup, metrics: LogLine, step: int | None) -> None:
-    first = next((line for line in history if "eval_runtime" in line), {})
-    compare = first.get("step") == 0 and step and setup.args.eval_subset_size is None
-    digits = setup.args.metric_digits
+    first = {key: value for line in reversed(history) if line.get("step") == 0 for key, value in line.items()}
+    compare, digits = step and setup.args.eval_subset_size is None, setup.args.metric_digits
+    names = setup.metrics.keys if setup.metrics and not setup.args.prediction_loss_only else ["loss"]
+    if UNNAMED not in (sets := setup.sources["validation"]):
+        names = [f"{own}_{name}" for name in names for own in (*sets, MEAN)]
+    width = max(11, *(len(name) + 2 for name in names))
     say("")
-    for name in setup.metrics.keys if setup.metrics and not setup.args.prediction_loss_only else ["loss"]:
+    for name in names:
         before = f"{show(first[f'eval_{name}'], digits)} -> " if compare and f"eval_{name}" in first else ""
-        say(f"{name:<11}{before}{show(metrics[f'eval_{name}'], digits)}")
+        say(f"{name:<{width}}{before}{show(metrics[f'eval_{name}'], digits)}")

@@ -7,6 +7,7 @@ from ..checkpoints.best import Criterion
 from ..checkpoints.history import evaluations_by_step
 from ..checkpoints.records import RunRecord
 from ..logs import get_logger
+from ..models.kinds import Kind
 from ..reporting.records import rounded
 from . import keys
 from .earlier import EarlierRun
@@ -16,12 +17,16 @@ from .values import Values
 
 
 def _validation(values: Values, checksum: int | None) -> dict[str, object]:
-    return {"checksum": checksum, **{key: keys.value_of(values, key) for key in keys.VALIDATION}}
+    # Only if set, so that a record from before this key still compares as equal.
+    normalized = {"whisper_normalizer": True} if values.get("whisper_normalizer") else {}
+    return {"checksum": checksum, **{key: keys.value_of(values, key) for key in keys.VALIDATION}, **normalized}
 
 
 def new_record(setup: Setup) -> RunRecord:
     validation = _validation(setup.values, setup.checksum("validation"))
-    return RunRecord(setup.values, setup.base_checksum, setup.checksum("train"), validation)
+    return RunRecord(
+        setup.values, setup.base_checksum, setup.checksum("train"), validation, takes_audio=setup.kind is Kind.SPEECH
+    )
 
 
 def record_of(earlier: EarlierRun, setup: Setup) -> RunRecord:

@@ -10,7 +10,7 @@ from torch import nn
 from ..arguments import Seq2SeqTrainingArguments
 from ..checkpoints.history import eval_key
 from ..logs import get_logger
-from ..models.loading import ModelSpec, load_model
+from ..models.loading import load_model
 from ..reporting.console import say, show
 from ..reporting.records import evaluation_prefix
 from ..trainer import Seq2SeqTrainer
@@ -37,7 +37,7 @@ _MODEL_KEYS = ("dropout", "attention_dropout", "activation_dropout", "lora_r", "
 class _Trainer(Seq2SeqTrainer):
     def _report_to_hp_search(self, trial: "Trial", step: int, metrics: dict[str, float]) -> None:
         # Trials are compared at the same evaluation, as a step means more data under more accumulation.
-        number = sum(evaluation_prefix(line) is not None for line in self.state.log_history)
+        number = len({line["step"] for line in self.state.log_history if evaluation_prefix(line) is not None})
         super()._report_to_hp_search(trial, number, metrics)
 
 
@@ -120,12 +120,10 @@ def _search(setup: Setup, space: Values, values: Values) -> None:
 
     def model_init(trial: "optuna.Trial | None") -> nn.Module:
         chosen = {} if trial is None else _suggest(trial, space)
-        job = replace(
-            setup.job.part(ModelSpec), **{name: value for name, value in chosen.items() if name in _MODEL_KEYS}
-        )
+        job = replace(setup.spec, **{name: value for name, value in chosen.items() if name in _MODEL_KEYS})
         if trial is not None and chosen:
             get_logger().info(f"Trial {trial.number}: {', '.join(f'{k} {show(v, 3)}' for k, v in chosen.items())}")
-        return load_model(job, setup.config, setup.tokenizer)
+        return load_model(job, setup.config, setup.processor)
 
     settings: Values = {
         "study_name": "s2strain",

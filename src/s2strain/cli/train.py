@@ -16,8 +16,13 @@ from ..checkpoints.history import evaluations_by_step
 from ..checkpoints.layout import step_of
 from ..checkpoints.records import MODEL_INPUT, ModelRecord, RunRecord
 from ..checkpoints.shelf import Shelf
+from ..data.sets import ways_to_ask
+from ..escaping import printable
 from ..files import replace_file
+from ..formats.chat import with_trained_part_marked
 from ..logs import get_logger, warn
+from ..models.kinds import Kind
+from ..models.saving import save_spellings
 from ..reporting.console import say
 from ..reporting.files import RunFiles
 from ..reporting.records import rounded
@@ -54,7 +59,7 @@ def run(given: Values) -> None:
     setup = prepare(values, stand_in_for_base(values))
     with setup.folder.lock.held():
         # On every rank, before any waits for rank 0's plan.
-        setup.checksum("train")
+        setup.read_data()
         if isinstance(named := given.get("resume_from_checkpoint"), str) and "train" in setup.sources:
             setup.folder.choose_checkpoint(named)
         plan = decided_by_rank_zero(setup.backend, lambda: plan_run(setup, given))
@@ -113,6 +118,8 @@ def _train(setup: Setup, plan: Plan) -> tuple[JobTrainer, int, ModelRecord]:
     temporary = lent and (earlier is None or (earlier.config or {}).get("save_strategy") == "no")
     if lent:
         args.save_strategy, args.save_total_limit = SaveStrategy.BEST, 1 if temporary else None
+    if setup.kind is Kind.CHAT:
+        _show_first_row(setup)
     set_seed(args.seed)
     trainer = JobTrainer(setup, None, record.generation_defaults)
 
@@ -156,10 +163,23 @@ def _training_record(setup: Setup, earlier: EarlierRun | None, checkpoint: Path 
     return with_comparable_scores(record, setup, earlier, weights)
 
 
-def _save_model(trainer: JobTrainer, setup: Setup, saved: ModelRecord) -> None:
+def _note_inputs(saved: ModelRecord, setup: Setup) -> None:
     vars(saved).update({key: getattr(setup.job, key) for key in MODEL_INPUT})
+    saved.corpora = ways_to_ask(setup.values) or saved.corpora
+
+
+def _show_first_row(setup: Setup) -> None:
+    row = next(iter(setup.sources["train"].values())).dataset[0]
+    lines = (f"  {printable(line)}" for line in with_trained_part_marked(row, setup.tokenizer).split("\n"))
+    get_logger().info("\n".join(["The first training row. The loss covers what is in [[ ]]:", *lines]))
+
+
+def _save_model(trainer: JobTrainer, setup: Setup, saved: ModelRecord) -> None:
+    _note_inputs(saved, setup)
     with setup.folder.saving_model(saved) as staged:
         trainer.save_model(str(staged), _internal_call=True)
+        if setup.args.should_save:
+            save_spellings(setup.tokenizer, staged)
 
 
 def _open_model(setup: Setup, plan: Plan, earlier: EarlierRun) -> tuple[JobTrainer, int, ModelRecord | None]:
@@ -222,5 +242,5 @@ def _update_model_files(trainer: JobTrainer, setup: Setup, earlier: EarlierRun, 
         )
     if setup.args.predict_with_generate and (config := trainer.generation_config_to_save()):
         replace_file(folder / "generation_config.json", [config.to_json_string()])
-    vars(saved).update({key: getattr(setup.job, key) for key in MODEL_INPUT})
+    _note_inputs(saved, setup)
     saved.write(folder)

@@ -8,8 +8,9 @@ from torch import Tensor, nn
 from transformers import GenerationConfig, PreTrainedModel, TrainerCallback
 
 from ..checkpoints.layout import WEIGHTS, find
+from ..evaluation.means import mean_scores
 from ..generation.settings import GenerationSettings, config_to_save
-from ..models.loading import ModelSpec, load_model
+from ..models.loading import load_model
 from ..models.wrappers import base_model
 from ..reporting.trackers import Samples
 from ..state import TrainerState
@@ -22,7 +23,7 @@ from .setup import Setup
 
 class _Listener(TrainerCallback):
     def __init__(self) -> None:
-        self.samples: dict[int, Samples] = {}
+        self.samples: dict[int, dict[str, Samples]] = {}
         self.evaluated: set[int] = set()
         self.on_begin: Callable[[], None] = lambda: None
 
@@ -33,8 +34,8 @@ class _Listener(TrainerCallback):
         self.evaluated.add(state.global_step)
 
     def on_samples(self, args: object, state: TrainerState, model: nn.Module, prefix: str, samples: Samples) -> None:
-        if prefix == "eval":
-            self.samples[state.global_step] = samples
+        if prefix.startswith("eval"):
+            self.samples.setdefault(state.global_step, {})[prefix] = samples
 
 
 class JobTrainer(Seq2SeqTrainer):
@@ -53,7 +54,7 @@ class JobTrainer(Seq2SeqTrainer):
                 f"{trained} holds its weights in shards alone, which only a resume can load. Go on training, or merge "
                 "them into that folder with `accelerate merge-weights` or DeepSpeed's zero_to_fp32.py."
             )
-        model = load_model(setup.job.part(ModelSpec), setup.config, setup.tokenizer, trained)
+        model = load_model(setup.spec, setup.config, setup.processor, trained)
         if generation_defaults is not None:
             base_model(model).generation_config = GenerationConfig(**generation_defaults)
         self.listener = _Listener()
@@ -86,8 +87,19 @@ class JobTrainer(Seq2SeqTrainer):
     def validate(self, step: int, as_in_training: bool = False) -> LogLine:
         """Score the weights of ``step`` without adding to the run's log, whose curves are training's."""
         self.state.global_step = step
+
+        def scores(name: str | None) -> LogLine:
+            prefix = f"eval_{name}" if name else "eval"
+            return self._timed_loop(self.get_eval_dataloader(name), "Evaluation", None, None, prefix, {})[1]
+
         with self._evaluator.with_purpose(scheduled=as_in_training):
-            return self._timed_loop(self.get_eval_dataloader(), "Evaluation", None, None, "eval", {})[1]
+            if not isinstance(self.eval_dataset, dict):
+                return scores(None)
+            by_set = {name: scores(name) for name in self.eval_dataset}
+        return {key: value for own in (*by_set.values(), mean_scores(by_set, "eval")) for key, value in own.items()}
+
+    def _wants_mean(self) -> bool:
+        return True
 
     def _maybe_log_save_evaluate(
         self, tr_loss: Tensor, grad_norm: Tensor | float | None, *rest: Any, **named: Any

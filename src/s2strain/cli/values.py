@@ -3,8 +3,8 @@
 import re
 import reprlib
 import typing
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 from enum import Enum
 from types import NoneType, UnionType
 from typing import Any
@@ -25,6 +25,8 @@ class Keys:
 
     types: Mapping[str, object]
     aliases: Mapping[str, str]
+    readers: Mapping[str, Callable[[str, object, str], object]] = field(default_factory=dict)
+    """For keys with a structure of their own. Each is given the key, its value and where it stands."""
 
     def own_name(self, key: str, where: str) -> str:
         name = key.strip().lower().replace("-", "_")
@@ -42,6 +44,9 @@ class Keys:
             seen[key] = where
             if key == "source_prefix" and isinstance(value, Plain) and value in _NULLS:
                 value = ""
+            if key in self.readers and not (isinstance(value, Plain) and value in _NULLS):
+                values[key] = self.readers[key](key, value, where)
+                continue
             try:
                 values[key] = _convert(value, self.types[key])
             except ValueError as error:

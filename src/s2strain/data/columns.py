@@ -6,17 +6,33 @@ import re
 import reprlib
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
+from pathlib import Path
 from typing import NamedTuple
 
+from ..types import Row
+from .audio import Clip
+from .messages import ASSISTANT, Message, is_conversation, last_question, read_messages
 from .text import MAX_ROW_CHARACTERS, Remarks, check_decoded, too_large
+
+_SPEECH_COLUMNS = {
+    "source": ("audio", "audio_filepath", "audio_path", "path", "file", "file_name", "source"),
+    "target": ("transcript", "transcription", "sentence", "text", "target"),
+}
+_CHAT_COLUMNS = ("messages", "conversations")
 
 
 class Pair(NamedTuple):
     source: str
     references: list[str] | None
     """``None`` where the data has no targets."""
+    turns: list[Message] | None = None
+    """Of a conversation, all before the answer. ``source`` is then its last question."""
+    clip: Clip | None = None
+    """Of speech. ``source`` is then its file's name, as written."""
+    where: str = ""
+    """For either, the row."""
 
 
 Pairs = Iterator[Pair | None]
@@ -48,12 +64,29 @@ def find(names: Iterable[str], wanted: str, where: str) -> str | None:
 
 
 @dataclass(frozen=True)
+class AudioColumns:
+    """``folders`` are where relative paths may begin. ``named`` and ``usual`` give columns for language and task."""
+
+    folders: tuple[Path, ...]
+    named: dict[str, str]
+    usual: tuple[str, ...]
+
+    def find(self, names: Iterable[str], where: str) -> dict[str, str]:
+        found = {key: find(names, self.named.get(key, key), where) for key in (*self.named, *self.usual)}
+        if lacking := next((key for key in self.named if found[key] is None), None):
+            raise ValueError(f"{where}: no column {self.named[lacking]!r}. Name the right one with {lacking}_column.")
+        return {key: name for key, name in found.items() if name is not None}
+
+
+@dataclass(frozen=True)
 class Columns:
     source: str | None = None
     target: str | list[str] | None = None
     source_lang: str | None = None
     target_lang: str | None = None
     split: str = "validation"
+    audio: AudioColumns | None = None
+    """Set if the sources are sound."""
     usual_source: str | None = field(default=None, repr=False)
     """Is tried first, unless ``source`` is set."""
     sources_only: bool = field(default=False, repr=False)
@@ -73,7 +106,12 @@ class Columns:
         language = getattr(self, f"{side}_lang")
         # mBART's en_XX is en in most data sets.
         usual = [self.usual_source] if side == "source" and self.usual_source else []
-        return self._named(side)[:1] or [*usual, side, *([language, language.split("_")[0]] if language else [])]
+        spoken = _SPEECH_COLUMNS[side] if self.audio else ()
+        return self._named(side)[:1] or [
+            *usual,
+            *(spoken or [side]),
+            *([language, language.split("_")[0]] if language else []),
+        ]
 
     @property
     def numbers(self) -> list[int] | None:
@@ -86,11 +124,20 @@ class Columns:
         names = list(names)
         return next((found for name in self._candidates(side) if (found := find(names, name, where)) is not None), None)
 
+    def beside(self, file: str) -> "Columns":
+        """For the rows of this file, in whose folder their audio is looked for first."""
+        if self.audio is None or self.audio.folders:
+            return self
+        return replace(self, audio=replace(self.audio, folders=(Path(file).parent, Path())))
+
     def needed(self, names: list[str], where: str) -> list[str]:
         """The columns to load, as others may hold images or sound. All of them, where ``pair`` must look further."""
-        if self.locate(names, "source", where) is None:
+        if self.locate(names, "source", where) is None or (self.source is None and {*_CHAT_COLUMNS} & {*names}):
             return names
-        chosen = self.choose(names, where)
+        # A conversation holds its own answer.
+        if self.source and self.target_required and self.locate(names, "target", where) is None:
+            return names
+        chosen = [*self.choose(names, where), *(self.audio.find(names, where).values() if self.audio else ())]
         return [name for name in names if name in chosen]
 
     def missing(self, names: Iterable[str], side: str, where: str, key: str = "column", wanted: str = "") -> str:
@@ -126,16 +173,62 @@ class Columns:
     def pair(self, row: object, where: str) -> Pair:
         if not isinstance(row, Mapping):
             raise ValueError(f"{where}: expected an object with named fields, but found {reprlib.repr(row)[:40]}.")
+        if (name := self._conversation_in(row, where)) is not None:
+            return self._conversation(row, name, where)
         key, nested = "column", self.locate(row, "source", where) is None
         if nested and isinstance(inner := row.get(find(row, "translation", where)), Mapping):
             row, key = inner, "lang"
         source, *targets = self.choose(row, where, key)
-        references = [
-            _text(each, name, where)
-            for name in targets
-            for each in (row[name] if isinstance(row[name], list) else [row[name]])
-        ]
-        return Pair(_text(row[source], source, where), references if targets else None)
+        references = _texts(row, targets, where) if targets else None
+        given = row[source] if self.audio and isinstance(row[source], Mapping) else _text(row[source], source, where)
+        return self.of(given, references, where, row)
+
+    def of(self, source: object, references: list[str] | None, where: str, row: Row | None = None) -> Pair:
+        """From a row's cells, once they have been found."""
+        if self.audio is None or (isinstance(source, str) and not source.strip()):
+            return Pair(str(source), references)
+        spoken = self.audio.find(row or (), where)
+        cells = {key: _text((row or {})[name], name, where).strip() or None for key, name in spoken.items()}
+        clip = replace(
+            Clip.of(source, where, self.audio.folders), language=cells.get("language"), task=cells.get("task")
+        )
+        name = source.get("path") or where.rpartition(", ")[2] if isinstance(source, Mapping) else source
+        return Pair(str(name), references, clip=clip, where=where)
+
+    def _conversation_in(self, row: Row, where: str) -> str | None:
+        source = self.locate(row, "source", where)
+        if source is not None and is_conversation(row[source]):
+            return source
+        # In many data sets of chats, "source" says where a row came from.
+        if self.audio or self.source or (source and self.locate(row, "target", where)):
+            return None
+        names = (find(row, usual, where) for usual in _CHAT_COLUMNS)
+        if (name := next(filter(None, names), None)) is not None and not isinstance(row[name], list | None):
+            raise ValueError(f"{where}: {name!r} must be a list of messages, each with its role and content.")
+        return name
+
+    def _conversation(self, row: Row, name: str, where: str) -> Pair:
+        turns, target = read_messages(row[name] or (), where), self.locate(row, "target", where)
+        answered = bool(turns) and turns[-1]["role"] == ASSISTANT
+        if target is not None and not answered and not self.sources_only:
+            given = row[target]
+            references = (
+                [turn["content"] for turn in read_messages(given, where)[-1:]]
+                if is_conversation(given)
+                else _texts(row, [target], where)
+            )
+            return Pair(last_question(turns), references, turns, where=where)
+        answers = [place for place, turn in enumerate(turns) if turn["role"] == ASSISTANT]
+        # A last question without an answer is what to predict for, and nothing to learn from.
+        if not answers or not (answered or self.target_required):
+            return Pair(last_question(turns), [] if self.target_required else None, turns, where=where)
+        before = turns[: answers[-1]]
+        return Pair(last_question(before), [turns[answers[-1]]["content"]], before, where=where)
+
+
+def _texts(row: Row, names: list[str], where: str) -> list[str]:
+    lists = ((name, row[name] if isinstance(row[name], list) else [row[name]]) for name in names)
+    return [_text(each, name, where) for name, values in lists for each in values]
 
 
 @lru_cache(maxsize=64)

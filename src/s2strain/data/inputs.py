@@ -6,12 +6,12 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import NamedTuple
 
 from ..logs import warn
-from .columns import Columns, Pairs
+from .columns import Pair, Pairs
 from .layouts import read_file
 from .shards import find_shards
 from .sources import DataSpec
@@ -19,11 +19,15 @@ from .tables import TableSpec
 from .text import DataFile, check_decoded
 
 STANDARD_INPUT = "-"
-READING_KEYS = ("encoding", "source_column", "target_column", *(option.name for option in fields(TableSpec)))
+READING_KEYS = (
+    *("encoding", "source_column", "target_column", "audio_folder", "language_column", "task_column"),
+    *(option.name for option in fields(TableSpec)),
+)
+Check = Callable[[Pair], None]
 
 
 class Sources(NamedTuple):
-    texts: Iterator[str]
+    texts: Iterator[Pair] | Iterator[str]
     rows: int | None
     as_typed: bool = False
 
@@ -40,7 +44,9 @@ def input_files(name: str) -> list[str]:
 
 
 @contextmanager
-def open_sources(name: str, spec: DataSpec, usual_column: str | None, as_typed: bool) -> Iterator[Sources]:
+def open_sources(
+    name: str, spec: DataSpec, usual_column: str | None, as_typed: bool, check: Check
+) -> Iterator[Sources]:
     """A file is read through first, so that a bad row ends the job before any work is spent.
 
     Args:
@@ -50,14 +56,14 @@ def open_sources(name: str, spec: DataSpec, usual_column: str | None, as_typed: 
     if name == STANDARD_INPUT and as_typed:
         yield Sources(_typed_lines(spec.encoding), None, True)
     elif not is_pipe(name):
-        yield _checked(input_files(name), spec, usual_column, str)
+        yield _checked(input_files(name), spec, usual_column, check, str)
     else:
         with tempfile.TemporaryDirectory() as folder:
             copy, label = Path(folder, "input"), "standard input" if name == STANDARD_INPUT else name
             # The readers look at a file more than once.
             with copy.open("wb") as file, _open_pipe(name) as pipe:
                 shutil.copyfileobj(pipe, file)
-            yield _checked([str(copy)], spec, usual_column, lambda message: message.replace(str(copy), label))
+            yield _checked([str(copy)], spec, usual_column, check, lambda message: message.replace(str(copy), label))
 
 
 @contextmanager
@@ -78,16 +84,10 @@ def _typed_lines(encoding: str | None) -> Iterator[str]:
         yield text
 
 
-def _checked(paths: list[str], spec: DataSpec, usual_column: str | None, reword: Callable[[str], str]) -> Sources:
-    columns = Columns(
-        spec.source_column,
-        spec.target_column,
-        spec.source_lang,
-        spec.target_lang,
-        "test",
-        usual_source=usual_column,
-        sources_only=True,
-    )
+def _checked(
+    paths: list[str], spec: DataSpec, usual_column: str | None, check: Check, reword: Callable[[str], str]
+) -> Sources:
+    columns = replace(spec.columns("test"), usual_source=usual_column, sources_only=True)
 
     def read() -> Pairs:
         for path in paths:
@@ -97,6 +97,7 @@ def _checked(paths: list[str], spec: DataSpec, usual_column: str | None, reword:
     try:
         for place, pair in enumerate(read()):
             if pair is not None:
+                check(pair)
                 count, skipped = count + 1, place - count
     except ValueError as error:
         raise ValueError(reword(str(error))) from error
@@ -104,4 +105,4 @@ def _checked(paths: list[str], spec: DataSpec, usual_column: str | None, reword:
         warn(f"{skipped:,} empty row(s) of the input are skipped and get no line. A .jsonl output has each source.")
     for remark in columns.remarks.values():
         warn(reword(remark))
-    return Sources((pair.source for pair in read() if pair is not None), count)
+    return Sources((pair for pair in read() if pair is not None), count)

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from itertools import islice, zip_longest
 
+from .audio import AUDIO_SUFFIXES, Clip
 from .columns import Columns, Pair, Pairs, find
 from .delimited import read_delimited, top_lines
 from .json_rows import read_json
@@ -14,11 +15,15 @@ from .text import DataFile
 from .workbook import read_workbook
 
 _LAYOUTS = {".json": "JSON", ".jsonl": "JSON", ".ndjson": "JSON", ".csv": "a table", ".tsv": "a table"}
+_NESTED = ("translation", "messages")
 _AS_TEXT = "If each whole line is a source, set plain_text: true."
 _UNPAIR = "Put the sources and the targets in one file. If each whole line is a text, set plain_text: true."
 
 
 def read_file(file: DataFile, targets: Sequence[DataFile], columns: Columns, spec: TableSpec) -> Pairs:
+    if columns.audio and file.suffix in AUDIO_SUFFIXES and not (targets or columns.target_required):
+        return iter([Pair(file.path, None, clip=Clip.of(file.path, "The input"), where=file.path)])
+    columns = columns.beside(file.path)
     if file.suffix in (".parquet", ".xlsx") and not targets:
         return _read_parquet(file, columns) if file.suffix == ".parquet" else read_workbook(file, columns, spec)
     layout = None if targets else _LAYOUTS.get(file.suffix)
@@ -36,7 +41,7 @@ def read_file(file: DataFile, targets: Sequence[DataFile], columns: Columns, spe
     if columns.sources_only and columns.source is not None and not spec.plain_text:
         columns.remarks["lines"] = f"{file.path} has no column {columns.source!r}, so each whole line is a source."
     if targets or not columns.target_required:
-        return _read_lines([file, *targets])
+        return _read_lines([file, *targets], columns)
     raise ValueError(
         f"{file.path}: expected .jsonl, .json, .csv, .tsv, .xlsx or .parquet. If it holds sources line by line, name "
         "the targets' file too, with train_target_file or validation_target_file."
@@ -69,7 +74,7 @@ def _layout_by_content(file: DataFile, columns: Columns, spec: TableSpec, paired
     """For a file whose name says nothing, so that a header and references are never taken for sources."""
     lines, place = _top(file), f"{file.path}, line"
     names = _json_keys(lines)
-    if columns.locate(names, "source", f"{place} 1") or find(names, "translation", f"{place} 1"):
+    if columns.locate(names, "source", f"{place} 1") or any(find(names, name, f"{place} 1") for name in _NESTED):
         return "JSON"
     if names and not paired:
         columns.remarks["json"] = f"{file.path} looks like JSON with no source column, so each line is a source."
@@ -94,11 +99,13 @@ def _layout_by_content(file: DataFile, columns: Columns, spec: TableSpec, paired
     return None
 
 
-def _read_lines(files: list[DataFile]) -> Pairs:
+def _read_lines(files: list[DataFile], columns: Columns) -> Pairs:
     """The sources, then one file for each reference."""
-    for lines in zip_longest(*(file.lines() for file in files)):
+    for number, lines in enumerate(zip_longest(*(file.lines() for file in files)), 1):
         if None not in lines:
-            yield Pair(lines[0][:-1], [line[:-1] for line in lines[1:]] or None)
+            yield columns.of(
+                lines[0][:-1], [line[:-1] for line in lines[1:]] or None, f"{files[0].path}, line {number}"
+            )
         elif any(line and line.strip() for line in lines):
             (few, shorter), *_, (many, longer) = sorted((sum(1 for _ in file.lines()), file.path) for file in files)
             raise ValueError(
@@ -118,7 +125,7 @@ def _read_parquet(file: DataFile, columns: Columns) -> Pairs:
         # By default pyarrow loads a row group at once, and keeps every group that it has loaded.
         with file.open_bytes() as stream, pq.ParquetFile(stream, pre_buffer=False, buffer_size=2**20) as table:
             names = columns.needed(table.schema_arrow.names, file.path)
-            batches = table.iter_batches(128, columns=names, use_threads=False)
+            batches = table.iter_batches(16 if columns.audio else 128, columns=names, use_threads=False)
             yield from numbered_rows((row for batch in batches for row in batch.to_pylist()), file.path, columns)
     except pa.ArrowException as error:
         raise ValueError(f"{file.path} is not a whole Parquet file: {error}") from error

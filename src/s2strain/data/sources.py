@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from .columns import Columns, Pairs
+from .columns import AudioColumns, Columns, Pairs
 from .demo import demo_pairs
 from .layouts import numbered_rows, read_file
 from .shards import Files, find_shards, repeated
@@ -32,6 +32,20 @@ class DataSpec(TableSpec):
     source_lang: str | None = None
     target_lang: str | None = None
     cache_dir: str | None = None
+    audio_folder: str | None = None
+    language: str | None = None
+    task: str | None = None
+    language_column: str | None = None
+    task_column: str | None = None
+    takes_audio: bool = False
+    """No key: the model decides it."""
+
+    def columns(self, split: str) -> Columns:
+        named = {key: name for key in ("language", "task") if (name := getattr(self, f"{key}_column"))}
+        usual = tuple(key for key in ("language", "task") if getattr(self, key) is None)
+        folders = (Path(self.audio_folder).expanduser(),) if self.audio_folder else ()
+        audio = AudioColumns(folders, named, usual) if self.takes_audio else None
+        return Columns(self.source_column, self.target_column, self.source_lang, self.target_lang, split, audio)
 
 
 class Source(NamedTuple):
@@ -73,7 +87,7 @@ def _from_files(spec: DataSpec, split: str, columns: Columns) -> Source:
 
 def find_source(spec: DataSpec, split: str) -> Source | None:
     """``split`` is "train", "validation" or "test"."""
-    columns = Columns(spec.source_column, spec.target_column, spec.source_lang, spec.target_lang, split)
+    columns = spec.columns(split)
     if getattr(spec, f"{split}_file") is not None:
         return _from_files(spec, split, columns)
     if spec.dataset_name is not None:
@@ -85,7 +99,11 @@ def find_source(spec: DataSpec, split: str) -> Source | None:
         name = f"{spec.dataset_name} ({split})"
 
         def read() -> Pairs:
-            return numbered_rows(table.select_columns(columns.needed(table.column_names, name)), name, columns)
+            rows = table.select_columns(columns.needed(table.column_names, name))
+            if columns.audio:
+                # As stored, since `datasets` would decode with a library of its own.
+                rows = (row for batch in rows.with_format("arrow").iter(16) for row in batch.to_pylist())
+            return numbered_rows(rows, name, columns)
 
         return Source(name, read, (table.cache_files or id(table), columns), columns.remarks)
     if spec.demo_data and (pairs := demo_pairs(split)) is not None:

@@ -1,7 +1,8 @@
 """From a table's rows of cells to pairs: the header, or columns by number."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import NamedTuple
 
 from .columns import Columns, Pair, Pairs
@@ -88,14 +89,16 @@ def header_or_numbers(top: list[Line], columns: Columns, spec: TableSpec, place:
     return None
 
 
-def _pair(cells: list[str], places: list[int], where: str) -> Pair:
+def _pair(cells: list[str], places: list[int], where: str, columns: Columns, names: Sequence[str] = ()) -> Pair:
     source, *targets = texts = [cells[place] for place in places]
     for text in texts:
         if isinstance(text, Unreadable):
             raise ValueError(f"{where}: {text}")
         if len(text) > MAX_ROW_CHARACTERS:
             raise too_large(where)
-    return Pair(source, targets or None)
+    return columns.of(
+        source, targets or None, where, dict(zip_longest(names, cells[: len(names)])) if columns.audio else None
+    )
 
 
 def named_pairs(records: Records, header: Line, columns: Columns, place: str, cure: str) -> Pairs:
@@ -110,7 +113,7 @@ def named_pairs(records: Records, header: Line, columns: Columns, place: str, cu
             advice = cure if len(cells) > width else "Is a cell missing, or does a text have a line break?"
             raise ValueError(f"{place} {number}: {len(cells)} cell(s), but the header has {width}. {advice}")
         else:
-            yield _pair(cells, places, f"{place} {number}")
+            yield _pair(cells, places, f"{place} {number}", columns, names)
 
 
 def numbered_pairs(records: Records, columns: Columns, spec: TableSpec, place: str, cure: str) -> Pairs:
@@ -130,7 +133,7 @@ def numbered_pairs(records: Records, columns: Columns, spec: TableSpec, place: s
             raise ValueError(f"{place} {number}: {len(cells)} cell(s), but the first row has {width}. {cure}")
         is_header = is_first and {cells[at].strip().casefold() for at in places[:2]} == {"source", "target"}
         if not (is_first and (is_header if spec.has_header is None else spec.has_header)):
-            yield _pair(cells, places, f"{place} {number}")
+            yield _pair(cells, places, f"{place} {number}", columns)
         elif columns.headers and cells != columns.headers[0]:
             columns.remarks["headers"] = (
                 f"{place} {number} is dropped as a header, but differs from the first shard's. If it is a row, give "

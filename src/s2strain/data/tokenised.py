@@ -3,13 +3,14 @@
 import hashlib
 import json
 import zlib
-from collections import Counter
+from abc import ABC, abstractmethod
+from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import reduce
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import datasets
 import pyarrow as pa
@@ -21,15 +22,16 @@ from ..files import replace_file, replacing
 from ..logs import get_logger, warn
 from .columns import Pair
 from .sources import Source
-from .token_ids import encode, groups
+from .token_ids import groups
 from .unknown import REPORTED, UnknownTokens
 
 # Part of the cache's key: raise it when the same input would give other rows.
-_CACHE_VERSION = 4
+_CACHE_VERSION = 5
 _ROWS_AT_ONCE = 1000
 _CHARACTERS_AT_ONCE = 2_000_000
 # Opening the file reads each block's header and the pages around it. Small blocks would bring in the whole file.
 _BYTES_IN_A_BLOCK = 32 * 2**20
+TOKEN_IDS = pa.list_(pa.int32())
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,43 @@ class Tokenising:
     keep_all: bool
 
 
+@dataclass
+class Tally:
+    """What became of a split's rows. ``passed_over`` are files that skipped rows name, with a stamp of each."""
+
+    counts: Counter[str] = field(default_factory=Counter)
+    unknown: dict[str, UnknownTokens] = field(default_factory=lambda: defaultdict(UnknownTokens))
+    passed_over: dict[str, int] = field(default_factory=dict)
+
+
+@dataclass
+class RowFormat(ABC):
+    """How pairs become a model's columns."""
+
+    tokenizer: PreTrainedTokenizerBase
+    how: Tokenising
+
+    unchecked: ClassVar[tuple[str, ...]] = ()
+    """Columns that may differ between copies of the same rows."""
+
+    @property
+    def identity(self) -> object:
+        """Changes when the same pairs would give other rows."""
+        return type(self).__name__, self.how, _describe(self.tokenizer)
+
+    def check(self, pair: Pair) -> None:  # noqa: B027
+        """Raises if the pair cannot be used, where that is cheap to know."""
+
+    def accepts(self, pair: Pair, tally: Tally) -> bool:
+        return True
+
+    def is_current(self, dataset: datasets.Dataset, passed_over: dict[str, int]) -> bool:
+        return True
+
+    @abstractmethod
+    def columns(self, pairs: list[Pair], tally: Tally) -> dict[str, pa.Array]: ...
+
+
 class Tokenised(NamedTuple):
     dataset: datasets.Dataset
     checksum: int
@@ -56,26 +95,28 @@ class _Notes(NamedTuple):
     size: int
     unknown_shares: str
     warnings: list[str]
+    passed_over: dict[str, int]
 
 
-def load_tokenised(
-    source: Source, tokenizer: PreTrainedTokenizerBase, how: Tokenising, cache_dir: str | None
-) -> Tokenised:
-    key = hashlib.sha256(repr((_CACHE_VERSION, source.identity, how, _describe(tokenizer))).encode()).hexdigest()[:32]
+def load_tokenised(source: Source, row_format: RowFormat, cache_dir: str | None) -> Tokenised:
+    key = hashlib.sha256(repr((_CACHE_VERSION, source.identity, row_format.identity)).encode()).hexdigest()[:32]
     path = Path(cache_dir or datasets.config.HF_DATASETS_CACHE, "s2strain", f"{key}.arrow")
     path.parent.mkdir(parents=True, exist_ok=True)
     # Whichever rank comes first does the work. The others wait on the lock, which no collective can time out.
     with FileLock(path.with_suffix(".lock")):
         try:
             dataset, notes = _open(path)
+            if not row_format.is_current(dataset, notes.passed_over):
+                raise ValueError(f"{path} is out of date.")
         except (OSError, ValueError, TypeError):
             with replacing(path) as draft:
-                written = _write(source, tokenizer, how, draft)
+                written = _write(source, row_format, draft)
             replace_file(path.with_suffix(".json"), [json.dumps(written._asdict())])
             dataset, notes = _open(path)
     remarks = [f"{count:,} {what}" for what, count in notes.counts.items() if count]
     told = "; ".join(remarks) or "none truncated or skipped"
-    get_logger().info(f"{source.name}: {len(dataset):,} rows; {told}; unknown tokens: {notes.unknown_shares}.")
+    unknown = f"; unknown tokens: {notes.unknown_shares}" if notes.unknown_shares else ""
+    get_logger().info(f"{source.name}: {len(dataset):,} rows; {told}{unknown}.")
     for warning in notes.warnings:
         warn(warning)
     REPORTED.add(dataset)
@@ -111,42 +152,22 @@ def _usable(source: Source, keep_all: bool, counts: Counter[str]) -> Iterator[Pa
         references = [text for text in pair.references or () if text.strip()]
         if keep_all:
             counts["with an empty source"] += not pair.source.strip()
-            yield Pair(pair.source, None if pair.references is None else references or [""])
+            yield pair._replace(references=None if pair.references is None else references or [""])
         elif not pair.source.strip() or not references:
             counts[f"skipped for an empty {'target' if pair.source.strip() else 'source'}"] += 1
         else:
-            yield Pair(pair.source, references)
+            yield pair._replace(references=references)
 
 
-def _characters(pair: Pair) -> int:
-    return len(pair.source) + sum(map(len, pair.references or ()))
+def size_of(pair: Pair) -> int:
+    texts = (pair.source, *(pair.references or ()), *(turn["content"] for turn in pair.turns or ()))
+    return sum(map(len, texts)) + len((pair.clip and pair.clip.data) or b"")
 
 
-def _encode(
-    tokenizer: PreTrainedTokenizerBase, side: str, texts: list[str], limit: int, unknown: UnknownTokens
-) -> tuple[pa.Array, int]:
-    """The ids, and how many rows were truncated."""
-    rows, truncated = encode(tokenizer, side, texts, limit)
-    unknown.add(tokenizer, rows, texts)
-    return pa.array(rows, pa.list_(pa.int32())), len(truncated)
-
-
-def _batch(
-    chunk: list[Pair],
-    tokenizer: PreTrainedTokenizerBase,
-    how: Tokenising,
-    counts: Counter[str],
-    unknown: dict[str, UnknownTokens],
-) -> pa.RecordBatch:
-    columns = {}
-    sources = [how.prefix + pair.source for pair in chunk]
-    columns["input_ids"], cut = _encode(tokenizer, "text", sources, how.max_source, unknown["source"])
-    counts[f"source(s) truncated to {how.max_source} tokens"] += cut
-    if references := [pair.references for pair in chunk if pair.references]:
-        targets = [each[0] for each in references]
-        columns["labels"], cut = _encode(tokenizer, "text_target", targets, how.max_target, unknown["target"])
-        counts[f"target(s) truncated to {how.max_target} tokens"] += cut
-    if how.keep_texts:
+def _batch(chunk: list[Pair], row_format: RowFormat, tally: Tally) -> pa.RecordBatch:
+    columns = row_format.columns(chunk, tally)
+    if row_format.how.keep_texts:
+        references = [pair.references for pair in chunk if pair.references]
         columns["source"] = pa.array([pair.source for pair in chunk], pa.string())
         columns |= {"references": pa.array(references, pa.list_(pa.string()))} if references else {}
     return pa.RecordBatch.from_pydict(columns)
@@ -161,21 +182,23 @@ def _add_to_checksum(checksum: int, batch: pa.RecordBatch) -> int:
     return checksum
 
 
-def _write(source: Source, tokenizer: PreTrainedTokenizerBase, how: Tokenising, path: Path) -> _Notes:
-    counts: Counter[str] = Counter()
-    pairs = islice(_usable(source, how.keep_all, counts), how.max_rows)
-    unknown = {"source": UnknownTokens(), "target": UnknownTokens()}
+def _write(source: Source, row_format: RowFormat, path: Path) -> _Notes:
+    tally, how = Tally(), row_format.how
+    counts, unknown = tally.counts, tally.unknown
+    pairs = islice(
+        (pair for pair in _usable(source, how.keep_all, counts) if row_format.accepts(pair, tally)), how.max_rows
+    )
     writer, checksum = None, 0
     with (
         pa.OSFile(str(path), "wb") as file,
-        tqdm(pairs, "Tokenising", unit=" rows", delay=2, leave=False, disable=None) as shown,
+        tqdm(pairs, "Reading", unit=" rows", delay=2, leave=False, disable=None) as shown,
     ):
-        chunks = groups(shown, _characters, _CHARACTERS_AT_ONCE, _ROWS_AT_ONCE)
-        batches = (_batch(chunk, tokenizer, how, counts, unknown) for chunk in chunks)
+        chunks = groups(shown, size_of, _CHARACTERS_AT_ONCE, _ROWS_AT_ONCE)
+        batches = (_batch(chunk, row_format, tally) for chunk in chunks)
         for group in groups(batches, lambda batch: batch.nbytes, _BYTES_IN_A_BLOCK):
             writer = writer or pa.ipc.new_stream(file, group[0].schema)
             writer.write_table(pa.Table.from_batches(group).combine_chunks())
-            checksum = reduce(_add_to_checksum, group, checksum)
+            checksum = reduce(_add_to_checksum, (each.drop_columns(row_format.unchecked) for each in group), checksum)
             # Or it would be held while the next group fills.
             del group
         if writer is None:
@@ -184,4 +207,4 @@ def _write(source: Source, tokenizer: PreTrainedTokenizerBase, how: Tokenising, 
         writer.close()
     shares = ", ".join(f"{tokens.share} of {side}s" for side, tokens in unknown.items() if tokens.total)
     warnings = [*source.remarks.values(), *(tokens.warning(source.name, side) for side, tokens in unknown.items())]
-    return _Notes(dict(counts), checksum, path.stat().st_size, shares or "0%", list(filter(None, warnings)))
+    return _Notes(dict(counts), checksum, path.stat().st_size, shares, list(filter(None, warnings)), tally.passed_over)

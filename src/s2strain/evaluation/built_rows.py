@@ -76,8 +76,8 @@ class BuiltRows:
     @cached_property
     def lengths(self) -> Lengths:
         """Of the first window on every rank, which for text is all rows."""
-        parts = [part for share in self._backend.gather([each.lengths for each in self._first]) for part in share]
-        return Lengths(np.concatenate([part.source for part in parts]), np.concatenate([part.target for part in parts]))
+        shares = self._backend.gather([each.lengths for each in self._first])
+        return Lengths.joined([part for share in shares for part in share])
 
     def schedule(self, sharder: EvalSharder, collate: Collate, languages: Languages | None) -> Schedule:
         alone = replace(sharder, rank=0, ranks=1, in_step=False)

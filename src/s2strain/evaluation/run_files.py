@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 
 from ..checkpoints.stored_run import StoredRun, check_not_stored
-from ..data.inputs import READING_KEYS, STANDARD_INPUT, Sources, input_files, open_sources
+from ..data.inputs import READING_KEYS, STANDARD_INPUT, Check, Sources, input_files, open_sources
 from ..data.outputs import check_output, holds_json_lines
 from ..data.sources import DataSpec
 from ..options import check_names, spec_from
@@ -24,17 +24,17 @@ def check_files(run: StoredRun | None, name: str, output: str | Path | None) -> 
 
 
 def open_input(
-    run: StoredRun | None, name: str, output: str | Path | None, line_by_line: bool, given: Options
+    run: StoredRun | None, name: str, output: str | Path | None, line_by_line: bool, given: Options, check: Check
 ) -> AbstractContextManager[Sources]:
     """The run's keys for reading are about its own files. Of another file, they only suggest the column."""
-    check_names(given, [*READING_KEYS, "source_lang", "target_lang"])
+    check_names(given, [*READING_KEYS, "source_lang", "target_lang", "language", "task", "takes_audio"])
     check_files(run, name, output)
     config = run.config if run else {}
-    is_own = run is not None and any(map(run.reads, input_files(name)))
-    own = {key: config[key] for key in READING_KEYS if key in config and is_own}
+    known = next(filter(None, map(run.keys_for, input_files(name))), {}) if run else {}
+    own = {key: known[key] for key in READING_KEYS if key in known}
     column = config.get("source_column")
     as_typed = name == STANDARD_INPUT and (line_by_line or sys.stdin.isatty())
     if as_typed and given.get("source_column") is not None:
         raise ValueError("Lines that are answered as they come have no columns. Drop source_column, or window 1.")
     spec = spec_from(DataSpec, {**own, **given})
-    return open_sources(name, spec, None if str(column).isdigit() else column, as_typed)
+    return open_sources(name, spec, None if str(column).isdigit() else column, as_typed, check)

@@ -6,19 +6,18 @@ from pathlib import Path
 
 import torch
 from torch import nn
-from transformers import PreTrainedTokenizerBase
 
 from ..backends.inference import choose_device
 from ..checkpoints.saved_model import SavedModel
 from ..generation.options import option_names
 from ..generation.settings import GenerationSettings
-from ..models.wrappers import base_model
+from ..models.wrappers import TextProcessor, base_model
 from ..options import check_names
 from ..types import Options
 
 _LOADING = (
     *("source_lang", "target_lang", "forced_bos_token", "base_model", "tokenizer_name", "model_revision", "cache_dir"),
-    *("trust_remote_code", "device", "dtype", "autocast"),
+    *("trust_remote_code", "device", "dtype", "autocast", "language", "task", "corpus"),
 )
 _PREDICTING = (
     "source_prefix",
@@ -89,9 +88,9 @@ class RunModel:
         own = {name: self.keys[name] for name in _PREDICTING if name in self.keys}
         return {**own, "autocast": None if autocast == torch.float32 else autocast, **self.generation}
 
-    def load(self, dtype: torch.dtype, weights: Path | None = None) -> tuple[nn.Module, PreTrainedTokenizerBase]:
+    def load(self, dtype: torch.dtype, weights: Path | None = None) -> tuple[nn.Module, TextProcessor]:
         """On the CPU, with the run's options in its generation config. ``weights`` is another checkpoint of the run."""
         saved = self.saved if weights is None else self.saved.at(weights)
-        model, tokenizer = saved.load(self.keys, dtype)
+        model, processor = saved.load(self.keys, dtype)
         base_model(model).generation_config = GenerationSettings.resolve(model, *saved.generation_layers()).config
-        return model, tokenizer
+        return model, processor

@@ -7,8 +7,11 @@ from typing import NamedTuple
 
 from huggingface_hub import EvalResult, ModelCard, ModelCardData
 
+from ..data.sets import HOW_TO_ASK
 from ..escaping import markdown_table, markdown_text, to_json
+from ..models.kinds import Kind
 from ..types import Options
+from .snippet import snippet
 
 _TRAINING = (
     *("learning_rate", "lr_scheduler_type", "warmup_steps", "weight_decay", "optim", "num_train_epochs", "max_steps"),
@@ -16,8 +19,9 @@ _TRAINING = (
     *("label_smoothing_factor", "dropout", "freeze_encoder", "freeze_embeds", "lora_r", "lora_alpha", "lora_dropout"),
     *("lora_target_modules", "max_train_samples", "max_target_length", "bf16", "fp16", "seed"),
     *("student_encoder_layers", "student_decoder_layers", "distill_weight", "distill_temperature"),
-    "early_stopping_patience",
+    *("early_stopping_patience", "dataset_weights", "sampling_temperature"),
 )
+_LANGUAGES = ("source_lang", "target_lang", "language")
 
 
 def shown(score: float) -> str:
@@ -31,6 +35,8 @@ class Scores(NamedTuple):
     rows: int | None
     values: dict[str, float]
     signatures: list[str]
+    name: str = ""
+    """Of the set, if there are several."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +47,7 @@ class Card:
         weights: Words for which ones these are.
         config: The run's.
         settings: Those that the outputs depend on.
-        tokenizer_options: For the snippet.
+        corpora: Of a mixture, each one's prefix and languages.
     """
 
     name: str
@@ -51,7 +57,9 @@ class Card:
     data: str | None
     config: Options
     settings: Options
-    tokenizer_options: Options
+    kind: Kind
+    has_language_codes: bool
+    corpora: dict[str, dict[str, str]]
     scores: list[Scores]
 
     def save(self, path: Path) -> None:
@@ -59,13 +67,12 @@ class Card:
 
     def _metadata(self) -> ModelCardData:
         # The Hub takes ISO codes alone, with which mBART's en_XX and NLLB's eng_Latn begin.
-        codes = (
-            re.match(r"[a-z]{2,3}(?![a-z])", self.settings.get(f"{side}_lang") or "") for side in ("source", "target")
-        )
-        languages = list(dict.fromkeys(code[0] for code in codes if code))
-        prefix = self.settings["source_prefix"].lower()
+        named = (own.get(key) or "" for own in (self.settings, *self.corpora.values()) for key in _LANGUAGES)
+        languages = list(dict.fromkeys(code[0] for name in named if (code := re.match(r"[a-z]{2,3}(?![a-z])", name))))
+        prefix = self.settings.get("source_prefix", "").lower()
         task = "translation" if len(languages) > 1 or prefix.startswith("translate") else None
         task = task or ("summarization" if prefix.startswith("summari") else None)
+        task = "automatic-speech-recognition" if self.kind is Kind.SPEECH else task
         results = [
             EvalResult(task or "text-generation", own.data, own.data, key, float(shown(value)), dataset_split=own.split)
             for own in self.scores
@@ -88,8 +95,11 @@ class Card:
             f"# {markdown_text(self.name)}",
             markdown_text(origin.strip()),
             "## Use",
-            f"```python\n{self._snippet()}\n```",
+            f"```python\n{snippet(self.name, self.kind, self.settings, self.has_language_codes)}\n```",
         ]
+        if asking := [key for key in HOW_TO_ASK if any(key in own for own in self.corpora.values())]:
+            rows = [[name, *(to_json(own.get(key, "")) for key in asking)] for name, own in self.corpora.items()]
+            parts += ["## Corpora", markdown_table(["corpus", *asking], rows)]
         if self.scores:
             rows = [
                 [own.split, own.data, f"{own.rows:,}" if own.rows else "", key, shown(value)]
@@ -104,20 +114,3 @@ class Card:
             if rows := [[key, to_json(value)] for key, value in settings.items() if value not in (None, "")]:
                 parts += [f"## {title}", markdown_table(["setting", "value"], rows)]
         return "\n\n".join(parts)
-
-    def _snippet(self) -> str:
-        options = "".join(f", {key}={value!r}" for key, value in self.tokenizer_options.items())
-        prefix, limit = self.settings["source_prefix"], self.settings["max_source_length"]
-        lines = [
-            "from transformers import AutoModelForSeq2SeqLM, AutoTokenizer",
-            "",
-            f"name = {self.name!r}  # this folder, or its name on the Hub",
-            f"tokenizer = AutoTokenizer.from_pretrained(name{options})",
-            "model = AutoModelForSeq2SeqLM.from_pretrained(name)",
-            "",
-            'texts = ["Your text goes here."]',
-            *([f"texts = [{prefix!r} + text for text in texts]"] if prefix else []),
-            f'inputs = tokenizer(texts, padding=True, truncation=True, max_length={limit}, return_tensors="pt")',
-            "print(tokenizer.batch_decode(model.generate(**inputs), skip_special_tokens=True))",
-        ]
-        return "\n".join(lines)

@@ -6,24 +6,26 @@ from pathlib import Path
 
 import torch
 from torch import nn
-from transformers import PreTrainedTokenizerBase
 
 from ..checkpoints.averaging import choose_checkpoints, mean_of
 from ..checkpoints.records import ModelRecord
 from ..checkpoints.stored_run import StoredRun
 from ..data.inputs import READING_KEYS
+from ..data.sets import HOW_TO_ASK, left_open
 from ..evaluation.run_model import RunModel, as_dtype, known_options
 from ..generation.options import checked_settings, generation_layers
 from ..generation.settings import config_to_save
 from ..logs import get_logger, warn
 from ..models.base import Model
+from ..models.kinds import Kind
 from ..models.saving import save_plain
+from ..models.wrappers import TextProcessor, base_model
 from ..options import check_names
 from ..predictor import Predictor
 from ..types import Options
 from .card import Card, Scores
 from .folder import CARD, check_target, filling
-from .scores import VALIDATION_KEYS, Validation, stored_scores
+from .scores import VALIDATION_KEYS, Validation, stored_scores, validation_scores
 from .weights import cast, merged
 
 # With another value for any other option, the run's scores are not the exported model's.
@@ -36,7 +38,7 @@ class Export:
 
     Attributes:
         steps: Whose weights these are, or are the mean of. Empty if the model is no run's.
-        scores: The exported model's, on the validation data.
+        scores: The exported model's, on the validation data. With several sets, as in ``mean_bleu`` and ``news_bleu``.
         scores_before: With ``average``, those of the model that would otherwise have been exported.
     """
 
@@ -80,12 +82,10 @@ def export_model(
     stored = saved.run or StoredRun(target / "no run")
     is_runs = saved.is_final and not (average or data or source.given.keys() - _WITHOUT_EFFECT)
     scores = stored_scores(stored, saved.step) if is_runs and precision == torch.float32 else []
-    validation = None
+    validation = []
     if do_eval and not scores and (average or data or stored.data_name("validation")):
-        validation = Validation.find(stored, data, source.keys.get("target_lang"))
-    before = None
-    if average and validation:
-        before = _scored(source, *source.load(source.dtype), validation, "unaveraged")
+        validation = Validation.find(stored, data, {key: source.keys.get(key) for key in HOW_TO_ASK})
+    before = _scored(source, *source.load(source.dtype), validation, "unaveraged") if average and validation else []
     if not stored.config and saved.record is not None:
         warn(f"{saved.name} records no run, so the card will lack the base model and the data. Export the run itself.")
 
@@ -94,7 +94,7 @@ def export_model(
     model.generation_config = checked_settings(model, layers).config
     model.generation_config = config_to_save(model, None) or model.generation_config
     cast(model, precision)
-    scores = [_scored(source, model, tokenizer, validation, "exported")] if validation else scores
+    scores = _scored(source, model, tokenizer, validation, "exported") if validation else scores
     words += " The LoRA adapter is merged into the weights." if saved.is_adapter else ""
     words += (
         f" The weights are stored in {str(precision).removeprefix('torch.')}." if precision != torch.float32 else ""
@@ -102,8 +102,7 @@ def export_model(
     with filling(target) as draft:
         save_plain(model, tokenizer, draft)
         _describe(source, Predictor(model, tokenizer, **source.predictor_options), draft, target, words, scores)
-    own = next((each.values for each in scores if each.split == "validation"), {})
-    return Export(target, list(steps), own, before.values if before else {})
+    return Export(target, list(steps), validation_scores(scores), validation_scores(before))
 
 
 def _choose_weights(source: RunModel, average: str | None, metric: str | None) -> tuple[dict[int, Path], str]:
@@ -122,8 +121,8 @@ def _choose_weights(source: RunModel, average: str | None, metric: str | None) -
     return steps, f"These weights are the mean of {which}: step(s) {listed}."
 
 
-def _load(source: RunModel, paths: list[Path | None]) -> tuple[Model, PreTrainedTokenizerBase]:
-    tokenizers: list[PreTrainedTokenizerBase] = []
+def _load(source: RunModel, paths: list[Path | None]) -> tuple[Model, TextProcessor]:
+    tokenizers: list[TextProcessor] = []
 
     def plain(path: Path | None) -> Model:
         # A model's modules refer to each other, so the one before would otherwise stay in memory.
@@ -136,10 +135,12 @@ def _load(source: RunModel, paths: list[Path | None]) -> tuple[Model, PreTrained
 
 
 def _scored(
-    source: RunModel, model: nn.Module, tokenizer: PreTrainedTokenizerBase, validation: Validation, which: str
-) -> Scores:
-    get_logger().info(f"Scoring the {which} model on the {len(validation.rows):,} rows of {validation.name}.")
-    scores = validation.score(Predictor(model.to(source.device), tokenizer, **source.predictor_options))
+    source: RunModel, model: nn.Module, processor: TextProcessor, validation: list[Validation], which: str
+) -> list[Scores]:
+    scores = []
+    for own in validation:
+        get_logger().info(f"Scoring the {which} model on the {len(own.rows):,} rows of {own.data}.")
+        scores.append(own.score(model.to(source.device), processor, source.predictor_options))
     model.cpu()
     return scores
 
@@ -149,7 +150,10 @@ def _describe(
 ) -> None:
     """Writes the card, and the record that lets s2strain use the folder with the run's settings."""
     saved, keys, settings = source.saved, source.keys, predictor.settings
-    languages: Options = {key: keys.get(key) for key in ("source_lang", "target_lang")}
+    languages: Options = {key: keys.get(key) for key in HOW_TO_ASK if key != "source_prefix"}
+    has_codes = hasattr(predictor.tokenizer, "src_lang")
+    # Where the run leaves it open, the card's example is for its first corpus, as the generation config is.
+    example = next(iter((saved.corpora or {}).values())) if left_open(saved.corpora, keys, has_codes) else {}
     ModelRecord(
         step=saved.step,
         last_step=saved.record.last_step if saved.record else saved.step,
@@ -158,6 +162,7 @@ def _describe(
         max_source_length=predictor.max_source_length,
         max_target_length=keys.get("max_target_length"),
         seed=keys.get("seed"),
+        corpora=saved.corpora,
         **languages,
     ).write(draft)
     on_hub = saved.base is not None and saved.base_is_on_hub
@@ -168,7 +173,13 @@ def _describe(
         weights=weights.strip(),
         data=saved.run.data_name("train") if saved.run else None,
         config=saved.config,
-        settings={**languages, **{key: value for key, value in settings.items() if not key.endswith("_token_id")}},
-        tokenizer_options={"src_lang": languages["source_lang"]} if hasattr(predictor.tokenizer, "src_lang") else {},
+        settings={
+            **{key: value for key, value in settings.items() if not key.endswith("_token_id")},
+            **{key: value for key, value in languages.items() if value},
+            **example,
+        },
+        kind=Kind.of(base_model(predictor.model).config, saved.name),
+        has_language_codes=has_codes,
+        corpora=saved.corpora or {},
         scores=scores,
     ).save(draft / CARD)

@@ -14,8 +14,13 @@ from ..upstream.internals import float32_modules
 @torch.no_grad()
 def _probe(model: nn.Module) -> Tensor:
     """Logits for a row that any vocabulary has."""
-    ids = torch.arange(4, 12, device=base_model(model).device).unsqueeze(0)
-    return model(input_ids=ids, decoder_input_ids=ids).logits.float()
+    base = base_model(model)
+    config, ids = base.config, torch.arange(4, 12, device=base.device).unsqueeze(0)
+    inputs = {"input_ids": ids}
+    if base.main_input_name == "input_features":
+        frames = torch.arange(config.num_mel_bins * 2 * config.max_source_positions, device=base.device)
+        inputs = {"input_features": frames.sin().view(1, config.num_mel_bins, -1).to(base.dtype)}
+    return model(**inputs, **({"decoder_input_ids": ids} if config.is_encoder_decoder else {})).logits.float()
 
 
 def merged(model: nn.Module, name: object) -> Model:

@@ -57,6 +57,6 @@ def checked_settings(model: nn.Module, layers: Sequence[Options]) -> GenerationS
         raise ValueError(f"num_return_sequences={count} needs num_beams={count} or more, or do_sample.")
     if settings.limit is None:
         return settings.with_options({"max_new_tokens": settings.limit_for(model, None)})
-    if room is not None and settings.limit > room - settings.prompt_tokens:
-        return settings.with_options({"max_new_tokens": room - settings.prompt_tokens})
+    if room is not None and settings.limit > (most := room - settings.prompt_tokens - settings.hidden_prompt_tokens):
+        return settings.with_options({"max_new_tokens": most})
     return settings

@@ -1,7 +1,9 @@
-"""Load a model and its tokenizer."""
+"""Load a model and its tokenizer or processor."""
 
 import copy
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,7 +16,11 @@ from ..options import did_you_mean
 from ..types import Options
 from . import adapter_for
 from .base import language_token
+from .chat_template import answer_ends, ready_for_chat
+from .kinds import Kind
 from .student import make_student, student_config
+from .whisper_prompt import set_prompt
+from .wrappers import TextProcessor, tokenizer_of
 
 _ADAPTER_CONFIG = "adapter_config.json"
 
@@ -31,6 +37,8 @@ class ModelSpec:
     source_lang: str | None = None
     target_lang: str | None = None
     forced_bos_token: str | None = None
+    language: str | None = None
+    task: str | None = None
     dropout: float | None = None
     attention_dropout: float | None = None
     activation_dropout: float | None = None
@@ -71,25 +79,25 @@ class ModelSpec:
         return {"cache_dir": self.cache_dir, "revision": revision, "trust_remote_code": self.trust_remote_code}
 
 
-def load_config_and_tokenizer(spec: ModelSpec) -> tuple[PreTrainedConfig, PreTrainedTokenizerBase]:
+def load_config_and_processor(spec: ModelSpec) -> tuple[PreTrainedConfig, TextProcessor]:
     """All that is needed to check the data, and quick beside the weights."""
     name = spec.model_name_or_path
     if not Path(name).is_dir() and (name.startswith((".", "/", "~")) or name.count("/") > 1):
         raise FileNotFoundError(f"model_name_or_path: there is no folder {name}.")
-    try:
+    with _naming(name):
         config = transformers.AutoConfig.from_pretrained(spec.base_name, **spec.hub_options)
-        tokenizer = transformers.AutoTokenizer.from_pretrained(spec.tokenizer_name or name, **spec.hub_options)
-    except (OSError, ValueError) as error:
-        reason = str(error).strip().splitlines()[0]
-        raise ValueError(f"model_name_or_path: cannot load {name!r} from a folder or from the Hub. {reason}") from error
-    if type(config) not in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING:
-        raise ValueError(f"{name} is a {config.model_type} model; this takes text encoder-decoders.")
-    if hasattr(tokenizer, "src_lang"):
-        for key, attribute in (("source_lang", "src_lang"), ("target_lang", "tgt_lang")):
-            if (code := getattr(spec, key)) is None:
-                raise ValueError(f"{name} is multilingual: set source_lang and target_lang to its language codes.")
-            _token_id(tokenizer, key, code)
-            setattr(tokenizer, attribute, code)
+    kind = Kind.of(config, name)
+    with _naming(name):
+        auto = transformers.WhisperProcessor if kind is Kind.SPEECH else transformers.AutoTokenizer
+        processor = auto.from_pretrained(spec.tokenizer_name or name, **spec.hub_options)
+    if hasattr(processor, "src_lang"):
+        set_languages(processor, vars(spec), name)
+    if kind is Kind.CHAT:
+        ready_for_chat(tokenizer_of(processor))
+        if spec.freeze_encoder:
+            raise ValueError(f"{name} has no encoder to freeze. Drop freeze_encoder.")
+    if kind is not Kind.SPEECH and (spec.language or spec.task):
+        raise ValueError(f"language and task are for Whisper. For {name}, use source_prefix or target_lang.")
     _with_dropout(config, spec)
     if spec.student:
         if spec.lora_r is not None or spec.lora_folder:
@@ -97,7 +105,30 @@ def load_config_and_tokenizer(spec: ModelSpec) -> tuple[PreTrainedConfig, PreTra
                 "A student cannot have LoRA, since its adapter would fit no saved model. Drop one of them."
             )
         student_config(config, **spec.student)
-    return config, tokenizer
+    return config, processor
+
+
+@contextmanager
+def _naming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        reason = str(error).strip().splitlines()[0]
+        raise ValueError(f"model_name_or_path: cannot load {name!r} from a folder or from the Hub. {reason}") from error
+
+
+def load_generation_config(spec: ModelSpec) -> transformers.GenerationConfig | None:
+    with suppress(OSError):
+        return transformers.GenerationConfig.from_pretrained(spec.base_name, **spec.hub_options)
+    return None
+
+
+def set_languages(processor: TextProcessor, keys: Options, name: str) -> None:
+    for key, attribute in (("source_lang", "src_lang"), ("target_lang", "tgt_lang")):
+        if (code := keys.get(key)) is None:
+            raise ValueError(f"{name} is multilingual: set source_lang and target_lang to its language codes.")
+        _token_id(tokenizer_of(processor), key, code)
+        setattr(processor, attribute, code)
 
 
 def _token_id(tokenizer: PreTrainedTokenizerBase, key: str, token: str) -> int:
@@ -121,7 +152,7 @@ def _with_dropout(config: PreTrainedConfig, spec: ModelSpec) -> PreTrainedConfig
 def load_model(
     spec: ModelSpec,
     config: PreTrainedConfig,
-    tokenizer: PreTrainedTokenizerBase,
+    processor: TextProcessor,
     trained: Path | None = None,
     *,
     dtype: torch.dtype = torch.float32,
@@ -130,14 +161,15 @@ def load_model(
     """``trained`` is a checkpoint or the saved model of a run with this ``spec``, whose weights or adapter to load."""
     lora = trained if trained is not None and (trained / _ADAPTER_CONFIG).exists() else spec.lora_folder
     source = spec.base_name if trained is None or lora else str(trained)
-    options = dict(spec.hub_options)
+    options, kind, tokenizer = dict(spec.hub_options), Kind.of(config, source), tokenizer_of(processor)
     if trained is not None and not lora and not (trained / "config.json").exists():
         # Upstream would look for generation options there.
-        options["generation_config"] = transformers.GenerationConfig.from_model_config(config)
+        own = load_generation_config(spec) if kind is Kind.SPEECH else None
+        options["generation_config"] = own or transformers.GenerationConfig.from_model_config(config)
     if spec.student and trained is not None:
         config, _ = student_config(config, **spec.student)
     # For training, float32 whatever was saved: updates smaller than a half-precision weight's last digit would be lost.
-    base = transformers.AutoModelForSeq2SeqLM.from_pretrained(
+    base = getattr(transformers, kind.value).from_pretrained(
         source, config=_with_dropout(config, spec), dtype=dtype, **options
     )
     if spec.student and trained is None:
@@ -149,7 +181,12 @@ def load_model(
         base.generation_config.forced_bos_token_id = _token_id(tokenizer, "forced_bos_token", spec.forced_bos_token)
     elif hasattr(tokenizer, "src_lang") and spec.target_lang is not None:
         vars(base.generation_config).update(adapter_for(base).language_named(spec.target_lang, tokenizer))
-    model = _with_lora(base, spec, lora) if spec.lora_r is not None or lora else base
+    if kind is Kind.CHAT:
+        base.generation_config.eos_token_id = answer_ends(base.generation_config, tokenizer)
+        base.generation_config.pad_token_id = tokenizer.pad_token_id
+    if kind is Kind.SPEECH:
+        set_prompt(base.generation_config, spec.language, spec.task)
+    model = _with_lora(base, spec, kind, lora) if spec.lora_r is not None or lora else base
     if spec.freeze_encoder:
         base.get_encoder().requires_grad_(False)
     if spec.freeze_embeds:
@@ -165,17 +202,17 @@ def load_teacher(name: str, student: ModelSpec, tokenizer: PreTrainedTokenizerBa
     languages = student.source_lang, student.target_lang
     spec = ModelSpec(name, None, revision, student.trust_remote_code, student.cache_dir, *languages)
     try:
-        config, own = load_config_and_tokenizer(spec)
+        config, own = load_config_and_processor(spec)
     except (ValueError, FileNotFoundError) as error:
         raise ValueError(str(error).replace("model_name_or_path:", "teacher:")) from error
-    if own.get_vocab() != tokenizer.get_vocab():
+    if tokenizer_of(own).get_vocab() != tokenizer.get_vocab():
         raise ValueError(
             f"The teacher {name} has another vocabulary than the model. Distil from its predictions instead."
         )
     return load_model(spec, config, own)
 
 
-def _with_lora(model: PreTrainedModel, spec: ModelSpec, trained: Path | None) -> nn.Module:
+def _with_lora(model: PreTrainedModel, spec: ModelSpec, kind: Kind, trained: Path | None) -> nn.Module:
     try:
         import peft
     except ImportError as error:
@@ -187,7 +224,7 @@ def _with_lora(model: PreTrainedModel, spec: ModelSpec, trained: Path | None) ->
         return loaded
     assert spec.lora_r is not None
     config = peft.LoraConfig(
-        task_type="SEQ_2_SEQ_LM",
+        task_type=kind.lora_task,
         target_modules=spec.lora_target_modules or "all-linear",
         r=spec.lora_r,
         lora_alpha=spec.lora_alpha or 2 * spec.lora_r,

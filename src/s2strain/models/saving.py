@@ -1,5 +1,6 @@
 """Saving and loading a model's weights as users expect."""
 
+import json
 import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -8,9 +9,11 @@ from pathlib import Path
 from torch import nn
 from transformers import GenerationConfig, PreTrainedTokenizerBase, TrainingArguments
 
+from ..files import replace_file
 from ..upstream import patches
 from . import adapter_for
 from .base import Model
+from .wrappers import TextProcessor, tokenizer_of
 
 
 @contextmanager
@@ -33,16 +36,23 @@ def ready_to_save(
         yield
 
 
-def save_plain(model: Model, tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
+def save_plain(model: Model, processor: TextProcessor, folder: Path) -> None:
     with patches.without_progress_bars(), patches.with_cache_enabled(model):
         model.save_pretrained(folder)
     # safetensors leaves its files readable by their owner alone.
     for path in folder.glob("*.safetensors"):
         shutil.copymode(folder / "config.json", path)
-    if tokenizer.is_fast:
+    if (tokenizer := tokenizer_of(processor)).is_fast:
         # Otherwise the last call's would be saved with it.
         tokenizer.backend_tokenizer.no_truncation()
-    tokenizer.save_pretrained(folder)
+    processor.save_pretrained(folder)
+    save_spellings(tokenizer, folder)
+
+
+def save_spellings(tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
+    """Whisper's tokenizer loads the table for its English normaliser, and does not save it."""
+    if spellings := getattr(tokenizer, "english_spelling_normalizer", None):
+        replace_file(folder / "normalizer.json", [json.dumps(spellings)])
 
 
 def without_tied_keys(model: nn.Module, missing: list[str]) -> list[str]:

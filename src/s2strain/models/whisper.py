@@ -32,4 +32,4 @@ class Whisper(Bart):
 
     def language_named(self, name: str | int | list[str], tokenizer: PreTrainedTokenizerBase | None) -> Language:
         language, task = (name, None) if isinstance(name, str | int) else name
-        return (("language", language), ("task", task)) if task else (("language", language),)
+        return tuple((option, value) for option, value in (("language", language), ("task", task)) if value)

@@ -12,6 +12,8 @@ from ..upstream.internals import forward_hooks, innermost_function, is_zero3_par
 from .base import Model
 
 Processor = PreTrainedTokenizerBase | ProcessorMixin | FeatureExtractionMixin | ImageProcessingMixin
+TextProcessor = PreTrainedTokenizerBase | ProcessorMixin
+"""A tokenizer, or what holds one."""
 # Their hooks and wrappers leave a model's arithmetic alone at evaluation, or live in the modules that we call.
 _UPSTREAM = ("transformers.", "torch.", "peft.", "accelerate.", "deepspeed.", "s2strain.")
 
@@ -77,3 +79,7 @@ def find_tokenizer(*owners: object) -> PreTrainedTokenizerBase | None:
         if hasattr(owner, "batch_decode"):
             return cast(PreTrainedTokenizerBase, owner)
     return None
+
+
+def tokenizer_of(processor: TextProcessor) -> PreTrainedTokenizerBase:
+    return cast(PreTrainedTokenizerBase, getattr(processor, "tokenizer", processor))

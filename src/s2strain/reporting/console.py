@@ -13,7 +13,7 @@ from ..checkpoints.history import is_closing
 from ..escaping import printable
 from ..logs import fitted
 from ..state import TrainerState
-from ..training.throughput import THROUGHPUT_KEYS
+from ..training.throughput import CORPUS_TOKENS, THROUGHPUT_KEYS
 from ..types import LogLine
 from .records import FLOS_SERIES, deciding_key, evaluation_prefix, interval_of, is_end_of_interval, rounded
 
@@ -133,7 +133,8 @@ class Console(ProgressCallback, PrinterCallback):
         parts = [f"{name} {show(logs[key], digits)}" for key, name in shown.items() if key in logs]
         if "tokens_per_second" in logs:
             parts.append(f"{rounded(logs['tokens_per_second'], digits):,.0f} tok/s")
-        extras = [f"{printable(key)} {show(value, digits)}" for key, value in logs.items() if key not in _ROUTINE]
+        unusual = (key for key in logs if key not in _ROUTINE and not key.startswith(CORPUS_TOKENS))
+        extras = [f"{printable(key)} {show(logs[key], digits)}" for key in unusual]
         if self.training_bar is not None:
             if parts:
                 self.training_bar.set_postfix_str(", ".join(parts))
@@ -170,4 +171,9 @@ def _closing_line(logs: LogLine, state: TrainerState, digits: int) -> str:
     line += f": mean loss {show(logs.get('train_loss'), digits)}"
     if "tokens_per_second" in logs:
         line += f", {logs['tokens_seen']:,} tokens, {rounded(logs['tokens_per_second'], digits):,.0f} tok/s"
-    return line
+    corpora = [
+        f"{printable(key.removeprefix(CORPUS_TOKENS))} {tokens:,}"
+        for key, tokens in logs.items()
+        if key.startswith(CORPUS_TOKENS)
+    ]
+    return line + (f"\nTokens by corpus: {', '.join(corpora)}" if corpora else "")

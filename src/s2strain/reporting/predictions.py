@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from tqdm.auto import tqdm
 
-from ..data.unknown import UnknownTokens
+from ..data.tokenised import Tally
 from ..escaping import one_line, to_json
 from ..logs import get_logger, warn
 
@@ -17,11 +17,13 @@ class Prediction:
     """What a ``Predictor`` made of one source.
 
     Attributes:
+        source: The text, a conversation's last question, or a clip's name.
         text: The best output, or the first sample. Empty for an empty source.
         score: Its log-probability over its length, as in ``sequences_scores``. ``None`` if the source is empty.
         n_best: Each of the ``num_return_sequences`` outputs, as a pair of its text and its score.
         truncated: The source was longer than ``max_source_length``.
         cut: The output reached the length limit.
+        skipped: The clip was longer than the model can hear, so it has no text.
     """
 
     source: str
@@ -30,6 +32,7 @@ class Prediction:
     n_best: list[tuple[str, float | None]] = field(default_factory=list)
     truncated: bool = False
     cut: bool = False
+    skipped: bool = False
 
 
 def as_line(prediction: Prediction, as_json: bool, with_n_best: bool) -> str:
@@ -38,7 +41,7 @@ def as_line(prediction: Prediction, as_json: bool, with_n_best: bool) -> str:
     row: dict[str, object] = {"source": prediction.source, "prediction": prediction.text, "score": prediction.score}
     if with_n_best:
         row["n_best"] = [{"prediction": text, "score": score} for text, score in prediction.n_best]
-    return to_json(row | {name: True for name in ("truncated", "cut") if getattr(prediction, name)})
+    return to_json(row | {name: True for name in ("truncated", "cut", "skipped") if getattr(prediction, name)})
 
 
 @dataclass
@@ -58,8 +61,8 @@ class Progress:
         self._total, self._logs = total, shown and self._bar.disable
         self.began = self._last_line = time.monotonic()
         self.rows = self._advanced = 0
-        self._truncated, self._cut = _Rows(), _Rows()
-        self.unknown = UnknownTokens()
+        self._truncated, self._cut, self._skipped = _Rows(), _Rows(), _Rows()
+        self.tally = Tally()
 
     def advance(self, rows: int) -> None:
         self._advanced += rows
@@ -75,6 +78,8 @@ class Progress:
                 self._truncated.add(self.rows)
             if prediction.cut:
                 self._cut.add(self.rows)
+            if prediction.skipped:
+                self._skipped.add(self.rows)
         # Empty rows were in no batch, and other ranks' batches are estimated.
         self.advance(self.rows - self._advanced)
 
@@ -91,5 +96,10 @@ class Progress:
         ):
             if rows.count:
                 warn(f"{rows.count:,} of {self.rows:,} {what}, the first in row {rows.first:,}. {key} sets that.")
-        if warning := self.unknown.warning("The input", "source"):
+        if (rows := self._skipped).count:
+            warn(
+                f"{rows.count:,} of {self.rows:,} clip(s) are longer than the model can hear and have no text, the "
+                f"first in row {rows.first:,}. Split them."
+            )
+        if warning := self.tally.unknown["source"].warning("The input", "source"):
             warn(warning)

@@ -18,6 +18,7 @@ from ..arguments import Seq2SeqTrainingArguments as Arguments
 from ..backends import Backend
 from ..checkpoints.history import closing_line, is_closing
 from ..checkpoints.shelf import Shelf
+from ..escaping import printable
 from ..logs import LogOnce, get_logger, warn
 from ..state import TrainerState
 from ..training.run import TrainingRun
@@ -92,6 +93,9 @@ class Reporter:
         self._earlier_closing = closing_line(state.log_history)
         if run.trains:
             get_logger().info(_opening_line(self._args, run))
+        if run.trains and (mix := run.loader.mix) and run.steps_per_epoch:
+            lines = map(printable, mix.describe(state.max_steps / run.steps_per_epoch))
+            get_logger().info("\n".join([f"An epoch is {mix.quotas.sum():,} rows:", *lines]))
 
     def pause(self) -> None:
         if self.meter is not None:

@@ -2,8 +2,9 @@
 
 from transformers import EarlyStoppingCallback, TrainerControl, TrainingArguments
 
-from ..checkpoints.history import evaluations_by_step
+from ..checkpoints.history import eval_key, evaluations_by_step
 from ..state import TrainerState
+from ..types import LogLine
 
 
 class Patience(EarlyStoppingCallback):
@@ -17,8 +18,11 @@ class Patience(EarlyStoppingCallback):
         """Upstream would warn if the last step is kept, which a config has to ask for."""
 
     def on_evaluate(  # type: ignore[override]
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, metrics: LogLine, **_: object
     ) -> None:
+        # Of several validation sets, only the one that decides can tell.
+        if eval_key(args.metric_for_best_model or "loss") not in metrics:
+            return
         best = state.best_evaluation["step"] if state.best_evaluation else state.global_step
         self.early_stopping_patience_counter = sum(step > best for step in evaluations_by_step(state.log_history))
         if self.is_spent:

@@ -1,12 +1,17 @@
 """What can be said of a set-up before any step runs."""
 
+from collections.abc import Mapping
+from typing import cast
+
 from accelerate.utils import FullyShardedDataParallelPlugin
 from torch import nn
 from transformers import DataCollatorForSeq2Seq, PreTrainedTokenizerBase
+from transformers.trainer_pt_utils import AcceleratorConfig
 from transformers.training_args import OptimizerNames
 
 from ..arguments import Seq2SeqTrainingArguments
 from ..batching.checks import check_data
+from ..batching.mixture import check_corpora, is_mixture
 from ..logs import warn
 from ..models import adapter_for
 from ..models.wrappers import is_compiled, is_sharded
@@ -36,6 +41,21 @@ def check_set_up(args: Seq2SeqTrainingArguments, model: nn.Module, ranks_per_bat
             f"This process drives {args.n_gpu} GPUs through DataParallel, and generates on one of them. "
             f"It is much faster to launch with: torchrun --nproc_per_node {args.n_gpu}"
         )
+
+
+def check_mixture(dataset: Rows | Mapping[str, Rows], args: Seq2SeqTrainingArguments, own_sampler: bool) -> None:
+    """Refuses a mixture that could not be followed, and options for one that is not there."""
+    if not is_mixture(dataset):
+        if args.dataset_weights is not None or args.sampling_temperature is not None:
+            raise ValueError(
+                "dataset_weights and sampling_temperature need several corpora: train_dataset={name: data}."
+            )
+        return
+    check_corpora(dataset, args.dataset_weights is not None)
+    if own_sampler or args.train_sampling_strategy != "random":
+        raise ValueError("A mixture chooses its own rows. Drop train_sampling_strategy or your _get_train_sampler.")
+    if cast(AcceleratorConfig, args.accelerator_config).split_batches:
+        raise ValueError("A mixture plans whole batches for each device: turn split_batches off.")
 
 
 def evaluation_sets(eval_dataset: Rows | dict[str, Rows] | None, collator: Collator) -> dict[str, Rows]:

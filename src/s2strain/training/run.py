@@ -91,7 +91,7 @@ class TrainingRun:
 
     def begin(self, model: nn.Module) -> Shelf:
         """Only now, when nothing is left that could refuse the run, do files change."""
-        self.meter = ThroughputMeter(self.state, self._backend)
+        self.meter = ThroughputMeter(self.state, self._backend, self.loader.mix.names if self.loader.mix else ())
         source = getattr(base_model(model), "name_or_path", "")
         return self.folder.begin(self.state, self.resumed_from, self.trains, source)
 

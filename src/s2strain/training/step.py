@@ -1,6 +1,6 @@
 """How much each micro-batch weighs in its optimizer step."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from inspect import Parameter, signature
 from typing import NamedTuple, TypeVar
@@ -24,6 +24,8 @@ class MicroBatch(NamedTuple):
     is_filler: bool
     step_weight: float = 1.0
     """Its target tokens over those of the sampler's average batch."""
+    corpus_tokens: Sequence[int] = ()
+    """In a mixture, its real tokens from each corpus."""
 
 
 class StepTotals:
@@ -37,7 +39,8 @@ class StepTotals:
     @classmethod
     def gather(cls, batches: list[MicroBatch], stream_checksum: int, stop: bool, backend: Backend) -> "StepTotals":
         weight = round(_WEIGHT_UNIT * sum(batch.step_weight for batch in batches))
-        return cls(backend.sum_counts([*real_stats(batches), len(batches), stream_checksum, weight, stop]))
+        corpora = map(sum, zip(*(batch.corpus_tokens for batch in batches), strict=True))
+        return cls(backend.sum_counts([*real_stats(batches), len(batches), stream_checksum, weight, stop, *corpora]))
 
     def __add__(self, other: "StepTotals") -> "StepTotals":
         return StepTotals(self._values + other._values)
@@ -65,6 +68,10 @@ class StepTotals:
     @property
     def stats(self) -> BatchStats:
         return BatchStats(*self._values.tolist()[: len(BatchStats._fields)])
+
+    @property
+    def corpus_tokens(self) -> list[int]:
+        return self._values.tolist()[len(self._FIELDS) :]
 
     @property
     def batches(self) -> int:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sized
 from itertools import islice
 
+import numpy as np
 from torch import Tensor
 
 from ..arguments import Seq2SeqTrainingArguments
@@ -10,6 +11,8 @@ from ..backends import Backend
 from ..batching.batcher import BatchLimits
 from ..batching.collate import TokenCounter
 from ..batching.lengths import sampled_checksum
+from ..batching.mixture import Mix, is_mixture
+from ..batching.mixture_sampler import MixtureSampler
 from ..batching.sampler import DistributedSortishSampler
 from ..batching.stream import SortishStream
 from ..logs import warn
@@ -30,9 +33,10 @@ def describe_batches(
     dataset: Rows | None, order: Order, args: Seq2SeqTrainingArguments, limits: BatchLimits
 ) -> dict[str, object]:
     """Everything that decides which rows a step trains on, under names that users know."""
-    rows = len(dataset) if isinstance(dataset, Sized) else None
+    sized = order.lengths if isinstance(order, MixtureSampler) else dataset
+    rows = len(sized) if isinstance(sized, Sized) else None
     settings: dict[str, object] = {
-        "sampler": "sortish" if order is not None else args.train_sampling_strategy,
+        "sampler": "sortish" if _sorts(order) else args.train_sampling_strategy,
         "rows": rows,
         "data checksum": None if rows is None else _checksum(dataset, order),
         "batch size": None if limits.max_tokens else limits.rows,
@@ -46,12 +50,21 @@ def describe_batches(
         settings["dataloader_num_workers"] = max(args.dataloader_num_workers, 1)
     if isinstance(order, SortishStream):
         settings["sortish_buffer_size"] = args.sortish_buffer_size
+    if isinstance(order, MixtureSampler):
+        mix = order.mix
+        settings["the mix"] = ", ".join(map("{} of {} rows from {}".format, mix.quotas, mix.sizes, mix.names))
     return settings
 
 
+def _sorts(order: Order) -> bool:
+    return order.sortish if isinstance(order, MixtureSampler) else order is not None
+
+
 def _checksum(dataset: Rows | None, order: Order) -> int:
-    lengths = order.lengths.checksum() if isinstance(order, DistributedSortishSampler) else 0
-    return lengths if (sampled := sampled_checksum(dataset, lengths)) is None else sampled
+    checksum = order.lengths.checksum() if isinstance(order, DistributedSortishSampler) else 0
+    for rows in dataset.values() if isinstance(order, MixtureSampler) and is_mixture(dataset) else [dataset]:
+        checksum = checksum if (sampled := sampled_checksum(rows, checksum)) is None else sampled
+    return checksum
 
 
 class StepLoader:
@@ -69,6 +82,10 @@ class StepLoader:
         self._epoch = self._batches = self._checksum = 0
         self._exhausted = False
         self._filler: MicroBatch | None = None
+
+    @property
+    def mix(self) -> Mix | None:
+        return self._order.mix if isinstance(self._order, MixtureSampler) else None
 
     @property
     def position(self) -> DataPosition:
@@ -91,7 +108,7 @@ class StepLoader:
             return epoch, batches
         changes = [
             f"{name} was {saved['settings'].get(name)} and is {value}"
-            for name, value in self._settings.items()
+            for name, value in {"the mix": None, **self._settings}.items()
             if saved["settings"].get(name) != value
         ]
         if changes:
@@ -129,7 +146,7 @@ class StepLoader:
 
     def _open(self, batch: Inputs) -> MicroBatch:
         inputs, stats = self._counter.open(batch)
-        filler, weight = False, 1.0
+        filler, weight, corpus_tokens = False, 1.0, self._corpus_tokens(batch)
         if isinstance(self._order, SortishStream):
             filler, weight, self._checksum = self._order.info(self._batches)
         elif self._order is not None:
@@ -140,7 +157,18 @@ class StepLoader:
             # A mean over no tokens is NaN even at weight zero, so give it some.
             inputs["labels"] = inputs["labels"].clamp(min=0)
         self._backend.shard(inputs)
-        return MicroBatch(inputs, stats, filler, weight)
+        return MicroBatch(inputs, stats, filler, weight, corpus_tokens)
+
+    def _corpus_tokens(self, batch: Inputs) -> list[int]:
+        if not isinstance(order := self._order, MixtureSampler):
+            return []
+        rows, tokens = order.plan.rows(self._batches, order.rank), getattr(batch, "row_tokens", None) or []
+        counts = np.zeros(len(order.mix.names), np.int64)
+        if not order.is_filler(self._batches):
+            # A collator that packs rows together leaves only the batch's sum to share out.
+            each = tokens if len(tokens) == len(rows) else round(sum(tokens) / len(rows))
+            np.add.at(counts, order.mix.corpus_of(rows), each)
+        return counts.tolist()
 
     def _is_shared(self, stream: SortishStream) -> bool:
         return stream.ranks == self._backend.world_size
@@ -168,5 +196,5 @@ class StepLoader:
         ranks = self._backend.world_size if self._args.average_tokens_across_devices else 1
         terms = totals.global_loss_terms if ranks > 1 else real_stats(taken).loss_terms
         num_items = self._backend.scalar(max(terms, 1)) if isinstance(terms, int) else terms.clamp(min=1)
-        weighs = self._order is not None and self._args.weigh_steps_by_tokens
+        weighs = _sorts(self._order) and self._args.weigh_steps_by_tokens
         return Step(taken, totals, terms, ranks, num_items, totals.mean_step_weight if weighs else None)

@@ -1,7 +1,7 @@
 """Counts what a run has trained on, and how fast."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 
@@ -20,6 +20,7 @@ THROUGHPUT_KEYS = (
     "seconds_per_sample",
     "padding_ratio",
 )
+CORPUS_TOKENS = "tokens_seen_"
 _STEPS_BETWEEN_READS = 8
 
 
@@ -30,8 +31,8 @@ def padding_ratio(stats: BatchStats) -> float:
 class ThroughputMeter:
     """Keeps the logging window apart from the totals of this call of ``train`` and those in the state."""
 
-    def __init__(self, state: TrainerState, backend: Backend) -> None:
-        self._state, self._backend = state, backend
+    def __init__(self, state: TrainerState, backend: Backend, corpora: Sequence[str] = ()) -> None:
+        self._state, self._backend, self._corpora = state, backend, corpora
         self.total, self._total_seconds = BatchStats(), 0.0
         self._running_since: float | None = None
         self._unread: StepTotals | None = None
@@ -75,6 +76,8 @@ class ThroughputMeter:
         self._state.samples_seen += stats.rows
         self._state.source_tokens_seen += stats.source_tokens
         self._state.target_tokens_seen += stats.target_tokens
+        seen, added = self._state.corpus_tokens_seen, zip(self._corpora, totals.corpus_tokens, strict=True)
+        self._state.corpus_tokens_seen = {**seen, **{name: seen.get(name, 0) + tokens for name, tokens in added}}
 
     def add_scalars(self, values: Mapping[str, float | Tensor], weight: float | Tensor = 1.0) -> None:
         for name, value in values.items():
@@ -113,6 +116,7 @@ class ThroughputMeter:
         seconds = max(seconds, 1e-9)
         return {
             "tokens_seen": self._state.tokens_seen,
+            **{f"{CORPUS_TOKENS}{name}": tokens for name, tokens in self._state.corpus_tokens_seen.items()},
             "samples_seen": self._state.samples_seen,
             "samples_per_second": stats.rows / seconds,
             "tokens_per_second": (stats.source_tokens + stats.target_tokens) / seconds,

@@ -1,0 +1,101 @@
+"""A job's data: each split's corpora, found and checked, and then tokenised."""
+
+import copy
+import json
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+import datasets
+import pyarrow as pa
+from transformers import GenerationConfig, PreTrainedConfig
+
+from ..data.sets import ROW_LIMITS, UNNAMED, sets_of
+from ..data.sources import DataSpec, Source, find_source
+from ..data.tokenised import Tokenised, Tokenising, load_tokenised
+from ..formats.choice import Format, choose_format, positions
+from ..formats.speech import LANGUAGE, SpeechFormat
+from ..models.loading import set_languages
+from ..models.wrappers import TextProcessor
+from ..options import spec_from
+from ..types import Options
+
+Sources = dict[str, dict[str, tuple[Source, Options]]]
+"""By split and by name, each corpus's rows and its config keys."""
+SWITCHES = {"train": "do_train", "validation": "do_eval", "test": "do_predict"}
+
+
+def find_sources(config: Options, takes_audio: bool) -> Sources:
+    """``config`` has all of a job's keys."""
+    found: Sources = {}
+    for split, switch in SWITCHES.items():
+        for name, keys in sets_of(config, split).items() if config.get(switch) is not False else ():
+            if source := find_source(spec_from(DataSpec, {**keys, "takes_audio": takes_audio}), split):
+                found.setdefault(split, {})[name] = source, keys
+            elif name != UNNAMED:
+                raise ValueError(f"{split}_sets: {keys['dataset_name']}, named for {name}, has no {split} split.")
+        if config.get(switch) and split not in found:
+            raise ValueError(f"{switch} is set, but there is no {split}_file.")
+    if not found:
+        raise ValueError("The config names no data: set train_file, validation_file, test_file or dataset_name.")
+    return found
+
+
+@dataclass
+class Corpus:
+    source: Source
+    keys: Options
+    format: Format
+
+    @classmethod
+    def of(
+        cls,
+        split: str,
+        source: Source,
+        keys: Options,
+        model: tuple[PreTrainedConfig, TextProcessor, GenerationConfig | None],
+    ) -> "Corpus":
+        config, processor, generation_config = model
+        if hasattr(processor, "src_lang") and keys.get(f"{split}_sets"):
+            set_languages(processor := copy.deepcopy(processor), keys, f"{split}_sets: the model")
+        trains = split == "train"
+        max_target = keys["max_target_length"] if trains else max_reference(keys, config)
+        limits = keys["max_source_length"], max_target, keys[ROW_LIMITS[split]]
+        how = Tokenising(keys["source_prefix"], *limits, not trains, split == "test")
+        return cls(source, keys, choose_format(config, processor, generation_config, how, keys))
+
+    @cached_property
+    def rows(self) -> Tokenised:
+        return load_tokenised(self.source, self.format, self.keys["cache_dir"])
+
+    @property
+    def names_languages(self) -> bool:
+        """Whether its rows must tell ``generate`` what to write, since other rows may differ."""
+        if isinstance(self.format, SpeechFormat):
+            return bool(self.format.prompt.languages)
+        has_codes = hasattr(self.format.tokenizer, "src_lang") and not self.keys["forced_bos_token"]
+        return has_codes and bool(self.keys["validation_sets"])
+
+    @cached_property
+    def dataset(self) -> datasets.Dataset:
+        rows = self.rows.dataset
+        if not self.names_languages or not self.format.how.keep_texts or LANGUAGE in rows.column_names:
+            return rows
+        return rows.add_column(LANGUAGE, pa.repeat(self.keys["target_lang"], len(rows)))
+
+
+def max_reference(keys: Options, config: PreTrainedConfig) -> int:
+    return min(keys["val_max_target_length"] or keys["max_target_length"], positions(config) - 1)
+
+
+def datasets_of(corpora: Mapping[str, Corpus]) -> datasets.Dataset | dict[str, datasets.Dataset] | None:
+    if UNNAMED in corpora:
+        return corpora[UNNAMED].dataset
+    return {name: corpus.dataset for name, corpus in corpora.items()} or None
+
+
+def checksum_of(corpora: Mapping[str, Corpus]) -> int | None:
+    if not corpora or UNNAMED in corpora:
+        return corpora[UNNAMED].rows.checksum if corpora else None
+    return zlib.crc32(json.dumps({name: corpus.rows.checksum for name, corpus in corpora.items()}).encode())

@@ -1,0 +1,119 @@
+"""A clip of sound: where it is, how long, and its samples."""
+
+import io
+import re
+import reprlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from soundfile import SoundFile
+
+AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus")
+# A program that writes a wav file to a pipe cannot know its size, and claims about this much or more.
+_UNKNOWN_SIZE = 0x7FF00000
+
+
+def require_libraries() -> None:
+    if not all(map(find_spec, ("soundfile", "soxr"))):
+        raise ImportError("Reading audio needs soundfile and soxr: pip install soundfile soxr")
+
+
+@dataclass(frozen=True)
+class Clip:
+    """Either ``path`` or ``data``, the bytes of a file. ``where`` names the row that it came from."""
+
+    path: str | None = None
+    data: bytes | None = None
+    where: str = ""
+    language: str | None = None
+    task: str | None = None
+
+    @classmethod
+    def of(cls, value: object, where: str, folders: tuple[Path, ...] = (), rate: int | None = None) -> "Clip":
+        """From a path, a file's bytes, a cell of an audio column, or samples at ``rate``.
+
+        A relative path is looked for in each of ``folders``.
+        """
+        if hasattr(value, "get_all_samples"):
+            decoded = value.get_all_samples()
+            value = {"array": decoded.data.mean(0), "sampling_rate": decoded.sample_rate}
+        if isinstance(value, Mapping) and value.get("array") is not None:
+            rate = int(value.get("sampling_rate") or rate or 0)
+            value = np.asarray(value["array"], np.float32)
+        elif isinstance(value, Mapping):
+            value = value.get("bytes") or value.get("path") or value
+        if isinstance(value, bytes):
+            return cls(data=value, where=where)
+        if isinstance(value, str | Path):
+            path = Path(str(value).strip()).expanduser()
+            places = [folder / path for folder in folders] or [path]
+            return cls(str(next((place for place in places if _is_file(place)), places[0]).absolute()), where=where)
+        if hasattr(value, "__array__") and rate and (samples := np.asarray(value)).ndim == 1:
+            return cls(data=_as_wav(samples, rate), where=where)
+        raise ValueError(
+            f"{where}: expected an audio file, or one channel of samples with their sampling_rate, but found "
+            f"{reprlib.repr(value)[:60]}."
+        )
+
+    def _broken(self, why: object) -> ValueError:
+        return ValueError(f"{self.where}: cannot read {self.path or 'its audio'}: {str(why).rstrip('.')}.")
+
+    @contextmanager
+    def _open(self) -> Iterator["SoundFile"]:
+        import soundfile
+
+        if self.path is not None and not _is_file(Path(self.path)):
+            raise ValueError(
+                f"{self.where}: there is no audio file {self.path[:300]}. audio_folder says where relative paths "
+                "begin, and audio_column which column holds them."
+            )
+        try:
+            with soundfile.SoundFile(self.path or io.BytesIO(self.data or b"")) as file:
+                yield file
+        except soundfile.LibsndfileError as error:
+            raise self._broken("it is damaged, or is not wav, flac, mp3 or ogg") from error
+
+    def seconds(self) -> float:
+        """From the header alone."""
+        with self._open() as file:
+            return file.frames / file.samplerate
+
+    def decode(self) -> tuple[np.ndarray, int]:
+        """One channel, and its rate."""
+        with self._open() as file:
+            samples = file.read(dtype="float32", always_2d=True).mean(1)
+            # libsndfile reads what is there of a file that was cut, and mentions it only in its log.
+            claim = re.search(r"^data\s*: (\d+) \(should be", file.extra_info, re.MULTILINE)
+            if (claim and int(claim[1]) < _UNKNOWN_SIZE) or len(samples) < 0.9 * file.frames:
+                raise self._broken("the file is cut short")
+            if not len(samples) or not np.isfinite(samples).all():
+                raise self._broken("it holds no sound")
+            return samples, file.samplerate
+
+    def samples(self, rate: int) -> np.ndarray:
+        import soxr
+
+        samples, own = self.decode()
+        return samples if own == rate else soxr.resample(samples, own, rate)
+
+
+def _is_file(path: Path) -> bool:
+    try:
+        return path.is_file()
+    except OSError:
+        # A sentence in place of a path may be too long for a name.
+        return False
+
+
+def _as_wav(samples: np.ndarray, rate: int) -> bytes:
+    import soundfile
+
+    soundfile.write(buffer := io.BytesIO(), samples, rate, "FLOAT", format="WAV")
+    return buffer.getvalue()

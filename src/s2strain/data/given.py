@@ -1,0 +1,41 @@
+"""What a caller hands to a predictor, as pairs without references."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from .audio import Clip
+from .columns import Pair
+from .messages import ASSISTANT, is_conversation, last_question, read_messages
+
+Input = str | Sequence[Mapping[str, object]] | Path | bytes | np.ndarray | Mapping[str, object]
+"""A text or a list of messages; for speech, a path, a file's bytes, samples, or a cell of an audio column."""
+
+
+def is_one(given: object, takes_audio: bool) -> bool:
+    if takes_audio:
+        is_samples = getattr(given, "ndim", 0) == 1 and np.asarray(given).dtype.kind == "f"
+        return is_samples or isinstance(given, str | Path | bytes | Mapping) or hasattr(given, "get_all_samples")
+    if isinstance(given, Mapping):
+        raise ValueError("Expected a text or a list of texts, but found a mapping. Pass its column of sources.")
+    return isinstance(given, str) or (is_conversation(given) and bool({"role", "from"} & {*given[0]}))  # type: ignore[index]
+
+
+def as_pairs(given: Iterable[object], rate: int | None) -> Iterator[Pair]:
+    """``rate`` is that of bare samples, and ``None`` for a model of text."""
+    for number, each in enumerate(given, 1):
+        where = f"Row {number}"
+        if isinstance(each, Pair):
+            yield each
+        elif isinstance(each, str) and (rate is None or not each.strip()):
+            yield Pair(each, None)
+        elif rate is not None:
+            name = each.get("path") if isinstance(each, Mapping) else each
+            yield Pair(str(name) if isinstance(name, str | Path) else where, None, clip=Clip.of(each, where, (), rate))
+        elif isinstance(each, list | tuple) and is_conversation(each):
+            turns = read_messages(each, where)
+            turns = turns[:-1] if turns[-1]["role"] == ASSISTANT else turns
+            yield Pair(last_question(turns), None, turns, where=where)
+        else:
+            raise ValueError(f"{where}: expected text, but found {type(each).__name__}.")

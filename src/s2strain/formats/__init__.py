@@ -1,0 +1,1 @@
+"""How rows become a model's inputs: as text, as a chat, or as speech."""

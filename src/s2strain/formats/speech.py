@@ -1,0 +1,129 @@
+"""Clips with their transcripts. Only paths and labels are stored; features are made for each batch."""
+
+import os
+import zlib
+from dataclasses import dataclass
+
+import datasets
+import pyarrow as pa
+import torch
+from transformers import WhisperFeatureExtractor
+
+from ..data.audio import Clip
+from ..data.columns import Pair
+from ..data.tokenised import TOKEN_IDS, RowFormat, Tally
+from ..models.whisper_prompt import WhisperPrompt
+from ..types import IGNORED, Inputs, Row
+
+LANGUAGE = "language"
+"""The column that tells evaluation each row's language."""
+
+
+def features(extractor: WhisperFeatureExtractor, clips: list[Clip]) -> dict[str, torch.Tensor]:
+    sounds = [clip.samples(extractor.sampling_rate) for clip in clips]
+    made = extractor(sounds, sampling_rate=extractor.sampling_rate, return_tensors="pt")
+    return {"input_features": made["input_features"]}
+
+
+@dataclass(frozen=True)
+class SpeechCollator:
+    extractor: WhisperFeatureExtractor
+
+    def __call__(self, rows: list[Row]) -> Inputs:
+        batch = features(self.extractor, [Clip(row["path"], row["data"], row["where"]) for row in rows])
+        if "labels" in rows[0]:
+            labels = [torch.tensor(row["labels"]) for row in rows]
+            batch["labels"] = torch.nn.utils.rnn.pad_sequence(labels, batch_first=True, padding_value=IGNORED)
+        return batch
+
+
+def _stamp(path: str | None) -> int:
+    try:
+        status = os.stat(path) if path else None
+    except OSError:
+        return -1
+    return zlib.crc32(repr(status and (status.st_size, status.st_mtime_ns, status.st_ctime_ns)).encode())
+
+
+@dataclass
+class SpeechFormat(RowFormat):
+    """``language`` and ``task`` are for the rows that name none."""
+
+    extractor: WhisperFeatureExtractor
+    prompt: WhisperPrompt
+    language: str | None
+    task: str | None
+
+    unchecked = ("path", "data", "stamp", "where", "length")
+
+    def __post_init__(self) -> None:
+        self.prompt.options(self.language, self.task)
+        self.max_seconds: float = self.extractor.n_samples / self.extractor.sampling_rate
+
+    @property
+    def identity(self) -> object:
+        return super().identity, self.max_seconds, self.prompt, self.language, self.task, os.getcwd()
+
+    def options(self, clip: Clip) -> dict[str, str]:
+        try:
+            return self.prompt.options(clip.language or self.language, clip.task or self.task)
+        except ValueError as error:
+            raise ValueError(f"{clip.where}: {error}") from error
+
+    def fits(self, pair: Pair) -> bool:
+        return pair.clip is not None and pair.clip.seconds() <= self.max_seconds
+
+    def check(self, pair: Pair) -> None:
+        if pair.clip is not None and self.fits(pair):
+            self.options(pair.clip)
+            pair.clip.decode()
+
+    def accepts(self, pair: Pair, tally: Tally) -> bool:
+        """A part of a clip with all of its transcript would teach the model to invent, and the reverse to omit."""
+        if pair.clip is not None and not self.fits(pair):
+            tally.counts[f"clip(s) skipped for being over {self.max_seconds:g} seconds"] += 1
+            tally.passed_over[pair.clip.path or ""] = _stamp(pair.clip.path)
+            return self.how.keep_all
+        if not self.how.keep_texts and len(self._labels(pair)) > self.how.max_target:
+            tally.counts[f"skipped for a transcript over {self.how.max_target} tokens"] += 1
+            return False
+        return True
+
+    def _labels(self, pair: Pair) -> list[int]:
+        options = self.options(pair.clip or Clip())
+        if options and LANGUAGE not in options and pair.clip is None:
+            options = {}
+        elif options and LANGUAGE not in options:
+            raise ValueError(
+                f"{pair.where}: this Whisper is multilingual, and the row has no language. Set the key language, "
+                "such as `language: en`, or language_column."
+            )
+        # Whisper was trained with a space before its first word.
+        text = self.tokenizer(f" {(pair.references or [''])[0].strip()}", add_special_tokens=False, verbose=False)
+        return [*self.prompt.ids(options), *text["input_ids"], self.tokenizer.eos_token_id]
+
+    def columns(self, pairs: list[Pair], tally: Tally) -> dict[str, pa.Array]:
+        # Test rows stay without a sound, so that predictions line up with their file.
+        clips = [pair.clip if pair.clip and self.fits(pair) else Clip() for pair in pairs]
+        checksums = [zlib.crc32(clip.decode()[0].data) if clip.where else None for clip in clips]
+        columns = {
+            "path": pa.array([clip.path for clip in clips], pa.string()),
+            "data": pa.array([clip.data for clip in clips], pa.binary()),
+            "where": pa.array([clip.where for clip in clips], pa.string()),
+            "stamp": pa.array([_stamp(clip.path) for clip in clips], pa.int64()),
+            "sound": pa.array(checksums, pa.int64()),
+            # All clips are padded alike. Without this, rows that have no labels would be decoded to be measured.
+            "length": pa.array([0] * len(clips), pa.int32()),
+        }
+        if pairs[0].references:
+            columns["labels"] = pa.array([self._labels(pair)[: self.how.max_target] for pair in pairs], TOKEN_IDS)
+        if self.prompt.languages and self.how.keep_texts:
+            asked = [self.options(clip) for clip in clips]
+            columns[LANGUAGE] = pa.array([[own.get(LANGUAGE), own["task"]] for own in asked], pa.list_(pa.string()))
+        return columns
+
+    def is_current(self, dataset: datasets.Dataset, passed_over: dict[str, int]) -> bool:
+        """The audio files are as they were when they were checked."""
+        batches = dataset.select_columns(["path", "stamp"]).iter(4096)
+        stamps = (stamp for batch in batches for stamp in zip(batch["path"], batch["stamp"], strict=True))
+        return all(_stamp(path) == stamp for each in (stamps, passed_over.items()) for path, stamp in each)

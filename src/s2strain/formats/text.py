@@ -1,0 +1,33 @@
+"""A source for the encoder, and a target for the decoder."""
+
+import pyarrow as pa
+
+from ..data.columns import Pair
+from ..data.token_ids import encode
+from ..data.tokenised import TOKEN_IDS, RowFormat, Tally
+
+
+class TextFormat(RowFormat):
+    def check(self, pair: Pair) -> None:
+        if pair.turns is not None and len(pair.turns) > 1:
+            raise ValueError(
+                f"{pair.where}: a conversation with a system message or several turns needs a decoder-only model."
+            )
+
+    def prompts(self, pairs: list[Pair], tally: Tally) -> tuple[list[list[int]], list[int]]:
+        """The ids, and the rows that were truncated."""
+        for pair in pairs:
+            self.check(pair)
+        return self._encode("source", [self.how.prefix + pair.source for pair in pairs], self.how.max_source, tally)
+
+    def columns(self, pairs: list[Pair], tally: Tally) -> dict[str, pa.Array]:
+        columns = {"input_ids": self.prompts(pairs, tally)[0]}
+        if targets := [pair.references[0] for pair in pairs if pair.references]:
+            columns["labels"] = self._encode("target", targets, self.how.max_target, tally)[0]
+        return {name: pa.array(rows, TOKEN_IDS) for name, rows in columns.items()}
+
+    def _encode(self, side: str, texts: list[str], limit: int, tally: Tally) -> tuple[list[list[int]], list[int]]:
+        rows, truncated = encode(self.tokenizer, "text" if side == "source" else "text_target", texts, limit)
+        tally.unknown[side].add(self.tokenizer, rows, texts)
+        tally.counts[f"{side}(s) truncated to {limit} tokens"] += len(truncated)
+        return rows, truncated
