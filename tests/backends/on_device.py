@@ -137,6 +137,13 @@ def bad_data():
     ]
 
 
+def mixture():
+    options = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 4, "max_steps": 1, "xla_buckets": 1}
+    run = trainer(train={"a": ROWS[:9], "b": ROWS[9:13]}, logging_steps=1, metric_digits=9, **options)
+    run.train()
+    return [*toys.logged(run, "loss"), *toys.logged(run, "grad_norm"), run.state.corpus_tokens_seen]
+
+
 def spmd():
     import torch_xla
 

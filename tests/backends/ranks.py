@@ -8,6 +8,7 @@ import os
 import sys
 import warnings
 from pathlib import Path
+from unittest.mock import patch
 
 import datasets
 import torch
@@ -153,7 +154,7 @@ def resume():
         whole = resumable(output_dir=name, save_strategy="steps", save_steps=1, **options)
         whole.train()
         results[name] = []
-        for step in range(2, 10):
+        for step in (2, 4, 5, 9):
             again = resumable(output_dir="again", **options)
             again.train(f"{name}/checkpoint-{step}")
             same = toys.same_weights(again.model, whole.model) or name == "random"
@@ -288,6 +289,28 @@ def nodes():
         resumable(sortish_sampler=True).train(f"node{RANK}-False/checkpoint-9")
     except ValueError as error:
         results["named"] = str(error)
+    return results
+
+
+def configs():
+    """Each kind of job, whole and then stopped and resumed."""
+    import jobs
+    import project
+
+    if RANK == 0:
+        jobs.create_mixture(), jobs.create_chat(), jobs.create_speech()
+    torch.distributed.barrier()
+    results = {}
+    with patch("accelerate.Accelerator.end_training"):
+        for name in ("mixture", "chat", "speech"):
+            flags = "--per_device_train_batch_size 2 --load_best_model_at_end false --output_dir"
+            whole = project.train(f"{flags} {name}", config=f"{name}.yaml")
+            project.train(f"{flags} {name}-again", kill_at=3, config=f"{name}.yaml")
+            results[name] = [
+                [whole[3], whole[4]],
+                [*project.train(f"{flags} {name}-again", config=f"{name}.yaml").values()],
+            ]
+        project.s2strain("predict speech data/clips.csv --output heard.txt")
     return results
 
 

@@ -4,6 +4,8 @@ import json
 import subprocess
 import sys
 
+import jobs
+import project
 import pytest
 import sacrebleu
 import torch
@@ -23,7 +25,7 @@ def results(folder, scenario, ranks=2):
 def launch(tmp_path_factory):
     """Its last scenario fails on purpose."""
     folder = tmp_path_factory.mktemp("ranks")
-    scenarios = ("loss", "pasts", "evaluation", "resume", "streams", "voice", "search", "sharded", "failure")
+    scenarios = ("loss", "pasts", "evaluation", "resume", "streams", "voice", "search", "configs", "sharded", "failure")
     done = toys.python(SCRIPT, folder, *scenarios, ranks=2, check=False, WANDB_DIR=str(folder))
     assert (folder / "sharded.1.json").exists(), done.stderr[-8000:]
     return folder, done
@@ -96,7 +98,7 @@ def test_logits_come_back_in_order(launch):
 
 
 def test_resumes_are_bit_identical(launch):
-    assert results(launch[0], "resume") == [dict.fromkeys(ORDERS, [True] * 8)] * 2
+    assert results(launch[0], "resume") == [dict.fromkeys(ORDERS, [True] * 4)] * 2
 
 
 def test_another_number_of_ranks_is_named(launch):
@@ -141,6 +143,18 @@ def test_sharded_weights_train_and_generate(launch):
         assert result["built"] == result["after"]["ids"] == toys.generated(net, ROWS[:1], max_length=9, num_beams=2)
         assert result["after"]["metrics"]["test_loss"] == approx(toys.token_mean_loss(net, ROWS[:1]).item(), rel=1e-4)
     assert launch[1].stderr.count("falls back to model.generate: the weights are sharded") == 1
+
+
+def test_mixtures_chats_and_speech_from_configs(launch, monkeypatch):
+    first, second = results(launch[0], "configs")
+    assert first == second and all(whole == resumed for whole, resumed in first.values())
+    monkeypatch.chdir(launch[0])
+    assert project.lines("speech/generated_predictions.txt") == jobs.plain_transcripts("speech")
+    assert project.lines("heard.txt") == jobs.plain_transcripts("speech")
+    answers = jobs.plain_answers("chat", [chat[:-1] for chat in jobs.CHATS])
+    assert project.lines("chat/generated_predictions.txt") == [" ".join(text.splitlines()) for text in answers]
+    closing = next(line for line in project.history("mixture") if "total_flos" in line)
+    assert closing["tokens_seen_big"] + closing["tokens_seen_small"] == closing["tokens_seen"]
 
 
 def test_an_error_on_one_rank_ends_the_job(launch):

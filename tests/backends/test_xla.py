@@ -26,7 +26,9 @@ def on_device(folder, *scenarios, **variables):
 
 @pytest.fixture(scope="module")
 def single(tmp_path_factory):
-    return on_device(tmp_path_factory.mktemp("xla"), "generation", "training", "bf16", "distilled", "bad_data")
+    return on_device(
+        tmp_path_factory.mktemp("xla"), "generation", "training", "bf16", "distilled", "mixture", "bad_data"
+    )
 
 
 def step_by_hand():
@@ -97,6 +99,12 @@ def test_a_teacher_on_the_device(single):
     net = toys.model(layers=1)
     loss = sum(toys.distillation_terms(net, toys.model(layers=1, seed=1), ROWS[:13])) / 2
     assert single["distilled"][:2] == approx([loss.item(), toys.gradient_norm(net, loss)], rel=1e-4)
+
+
+def test_a_mixture_counts_each_corpus_on_the_device(single):
+    *step, tokens = single["mixture"]
+    assert step == approx(step_by_hand()[:2], rel=1e-4)
+    assert tokens == {"a": toys.real_tokens(ROWS[:9]), "b": toys.real_tokens(ROWS[9:13])}
 
 
 def test_bf16_keeps_float32_weights(single):

@@ -3,6 +3,7 @@ import shutil
 import sys
 from pathlib import Path
 
+import jobs
 import pytest
 import sacrebleu
 import toys
@@ -226,6 +227,13 @@ def test_plot_draws_runs_also_while_they_write():
 def test_each_recipe_runs_on_a_tiny_model_of_its_family(recipe):
     values = load_config(str(toys.ROOT / "configs" / recipe), [])
     save_model("marian" if "marian" in recipe else "bart" if "bart" in recipe else "t5")
+    if "whisper" in recipe:
+        pytest.importorskip("soundfile")
+        jobs.create_speech()
+        values["flags"] = "--model_name_or_path listener --train_file data/clips.csv --validation_file data/clips.csv"
+    elif "smollm" in recipe:
+        jobs.create_chat()
+        values["flags"] = "--model_name_or_path talker"
     names = values.get("source_column"), values.get("target_column")
     rows = [
         dict(zip(names, p.values(), strict=True))
@@ -235,7 +243,7 @@ def test_each_recipe_runs_on_a_tiny_model_of_its_family(recipe):
     ]
     for split in ("train", "validation", "test"):
         write_rows(f"local/{split}.jsonl", rows)
-    local = "" if values.get("demo_data") else "--dataset_name local --dataset_config_name null"
+    local = values.get("flags", "" if values.get("demo_data") else "--dataset_name local --dataset_config_name null")
     # Sharding and XLA need their hardware here; ranks.py and test_xla.py cover them.
     devices = (
         "--fsdp null --deepspeed null --xla_spmd false --use_cpu --max_steps 2 --max_eval_samples 4 "

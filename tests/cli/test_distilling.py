@@ -21,6 +21,12 @@ def test_a_config_makes_a_student_that_is_distilled_resumed_scored_and_exported(
     first = history("whole")[0]
     assert [first["ce_loss"], first["kl_loss"]] == pytest.approx([term.item() for term in terms], rel=1e-3)
     train(flags, kill_at=5)
+    toys.model(layers=3, seed=1).save_pretrained("copy")
+    toys.tokenizer().save_pretrained("copy")
+    train(f"{flags} --teacher copy --output_dir other", kill_at=5)
+    toys.model(layers=3, seed=2).save_pretrained("copy")
+    with pytest.raises(SystemExit, match="other weights in its teacher"):
+        train(f"{flags} --teacher copy --output_dir other")
     assert train(flags) == {step: whole[step] for step in (4, 5, 6)} and saved() == saved("whole")
     assert not train(f"{flags} --teacher gone --do_train false")
     s2strain("export out small --average last:1")

@@ -26,7 +26,7 @@ class Launch:
     def __init__(self, folder, engine):
         self.folder, self.engine = folder, engine
         for family in ("t5", "bart"):
-            toys.save_job(toys.model(family), ROWS[:20], folder, family)
+            toys.save_job(fresh(family), ROWS[:20], folder, family)
         recipe = ["recipe"] if engine in ("fsdp2", "zero3") else []
         scenarios = ["distilled", "whole_runs", "checkpointed", "habits", "bf16", *recipe, "terminated"]
         script = toys.ROOT / "tests/engines/engine_ranks.py"
@@ -50,7 +50,8 @@ class Launch:
         return net
 
 
-@pytest.fixture(scope="module", params=ENGINES)
+# Ranks wait for each other much of the time, so scripts/test-engines runs two launches at once.
+@pytest.fixture(scope="module", params=[pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in ENGINES])
 def launch(request, tmp_path_factory):
     if "zero" in request.param:
         pytest.importorskip("deepspeed")
@@ -58,7 +59,8 @@ def launch(request, tmp_path_factory):
 
 
 def fresh(name):
-    net = toys.model(name.removesuffix("-lora"))
+    # Each weight costs collectives, and a BART layer has twice as many.
+    net = toys.model(name.removesuffix("-lora"), layers=1 if "bart" in name else 2)
     return toys.lora(net) if name.endswith("lora") else net
 
 

@@ -29,6 +29,7 @@ class RunRecord(Stored):
     Args:
         config: The keys that were used. Users edit the copy in YAML, which so cannot say what has changed.
         base_checksum: Of the weights that the run began with, if they came from a folder.
+        teacher_checksum: Likewise, of the teacher's.
         train_checksum: Of the tokenised training rows, whatever their file is called.
         validation: All that the scores which chose the best checkpoint depend on.
         started_from: The checkpoint that was last named to go on from.
@@ -50,6 +51,7 @@ class RunRecord(Stored):
     rescored_at: int = 0
     rescored: list[LogLine] = field(default_factory=list)
     takes_audio: bool = False
+    teacher_checksum: int | None = None
 
     def comparable_evaluations(self, history: list[LogLine]) -> dict[int, LogLine]:
         since = {step: line for step, line in evaluations_by_step(history).items() if step > self.rescored_at}

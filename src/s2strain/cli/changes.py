@@ -25,6 +25,9 @@ def real_changes(setup: Setup, earlier: EarlierRun, own_weights: list[Path]) -> 
         )
     if "model_name_or_path" in changed and (is_own or (stored and setup.base_checksum == stored)):
         changed.remove("model_name_or_path")
+    if earlier.record and earlier.record.teacher_checksum and setup.teacher_checksum:
+        others = [key for key in changed if key != "teacher"]
+        return others if setup.teacher_checksum == earlier.record.teacher_checksum else [*others, "teacher"]
     return changed
 
 
@@ -66,6 +69,8 @@ def check_changes(setup: Setup, earlier: EarlierRun, checkpoint: Path | None, co
 def describe(changed: list[str], before: Values, now: Values) -> str:
     def one(key: str) -> str:
         old, new = value_of(before, key), value_of(now, key)
+        if old == new and key == "teacher":
+            return f"other weights in its teacher, {new}"
         return "other training rows" if old == new or key == "train_sets" else f"another {key} ({old!r}, now {new!r})"
 
     return " and ".join(map(one, changed))

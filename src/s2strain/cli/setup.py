@@ -77,6 +77,10 @@ class Setup:
     def base_checksum(self) -> int | None:
         return weights_checksum(Path(self.spec.base_name))
 
+    @cached_property
+    def teacher_checksum(self) -> int | None:
+        return weights_checksum(Path(self.job.teacher)) if self.job.teacher else None
+
     def load_teacher(self) -> nn.Module | None:
         return load_teacher(self.job.teacher, self.spec, self.tokenizer) if self.job.teacher else None
 

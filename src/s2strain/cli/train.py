@@ -113,6 +113,7 @@ def _train(setup: Setup, plan: Plan) -> tuple[JobTrainer, int, ModelRecord]:
     args, folder, earlier = setup.args, setup.folder, plan.earlier
     checkpoint = folder.choose_checkpoint(plan.checkpoint or True) if earlier else None
     record = folder.record = _training_record(setup, earlier, checkpoint)
+    record.teacher_checksum = setup.teacher_checksum
     # Without checkpoints the best weights would be gone by the end, so they get one until then.
     lent = args.load_best_model_at_end and args.save_strategy == "no"
     temporary = lent and (earlier is None or (earlier.config or {}).get("save_strategy") == "no")
