@@ -20,7 +20,7 @@ from .data.given import Input, as_pairs, is_one
 from .data.inputs import Sources
 from .data.messages import Message
 from .data.outputs import holds_json_lines, open_output
-from .data.sets import left_open
+from .data.sets import HOW_TO_ASK, left_open
 from .data.token_ids import groups
 from .data.tokenised import Tokenising, size_of
 from .escaping import printable
@@ -103,7 +103,7 @@ class Predictor:
         self._log_once = LogOnce()
         # Known only for a model that was loaded here.
         self.run: StoredRun | None = None
-        self.languages: Options = {}
+        self.languages: Options = spoken
 
     @classmethod
     def from_pretrained(cls, path: str | Path, **options: object) -> "Predictor":
@@ -130,7 +130,7 @@ class Predictor:
         if "target_lang" in source.given and not hasattr(tokenizer, "src_lang"):
             warn("target_lang does not change what this model writes: its tokenizer has no language codes.")
         predictor.run = source.saved.run
-        predictor.languages = {key: source.keys.get(key) for key in ("source_lang", "target_lang")}
+        predictor.languages = {key: source.keys.get(key) for key in HOW_TO_ASK if key != "source_prefix"}
         return predictor
 
     @property
@@ -185,7 +185,7 @@ class Predictor:
         with ExitStack() as stack:
             sources, file = Sources(iter(()), None), None
             if self._is_first:
-                keys = {**self.languages, **self._spoken, "task": None, "takes_audio": bool(self._rate), **reading}
+                keys = {**self.languages, "takes_audio": bool(self._rate), **reading}
                 opened = open_input(self.run, str(input), output, window == 1, keys, self._format.check)
                 sources = stack.enter_context(opened)
                 file = stack.enter_context(open_output(output))

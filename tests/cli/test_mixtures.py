@@ -43,7 +43,7 @@ def test_each_set_has_its_prefix_through_a_resume_predict_and_export(capsys, sai
     for folder in ("out", "published"):
         s2strain(f"predict {folder} new.txt --corpus small --output small.txt")
         assert lines("small.txt") == plain_outputs(load(), SOURCES, "w31 ") != plain_outputs(load(), SOURCES, "w30 ")
-        with pytest.raises(SystemExit, match="differ in source_prefix.*corpus: big, small"):
+        with pytest.raises(SystemExit, match=r"differ in source_prefix.*corpus: big, small"):
             s2strain(f"predict {folder} new.txt")
     with pytest.raises(SystemExit, match="belongs to the run"):
         s2strain("predict out new.txt --corpus big --output small.jsonl")

@@ -3,7 +3,7 @@
 import copy
 import json
 import zlib
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -11,7 +11,8 @@ import datasets
 import pyarrow as pa
 from transformers import GenerationConfig, PreTrainedConfig
 
-from ..data.sets import ROW_LIMITS, UNNAMED, sets_of
+from ..batching.mixture import check_weight_names
+from ..data.sets import ROW_LIMITS, UNNAMED, left_open, sets_of, ways_to_ask
 from ..data.sources import DataSpec, Source, find_source
 from ..data.tokenised import Tokenised, Tokenising, load_tokenised
 from ..formats.choice import Format, choose_format, positions
@@ -42,6 +43,21 @@ def find_sources(config: Options, takes_audio: bool) -> Sources:
     return found
 
 
+def check_sets(values: Options, splits: Container[str], has_language_codes: bool) -> None:
+    weights, corpora = values.get("dataset_weights"), ways_to_ask(values)
+    if "train" in splits and not corpora and (weights is not None or values.get("sampling_temperature") is not None):
+        raise ValueError("dataset_weights and sampling_temperature need several corpora: name them in train_sets.")
+    if corpora and isinstance(weights, dict):
+        check_weight_names(weights, list(corpora))
+    keys = left_open(corpora, values, has_language_codes)
+    for split in ("validation", "test"):
+        if keys and split in splits and not values.get(f"{split}_sets"):
+            raise ValueError(f"The training sets differ in {keys[0]}. Set it beside them too, for the {split} data.")
+    for name, own in sets_of(values, "validation").items() if "validation" in splits and corpora else ():
+        if name not in (corpora or ()) and (keys := left_open(corpora, own, has_language_codes)):
+            raise ValueError(f"validation_sets: {name} needs its {keys[0]}, since the training sets differ in it.")
+
+
 @dataclass
 class Corpus:
     source: Source
@@ -57,8 +73,8 @@ class Corpus:
         model: tuple[PreTrainedConfig, TextProcessor, GenerationConfig | None],
     ) -> "Corpus":
         config, processor, generation_config = model
-        if hasattr(processor, "src_lang") and keys.get(f"{split}_sets"):
-            set_languages(processor := copy.deepcopy(processor), keys, f"{split}_sets: the model")
+        if hasattr(processor, "src_lang") and (keys["train_sets"] or keys["validation_sets"]):
+            set_languages(processor := copy.deepcopy(processor), keys, f"{source.name}: the model")
         trains = split == "train"
         max_target = keys["max_target_length"] if trains else max_reference(keys, config)
         limits = keys["max_source_length"], max_target, keys[ROW_LIMITS[split]]

@@ -4,6 +4,7 @@ import argparse
 import sys
 from contextlib import redirect_stdout
 
+from ..data.audio import AUDIO_SUFFIXES
 from ..data.inputs import READING_KEYS
 from ..escaping import printable, to_json
 from ..evaluation.run_files import check_files
@@ -16,6 +17,8 @@ _NOT_SHOWN = {"do_sample": False, "source_prefix": ""}
 
 
 def main(options: argparse.Namespace) -> None:
+    if options.flags and options.flags[0].lower().endswith(AUDIO_SUFFIXES):
+        raise ValueError('For several clips, put their pattern in quotes, as in "clips/*.wav", or list them in a file.')
     given = read_flags(options.flags, [*known_options(), *READING_KEYS], {"window": int})
     reading = {key: given.pop(key) for key in (*READING_KEYS, "window") if key in given}
     source = RunModel.find(options.run, {**given, "distributed": True})

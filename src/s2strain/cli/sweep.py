@@ -108,6 +108,8 @@ def main(options: argparse.Namespace) -> None:
     setup = prepare(
         {**values, **schedule, "eval_on_start": False, "do_train": True, "do_eval": True, "do_predict": False}
     )
+    if not setup.job.sweep_space and not any(hasattr(setup.config, name) for name in ("dropout", "dropout_rate")):
+        del space["dropout"]
     with setup.folder.lock.held():
         _search(setup, space, values)
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from ..types import Row
 from .audio import Clip
-from .messages import ASSISTANT, Message, is_conversation, last_question, read_messages
+from .messages import Message, ends_with_answer, is_conversation, last_question, read_messages, split_answer
 from .text import MAX_ROW_CHARACTERS, Remarks, check_decoded, too_large
 
 _SPEECH_COLUMNS = {
@@ -209,21 +209,13 @@ class Columns:
 
     def _conversation(self, row: Row, name: str, where: str) -> Pair:
         turns, target = read_messages(row[name] or (), where), self.locate(row, "target", where)
-        answered = bool(turns) and turns[-1]["role"] == ASSISTANT
-        if target is not None and not answered and not self.sources_only:
-            given = row[target]
-            references = (
-                [turn["content"] for turn in read_messages(given, where)[-1:]]
-                if is_conversation(given)
-                else _texts(row, [target], where)
-            )
-            return Pair(last_question(turns), references, turns, where=where)
-        answers = [place for place, turn in enumerate(turns) if turn["role"] == ASSISTANT]
-        # A last question without an answer is what to predict for, and nothing to learn from.
-        if not answers or not (answered or self.target_required):
-            return Pair(last_question(turns), [] if self.target_required else None, turns, where=where)
-        before = turns[: answers[-1]]
-        return Pair(last_question(before), [turns[answers[-1]]["content"]], before, where=where)
+        if target is None or self.sources_only or ends_with_answer(turns):
+            turns, references = split_answer(turns, self.target_required)
+        elif is_conversation(row[target]):
+            references = [read_messages(row[target], where)[-1]["content"]]
+        else:
+            references = _texts(row, [target], where)
+        return Pair(last_question(turns), references, turns, where=where)
 
 
 def _texts(row: Row, names: list[str], where: str) -> list[str]:

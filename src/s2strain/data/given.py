@@ -7,7 +7,7 @@ import numpy as np
 
 from .audio import Clip
 from .columns import Pair
-from .messages import ASSISTANT, is_conversation, last_question, read_messages
+from .messages import is_conversation, last_question, read_messages, split_answer
 
 Input = str | Sequence[Mapping[str, object]] | Path | bytes | np.ndarray | Mapping[str, object]
 """A text or a list of messages; for speech, a path, a file's bytes, samples, or a cell of an audio column."""
@@ -34,8 +34,7 @@ def as_pairs(given: Iterable[object], rate: int | None) -> Iterator[Pair]:
             name = each.get("path") if isinstance(each, Mapping) else each
             yield Pair(str(name) if isinstance(name, str | Path) else where, None, clip=Clip.of(each, where, (), rate))
         elif isinstance(each, list | tuple) and is_conversation(each):
-            turns = read_messages(each, where)
-            turns = turns[:-1] if turns[-1]["role"] == ASSISTANT else turns
+            turns, _ = split_answer(read_messages(each, where), needs_answer=False)
             yield Pair(last_question(turns), None, turns, where=where)
         else:
             raise ValueError(f"{where}: expected text, but found {type(each).__name__}.")

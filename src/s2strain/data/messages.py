@@ -42,3 +42,15 @@ def _message(given: object, where: str) -> Message:
 
 def last_question(turns: Sequence[Message]) -> str:
     return next((turn["content"] for turn in reversed(turns) if turn["role"] == USER), "")
+
+
+def ends_with_answer(turns: Sequence[Message]) -> bool:
+    return bool(turns) and turns[-1]["role"] == ASSISTANT
+
+
+def split_answer(turns: list[Message], needs_answer: bool) -> tuple[list[Message], list[str] | None]:
+    """The prompt and the last answer. A question at the end is what to predict for, and nothing to learn from."""
+    if not (needs_answer or ends_with_answer(turns)):
+        return turns, None
+    answers = [place for place, turn in enumerate(turns) if turn["role"] == ASSISTANT]
+    return (turns[: answers[-1]], [turns[answers[-1]]["content"]]) if answers else (turns, [])
