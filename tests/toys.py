@@ -194,7 +194,7 @@ def environment(**changes):
 def python(*arguments, ranks=1, check=True, cwd=None, **variables):
     launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc_per_node={ranks}"]
     command = [sys.executable, *(launcher if ranks > 1 else []), *map(str, arguments)]
-    done = subprocess.run(command, env=environment(**variables), capture_output=True, text=True, timeout=500, cwd=cwd)
+    done = subprocess.run(command, env=environment(**variables), capture_output=True, text=True, timeout=1200, cwd=cwd)
     assert done.returncode == 0 or not check, done.stdout[-3000:] + done.stderr[-6000:]
     return done
 

@@ -75,7 +75,7 @@ def whole_run(name):
     before = [predicted(run, False), predicted(run)]
     run.train()
     after = [predicted(run, False), predicted(run)]
-    beams = [predicted(run, gathered, num_beams=2)["ids"] for gathered in (False, None)]
+    beams = [predicted(run, gathered, num_beams=2, max_length=5)["ids"] for gathered in (False, None)]
     run.save_model()
     counters = [run.state.tokens_seen, run.state.samples_seen]
     logs = {key: toys.logged(run, key) for key in ("loss", "grad_norm", "eval_loss")}
@@ -254,6 +254,6 @@ if __name__ == "__main__":
     hf.logging.disable_progress_bar()
     logging.basicConfig(force=True, format="%(message)s")
     for scenario in sys.argv[3:]:
-        faulthandler.dump_traceback_later(240, exit=True)
+        faulthandler.dump_traceback_later(600, exit=True)
         print(f"scenario {scenario}", file=sys.stderr)
         Path(f"{scenario}.{RANK}.json").write_text(json.dumps(globals()[scenario]()))

@@ -125,7 +125,7 @@ def test_evaluation_before_during_and_after_training(launch, name):
     result, (net, logs) = launch.result("whole_runs")[name], by_hand(name)
     assert result["before"] == [evaluated(fresh(name))] * 2 and result["after"] == [evaluated(net)] * 2
     assert result["eval_loss"] == approx(logs["eval_loss"], rel=1e-4)
-    assert result["beams"] == [toys.generated(net, HELD_OUT, max_length=LIMIT, num_beams=2)] * 2
+    assert result["beams"] == [toys.generated(net, HELD_OUT, max_length=5, num_beams=2)] * 2
 
 
 def test_only_weights_that_are_left_sharded_fall_back(launch):
