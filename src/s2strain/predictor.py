@@ -20,7 +20,7 @@ from .data.given import Input, as_pairs, is_one
 from .data.inputs import Sources
 from .data.messages import Message
 from .data.outputs import holds_json_lines, open_output
-from .data.sets import HOW_TO_ASK, left_open
+from .data.sets import HOW_TO_ASK
 from .data.token_ids import groups
 from .data.tokenised import Tokenising, size_of
 from .escaping import printable
@@ -43,6 +43,7 @@ from .reporting.predictions import Prediction, Progress, as_line
 from .types import Options
 
 _WINDOW_ROWS, _WINDOW_CHARACTERS = 4096, 4_000_000
+_WHISPERS_OWN = ("suppress_tokens", "begin_suppress_tokens", "is_multilingual", "max_initial_timestamp_index")
 
 
 class Predictor:
@@ -121,11 +122,7 @@ class Predictor:
     @classmethod
     def from_run_model(cls, source: RunModel) -> "Predictor":
         options, (model, tokenizer) = source.predictor_options, source.load(source.dtype)
-        if keys := left_open(source.saved.corpora, source.keys, hasattr(tokenizer, "src_lang")):
-            raise ValueError(
-                f"{source.saved.name} was trained on corpora that differ in {keys[0]}. Give that, or name one of them "
-                f"as corpus: {', '.join(source.saved.corpora or ())}."
-            )
+        source.check_corpus_is_known(tokenizer)
         predictor = cls(model.to(source.device), tokenizer, **options)
         if "target_lang" in source.given and not hasattr(tokenizer, "src_lang"):
             warn("target_lang does not change what this model writes: its tokenizer has no language codes.")
@@ -137,7 +134,10 @@ class Predictor:
     def settings(self) -> Options:
         """What the outputs depend on, besides the weights."""
         own = {"source_prefix": self.source_prefix, "max_source_length": self.max_source_length}
-        return {**self.languages, **({} if self._rate else own), **self._settings.describe(), **self._spoken}
+        described = {
+            key: value for key, value in self._settings.describe().items() if not (self._rate and key in _WHISPERS_OWN)
+        }
+        return {**self.languages, **({} if self._rate else own), **described, **self._spoken}
 
     @overload
     def __call__(self, texts: str | Path | Sequence[Message], **generation: object) -> str: ...  # type: ignore[overload-overlap]

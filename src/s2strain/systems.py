@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from .data.sources import DataSpec, find_source
 from .data.text import DataFile
 from .logs import warn
 from .metrics.comparison import Comparison
-from .metrics.from_config import ConfigMetrics
+from .metrics.from_config import SPEECH_METRICS, ConfigMetrics
 from .options import check_names, spec_from
 from .types import Options
 
@@ -39,6 +40,7 @@ class _References:
     name: str
     rows: list[list[str]]
     sources: list[str] | None = None
+    spoken: bool = False
 
 
 def compare_systems(
@@ -71,14 +73,18 @@ def compare_systems(
         raise ValueError(f"{twice} is named twice.")
     found = list(map(_read_system, names))
     runs = [system.run for system in found if system.run is not None]
-    config = runs[0].config if runs else {}
-    target_lang = target_lang or config.get("target_lang")
-    given = {"metrics": metrics, "target_lang": target_lang, "use_stemmer": use_stemmer}
-    given = {key: value for key, value in given.items() if value is not None}
-    scorer = ConfigMetrics({**config, **given, "confidence": False}, runs[0].path if runs else None)
+    config = (runs[0].config or runs[0].results("test").get("test_scoring", {}).get("keys", {})) if runs else {}
     _check_same_data(found, "sources")
-    keys = {"target_lang": target_lang, "source_lang": config.get("source_lang"), **reading}
+    keys = {
+        "target_lang": target_lang or config.get("target_lang"),
+        "source_lang": config.get("source_lang"),
+        **reading,
+    }
     gold = _read_references(_listed(references), runs, keys) if references else _references_of_runs(found, reading)
+    given = {"metrics": metrics, "target_lang": target_lang, "use_stemmer": use_stemmer, "confidence": False}
+    given = {key: value for key, value in given.items() if value is not None}
+    defaults = {"metrics": SPEECH_METRICS} if gold.spoken else {}
+    scorer = ConfigMetrics({**defaults, **config, **given}, runs[0].path if runs else None)
     count = _common_count(found, gold)
     _check_references(found, gold)
     sources = gold.sources or next((system.sources for system in found if system.sources), None)
@@ -156,12 +162,17 @@ def _of_data(system: _System) -> str:
 
 
 def _of_pairs(name: str, pairs: list[Pair]) -> _References:
-    return _References(name, [pair.references or [] for pair in pairs], [pair.source for pair in pairs])
+    return _References(
+        name,
+        [pair.references or [] for pair in pairs],
+        [pair.source for pair in pairs],
+        any(pair.clip for pair in pairs),
+    )
 
 
 def _references_of_runs(systems: list[_System], reading: Options) -> _References:
     _check_same_data(systems, "references")
-    why = "None of the systems is a run with test data."
+    why = "None of the systems is a trained run that names its test data."
     for system in systems:
         try:
             pairs = system.run and system.run.rows("test", **reading)
@@ -182,19 +193,27 @@ def _read_references(names: list[str], runs: list[StoredRun], keys: Options) -> 
     if len(names) == 1 and (is_data or keys.get("target_column") is not None):
         own = next(filter(None, (run.keys_for(names[0]) for run in runs)), {})
         keys = {**{key: own[key] for key in READING_KEYS if key in own}, **keys, "validation_file": names[0]}
-        takes_audio = any(run.record and run.record.takes_audio for run in runs)
-        source = find_source(spec_from(DataSpec, {**keys, "takes_audio": takes_audio}), "validation")
-        assert source is not None
-        pairs = [pair for pair in source.read() if pair is not None]
-        for remark in source.remarks.values():
-            warn(remark)
-        return _of_pairs(names[0], pairs)
+        try:
+            return _read_data_file(keys)
+        except ValueError as error:
+            with suppress(ValueError):
+                return _read_data_file({**keys, "takes_audio": True})
+            raise error from None
     if is_data:
         raise ValueError(f"{names[0]} is a data file, and must hold all the references: list them as target_column.")
     streams = [_System(name, _lines(name, keys.get("encoding"))) for name in names]
     count = _common_count(streams[1:], _References(names[0], [[text] for text in streams[0].texts]))
     count = max(count, min(len(stream.texts) for stream in streams))
     return _References(names[0], [[stream.texts[row] for stream in streams] for row in range(count)])
+
+
+def _read_data_file(keys: Options) -> _References:
+    source = find_source(spec_from(DataSpec, keys), "validation")
+    assert source is not None
+    pairs = [pair for pair in source.read() if pair is not None]
+    for remark in source.remarks.values():
+        warn(remark)
+    return _of_pairs(source.name, pairs)
 
 
 def _common_count(systems: list[_System], references: _References) -> int:

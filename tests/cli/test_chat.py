@@ -59,6 +59,19 @@ def test_a_run_resumes_predicts_and_exports(family, template, flags, capsys):
     assert capsys.readouterr().out == f"{right[0]}\n"
 
 
+@pytest.mark.parametrize("answered", [0, 2])
+def test_test_rows_may_end_with_a_question_and_outputs_leave_room_for_a_prompt(answered):
+    jobs.create_chat("gpt2")
+    project.write_rows("open.jsonl", ({"messages": chat} for chat in [*PROMPTS[:4], *CHATS[:answered]]))
+    flags = "--per_device_eval_batch_size 1 --fast_decoding false --max_target_length 128 --max_steps 1 --do_eval false"
+    train(f"{flags} --test_file open.jsonl", config="chat.yaml")
+    right, scores = plain_answers("out", [*PROMPTS[:4], *PROMPTS[:answered]]), read("out/test_results.json")
+    assert lines("out/generated_predictions.txt") == [" ".join(text.splitlines()) for text in right]
+    net = hf.AutoModelForCausalLM.from_pretrained("out")
+    assert scores.get("test_loss") == (approx(answer_loss(net, CHATS[:2], False), rel=1e-5) if answered else None)
+    assert net.generation_config.max_new_tokens == 48
+
+
 def test_other_ways_to_store_the_same_chats_are_the_same_rows():
     import pyarrow as pa
     import pyarrow.parquet as pq

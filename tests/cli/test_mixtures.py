@@ -9,7 +9,7 @@ import transformers as hf
 from project import DEV, TRAIN, history, lines, load, plain_outputs, read, s2strain, saved, train
 from pytest import approx
 
-from s2strain import Predictor, export_model
+from s2strain import Predictor, cli, export_model
 
 SOURCES = [pair["source"] for pair in project.pairs(DEV)]
 
@@ -45,6 +45,12 @@ def test_each_set_has_its_prefix_through_a_resume_predict_and_export(capsys, sai
         assert lines("small.txt") == plain_outputs(load(), SOURCES, "w31 ") != plain_outputs(load(), SOURCES, "w30 ")
         with pytest.raises(SystemExit, match=r"differ in source_prefix.*corpus: big, small"):
             s2strain(f"predict {folder} new.txt")
+    with pytest.raises(ValueError, match="differ in source_prefix"):
+        export_model("out", "fourth", validation_file="dev.jsonl")
+    turned = '{"small":{"file":"small.jsonl","source_prefix":"w31 "},"big":{"file":"big.jsonl","source_prefix":"w30 "}}'
+    flags = ["--train_sets", turned, "--dataset_weights", "{big: 9, small: 9}", "--max_steps", "8"]
+    cli.main(["train", "mixture.yaml", *flags, "--test_file", "dev.jsonl", "--source_prefix", "w31 "])
+    assert lines("out/generated_predictions.txt") == lines("small.txt") == Predictor.from_pretrained("out")(SOURCES)
     with pytest.raises(SystemExit, match="belongs to the run"):
         s2strain("predict out new.txt --corpus big --output small.jsonl")
 

@@ -1,4 +1,5 @@
 import json
+import shutil
 from pathlib import Path
 
 import jobs
@@ -93,8 +94,11 @@ def test_an_audio_column_and_moved_files_are_the_same_rows():
     Path("data/clips").rename("elsewhere")
     project.write_rows("moved.jsonl", ({"f": Path(a).name, "t": b, "l": c} for a, b, c in ROWS))
     named = "--audio_folder elsewhere --audio_column f --transcript_column t --language_column l"
+    Path("folder").mkdir()
+    shutil.copytree("elsewhere", "folder/train/clips")
+    write_table("folder/train/metadata.csv", ROWS, ("file_name", "transcription", "language"))
     only = "--max_steps 1 --do_eval false --do_predict false --eval_strategy no --train_file"
-    for flags in ("set/train.parquet", "null --dataset_name set", f"moved.jsonl {named}"):
+    for flags in ("set/train.parquet", "null --dataset_name set", "null --dataset_name folder", f"moved.jsonl {named}"):
         assert not train(f"{only} {flags}", config="speech.yaml")
 
 
@@ -137,7 +141,27 @@ def test_a_mistake_is_named(language, flags, cause):
 def test_whispers_normaliser_follows_the_language_and_is_kept_with_the_run():
     train("--max_steps 1 --language en --whisper_normalizer", config="speech.yaml")
     config = read("out/s2strain_run.json")["config"]
-    assert "normalize:yes" in read("out/eval_results.json")["eval_scoring"]["signatures"]["wer"]
+    assert "normalize:whisper-english" in read("out/eval_results.json")["eval_scoring"]["signatures"]["wer"]
     texts = ["Twenty colour, TVs!"], ["20 color tvs"]
     assert ConfigMetrics(config, Path("out")).score(*texts)["wer"] == 0
     assert ConfigMetrics({**config, "language": "fr"}, Path("out")).score(*texts)["wer"] == approx(200 / 3)
+
+
+def test_one_run_counts_all_bad_clips():
+    Path(PATHS[0]).write_bytes(Path(PATHS[0]).read_bytes()[:999])
+    write_table("data/clips.csv", [*ROWS, *((f"gone{number}.wav", "a", "en") for number in range(6))])
+    with pytest.raises(SystemExit, match=r"7 rows cannot be used, among them: .*gone0.*gone4"):
+        s2strain("train speech.yaml")
+
+
+def test_a_model_that_was_only_scored_is_compared_by_its_own_metrics_and_limit(caplog, monkeypatch):
+    monkeypatch.setattr(hf.logging.get_logger(), "propagate", True)
+    s2strain("train speech.yaml --do_train false --max_target_length 9 --metrics cer --whisper_normalizer")
+    texts, tested = lines("out/generated_predictions.txt"), read("out/test_results.json")
+    assert max(map(len, texts)) == tested["test_scoring"]["generation"]["max_new_tokens"] == 9
+    scores = compare_systems(["out"], "data/clips.csv").scores["out"]
+    assert list(scores) == ["cer"] and scores["cer"].score == approx(tested["test_cer"])
+    (scores,) = compare_systems(["out/generated_predictions.txt"], "data/clips.csv").scores.values()
+    assert list(scores) == ["wer", "cer"]
+    Predictor.from_pretrained("listener", max_new_tokens=3)(PATHS)
+    assert not [record.getMessage() for record in caplog.records if record.name.startswith("transformers.gen")]

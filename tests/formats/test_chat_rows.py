@@ -24,10 +24,10 @@ NO_END = (
 )
 
 
-def marked(chat, template=CHATML, max_source=999, max_target=99, prefix=""):
+def marked(chat, template=CHATML, max_source=999, max_target=99, prefix="", **columns):
     ready_for_chat(tokenizer := jobs.chat_tokenizer(template))
     row_format = ChatFormat(tokenizer, Tokenising(prefix, max_source, max_target, None, False, False))
-    columns = row_format.columns([Columns().pair({"messages": chat}, "here")], Tally())
+    columns = row_format.columns([Columns().pair({"messages": chat, **columns}, "here")], Tally())
     row = {name: values.to_pylist()[0] for name, values in columns.items()}
     return with_trained_part_marked(row, tokenizer), row
 
@@ -57,6 +57,11 @@ def test_an_answer_that_the_template_rewrites_is_not_guessed_at():
 def test_the_oldest_exchanges_go_first_and_the_system_message_stays():
     text, _ = marked(turns("1", "2", "3", "4", "5", "6", system="s"), max_source=60, prefix="p")
     assert re.findall(r"\n\[*(\w+)<", text) == ["s", "p3", "4", "p5", "6"]
+
+
+def test_a_system_column_is_read_and_answers_of_weight_zero_are_not_trained():
+    chat = [{**turn, "weight": int(turn["content"] == "4")} for turn in turns("1", "2", "3", "4", "5", "6")]
+    assert marked(chat, None, system="s")[0] == "System: s\nUser: 1\nAssistant: 2<|x|>\nUser: 3\nAssistant:[[ 4<|x|>]]"
 
 
 TEXTS = st.text("ab é字", min_size=1, max_size=60).filter(str.strip)

@@ -130,6 +130,8 @@ class Batcher:
     ) -> tuple[DataLoader[Inputs], MixtureSampler]:
         """``raw`` is ``corpora`` with all their columns."""
         check_same_columns(raw)
+        # So that the order in which they are written down does not matter.
+        raw, corpora = ({name: own[name] for name in sorted(own)} for own in (raw, corpora))
         (batch_size, max_tokens), args, backend = limits, self.args, self.backend
         budget, dataset = max_tokens and max_tokens * backend.devices_per_process, Concatenated(corpora)
         sizes = {name: len(cast(IndexedRows, rows)) for name, rows in raw.items()}

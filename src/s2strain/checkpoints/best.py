@@ -93,7 +93,7 @@ def _why_void(
         if key.startswith("eval_") and is_finite(value) and equal_but_for_rounding(value, score)
     ]
     if keys and criterion.key not in keys:
-        return f"Step {step} was the best by {keys[0].removeprefix('eval_')}"
+        return f"Step {step} was the best by {'another metric' if keys[1:] else keys[0].removeprefix('eval_')}"
     winner = criterion.best_step(evaluations, {*checkpoints, step})
     if keys and winner is not None and evaluations[winner][criterion.key] != line[criterion.key]:
         return f"Step {step} was the best by another rule"

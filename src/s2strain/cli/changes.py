@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from ..checkpoints.records import MODEL_INPUT
+from ..data.sets import for_other_data
 from . import keys
 from .earlier import EarlierRun
 from .keys import Effect, changed_keys, value_of, with_effect
@@ -15,7 +16,8 @@ _SCHEDULES_WITH_STATE = {"reduce_lr_on_plateau", "greedy"}
 
 def real_changes(setup: Setup, earlier: EarlierRun, own_weights: list[Path]) -> list[str]:
     """The keys that differ. The model does not, if it is the same weights elsewhere or one of ``own_weights``."""
-    changed = changed_keys(earlier.config or {}, setup.values)
+    config = earlier.config or {}
+    changed = [key for key in changed_keys(config, setup.values) if key not in for_other_data(config)]
     stored = earlier.record and earlier.record.base_checksum
     is_own = Path(setup.job.model_name_or_path).resolve() in (path.resolve() for path in own_weights)
     if stored and setup.job.lora_r is not None and setup.base_checksum != stored:

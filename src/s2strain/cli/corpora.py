@@ -114,4 +114,6 @@ def datasets_of(corpora: Mapping[str, Corpus]) -> datasets.Dataset | dict[str, d
 def checksum_of(corpora: Mapping[str, Corpus]) -> int | None:
     if not corpora or UNNAMED in corpora:
         return corpora[UNNAMED].rows.checksum if corpora else None
-    return zlib.crc32(json.dumps({name: corpus.rows.checksum for name, corpus in corpora.items()}).encode())
+    return zlib.crc32(
+        json.dumps({name: corpus.rows.checksum for name, corpus in corpora.items()}, sort_keys=True).encode()
+    )

@@ -52,10 +52,11 @@ def make_arguments(values: Values, metrics: TextMetrics, sets: list[str], trains
     args.load_best_model_at_end = args.eval_strategy != "no" and (reloadable if keeps_best is None else keeps_best)
     if args.eval_strategy != "no" and keeps_best is None and not reloadable:
         warn("With save_only_model, FSDP and DeepSpeed cannot load the best checkpoint, so the last step is kept.")
+    lacking = "eval_strategy to steps or epoch" if validates else "validation_file"
     if keeps_best and not args.load_best_model_at_end and trains:
-        raise ValueError("load_best_model_at_end needs evaluations during training: set validation_file.")
+        raise ValueError(f"load_best_model_at_end needs evaluations during training: set {lacking}.")
     if patience and trains and args.eval_strategy == "no":
-        raise ValueError("early_stopping_patience needs evaluations during training: set validation_file.")
+        raise ValueError(f"early_stopping_patience needs evaluations during training: set {lacking}.")
     if not values.get("teacher") and (idle := sorted({"distill_weight", "distill_temperature"} & {*values})):
         warn(f"{idle[0]} has no effect without a teacher.")
     set_up_logging(args.log_level)

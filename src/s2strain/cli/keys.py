@@ -114,10 +114,12 @@ def value_of(values: Values, key: str) -> object:
 
 
 def changed_keys(earlier: Values, now: Values) -> list[str]:
-    """Writing out a default, or spelling a folder's path in another way, is no change."""
+    """Writing out a default, scaling the weights, or spelling a folder's path in another way, is no change."""
 
     def plain(values: Values, key: str) -> object:
         value = value_of(values, key)
+        if key == "dataset_weights" and isinstance(value, dict):
+            return {name: round(weight / sum(value.values()), 12) for name, weight in value.items()}
         is_folder = key in ("model_name_or_path", "tokenizer_name", "teacher") and value and Path(str(value)).is_dir()
         return Path(str(value)).resolve() if is_folder else value
 

@@ -70,7 +70,10 @@ def with_settings_of_run(values: Values) -> Values:
         inherited -= {"metric_for_best_model", "greater_is_better"}
     if "metric_for_best_model" in values:
         inherited -= {"load_best_model_at_end", "greater_is_better"}
-    return {**{key: value for key, value in (stored or {}).items() if key in inherited}, **values}
+    # They say how the model is to be asked.
+    corpora = {"train_sets": stored["train_sets"], "do_train": False} if stored and stored.get("train_sets") else {}
+    own = {key: value for key, value in (stored or {}).items() if key in inherited}
+    return {**own, **({} if values.get("train_file") else corpora), **values}
 
 
 def stand_in_for_base(values: Values) -> Path | None:

@@ -13,7 +13,10 @@ from ..escaping import one_line, printable
 from ..evaluation.means import MEAN
 from ..files import replace_file
 from ..logs import get_logger
+from ..metrics.from_config import SCORING_KEYS
 from ..metrics.text import decode
+from ..models.kinds import Kind
+from ..models.saving import save_spellings
 from ..reporting.console import say, show
 from ..reporting.records import rounded
 from ..reporting.trackers import Samples
@@ -62,6 +65,8 @@ def _test(trainer: JobTrainer, setup: Setup) -> LogLine:
     data = setup.sources["test"][UNNAMED].dataset
     sources = data["source"][:]
     references = data["references"][:] if "references" in data.column_names else [None] * len(data)
+    if setup.kind is Kind.CHAT and all(own == [""] for own in references):
+        data, references = data.remove_columns(["labels", "references"]), [None] * len(data)
     sounds = data["sound"][:] if "sound" in data.column_names else [0] * len(data)
     if not (heard := [row for row, sound in enumerate(sounds) if sound is not None]):
         raise ValueError("No clip of the test data is short enough for the model. Split them.")
@@ -80,11 +85,15 @@ def _test(trainer: JobTrainer, setup: Setup) -> LogLine:
         text = "".join(f"{one_line(text)}\n" for text in texts)
         _keep_other_test_results(setup.folder.path, text)
         replace_file(setup.folder.path / layout.TEST_PREDICTIONS, [text])
+        if setup.job.whisper_normalizer:
+            save_spellings(setup.tokenizer, setup.folder.path)
+    # For `compare`, as a run that only scores stores no config.
+    keys = {key: setup.values[key] for key in SCORING_KEYS if key in setup.values}
     results, rows = trainer.with_scoring(metrics), checksums(map(Pair, sources, references))
     skipped = (
         {"skipped_rows": [row + 1 for row in range(len(data)) if row not in found]} if len(found) < len(data) else {}
     )
-    return {**results, "test_scoring": {**results.get("test_scoring", {}), "checksums": rows, **skipped}}
+    return {**results, "test_scoring": {**results.get("test_scoring", {}), "checksums": rows, "keys": keys, **skipped}}
 
 
 def _keep_other_test_results(folder: Path, predictions: str) -> None:

@@ -13,10 +13,11 @@ from ..backends import choose_backend
 from ..checkpoints.records import weights_checksum
 from ..checkpoints.run_folder import RunFolder
 from ..data.sets import ways_to_ask, with_shared_keys, with_some_languages
+from ..formats.chat import share_positions
 from ..formats.choice import positions
 from ..formats.speech import LANGUAGE, SpeechCollator, SpeechFormat
 from ..logs import keep_bars_out_of_logs
-from ..metrics.from_config import ConfigMetrics
+from ..metrics.from_config import SPEECH_METRICS, ConfigMetrics
 from ..metrics.text import TextMetrics
 from ..models.kinds import Kind
 from ..models.loading import ModelSpec, load_config_and_processor, load_generation_config, load_teacher
@@ -103,7 +104,7 @@ def prepare(values: Values, stand_in: Path | None = None) -> Setup:
     config, processor = load_config_and_processor(spec)
     kind = Kind.of(config, spec.model_name_or_path)
     if kind is Kind.SPEECH:
-        values = {"max_target_length": positions(config), **values, "metrics": values.get("metrics") or ["wer", "cer"]}
+        values = {"max_target_length": positions(config), **values, "metrics": values.get("metrics") or SPEECH_METRICS}
     job = make_job({**values, **elsewhere})
     keys = {**values, **vars(job)}
     found = find_sources(keys, kind is Kind.SPEECH)
@@ -116,8 +117,10 @@ def prepare(values: Values, stand_in: Path | None = None) -> Setup:
     spellings = getattr(tokenizer_of(processor), "english_spelling_normalizer", None)
     metrics, scored = ConfigMetrics(keys, spellings), sources.get("validation", {})
     metrics.by_prefix = {f"eval_{name}": ConfigMetrics(own.keys, spellings) for name, own in scored.items() if name}
-    # An encoder-decoder's limit counts its start token.
-    limit = max_reference(keys, config) + (kind is not Kind.CHAT)
+    # A text encoder-decoder's limit counts its start token.
+    limit = max_reference(keys, config) + (kind is Kind.TEXT)
+    if kind is Kind.CHAT:
+        limit = share_positions(job.max_source_length, limit, positions(config))[1]
     values = with_defaults(values, sources, limit)
     args = make_arguments(values, metrics, list(scored), "train" in sources)
     if args.load_best_model_at_end:

@@ -16,7 +16,7 @@ from ..checkpoints.history import evaluations_by_step
 from ..checkpoints.layout import step_of
 from ..checkpoints.records import MODEL_INPUT, ModelRecord, RunRecord
 from ..checkpoints.shelf import Shelf
-from ..data.sets import ways_to_ask
+from ..data.sets import for_other_data, ways_to_ask
 from ..escaping import printable
 from ..files import replace_file
 from ..formats.chat import with_trained_part_marked
@@ -170,9 +170,14 @@ def _note_inputs(saved: ModelRecord, setup: Setup) -> None:
 
 
 def _show_first_row(setup: Setup) -> None:
-    row = next(iter(setup.sources["train"].values())).dataset[0]
-    lines = (f"  {printable(line)}" for line in with_trained_part_marked(row, setup.tokenizer).split("\n"))
-    get_logger().info("\n".join(["The first training row. The loss covers what is in [[ ]]:", *lines]))
+    """Of the first corpus with each prefix."""
+    by_prefix = {
+        corpus.keys["source_prefix"]: (name, corpus) for name, corpus in reversed(setup.sources["train"].items())
+    }
+    for name, corpus in reversed(by_prefix.values()):
+        text = with_trained_part_marked(corpus.dataset[0], setup.tokenizer)
+        title = f"The first training row{f' of {name}' if name else ''}. The loss covers what is in [[ ]]:"
+        get_logger().info("\n".join([title, *(f"  {printable(line)}" for line in text.split("\n"))]))
 
 
 def _save_model(trainer: JobTrainer, setup: Setup, saved: ModelRecord) -> None:
@@ -223,6 +228,10 @@ def _config_after_scoring(setup: Setup, plan: Plan, earlier: EarlierRun) -> Valu
         **config,
         **{key: today[key] for key in with_effect(today, *effects)},
         "output_dir": setup.args.output_dir,
+    }
+    own = for_other_data(config)
+    config = {key: value for key, value in config.items() if key not in own} | {
+        key: today[key] for key in own & {*today}
     }
     if "train" in setup.sources and setup.job.model_name_or_path != str(earlier.path):
         config["model_name_or_path"] = today["model_name_or_path"]

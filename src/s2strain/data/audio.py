@@ -15,7 +15,8 @@ import numpy as np
 if TYPE_CHECKING:
     from soundfile import SoundFile
 
-AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus")
+# With some that cannot be read, so that they are refused as sound and not as text.
+AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".aiff", ".m4a", ".aac", ".wma", ".mp4", ".webm")
 # A program that writes a wav file to a pipe cannot know its size, and claims about this much or more.
 _UNKNOWN_SIZE = 0x7FF00000
 
@@ -71,8 +72,7 @@ class Clip:
 
         if self.path is not None and not _is_file(Path(self.path)):
             raise ValueError(
-                f"{self.where}: there is no audio file {self.path[:300]}. audio_folder says where relative paths "
-                "begin, and audio_column which column holds them."
+                f"{self.where}: there is no audio file {self.path[:300]} (see audio_folder and audio_column)."
             )
         try:
             with soundfile.SoundFile(self.path or io.BytesIO(self.data or b"")) as file:

@@ -142,6 +142,8 @@ class Columns:
 
     def missing(self, names: Iterable[str], side: str, where: str, key: str = "column", wanted: str = "") -> str:
         names, wanted = [name[:40] for name in names], wanted or self._candidates(side)[-1 if key == "lang" else 0]
+        if {"role", "content"} <= {*names}:
+            return f'{where}: each conversation must be one row, of the form {{"messages": [...]}}.'
         near = difflib.get_close_matches(wanted, names, n=1)
         return f"{where}: no column {wanted!r} among {names[:20]}. " + (
             f"Did you mean {side}_{key}: {near[0]}?" if near else f"Name the right one with {side}_{key}."
@@ -209,13 +211,17 @@ class Columns:
 
     def _conversation(self, row: Row, name: str, where: str) -> Pair:
         turns, target = read_messages(row[name] or (), where), self.locate(row, "target", where)
+        system = _text(row.get(find(row, "system", where) or ""), "system", where)
+        if system.strip() and turns and turns[0]["role"] != "system":
+            turns = [{"role": "system", "content": system}, *turns]
         if target is None or self.sources_only or ends_with_answer(turns):
             turns, references = split_answer(turns, self.target_required)
         elif is_conversation(row[target]):
             references = [read_messages(row[target], where)[-1]["content"]]
         else:
             references = _texts(row, [target], where)
-        return Pair(last_question(turns), references, turns, where=where)
+        # In test data, conversations with an answer and without one may alternate.
+        return Pair(last_question(turns), references or [], turns, where=where)
 
 
 def _texts(row: Row, names: list[str], where: str) -> list[str]:

@@ -29,7 +29,8 @@ def _message(given: object, where: str) -> Message:
     if not isinstance(named, str) or not {"content", "value"} & {*fields}:
         raise ValueError(f'{where}: expected {{"role": ..., "content": ...}}, but found {reprlib.repr(given)[:60]}.')
     if (role := _ROLES.get(named.strip().lower())) is None:
-        raise ValueError(f"{where}: unknown role {named[:40]!r}.{did_you_mean(named.lower(), _ROLES)}")
+        known = f" The roles are {', '.join(dict.fromkeys(_ROLES.values()))}."
+        raise ValueError(f"{where}: unknown role {named[:40]!r}.{did_you_mean(named.lower(), _ROLES) or known}")
     if fields.get("tool_calls"):
         raise ValueError(f"{where} has tool_calls, which are not read. Write each call as text in its content.")
     content = fields.get("content", fields.get("value"))
@@ -37,7 +38,14 @@ def _message(given: object, where: str) -> Message:
     if not all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in parts):
         raise ValueError(f"{where}: the content must be text, but is {reprlib.repr(content)[:60]}.")
     check_decoded(text := "".join(part["text"] for part in parts), where)
-    return {"role": role, "content": text.strip() if role == ASSISTANT else text}
+    if (weight := fields.get("weight")) not in (None, 0, 1, "0", "1", "0.0", "1.0"):
+        raise ValueError(f"{where}: the weight must be 0 or 1, but is {reprlib.repr(weight)}.")
+    untrained = {"weight": "0"} if weight is not None and not float(weight) else {}
+    return {"role": role, "content": text.strip() if role == ASSISTANT else text, **untrained}
+
+
+def is_trained(turn: Message) -> bool:
+    return turn["role"] == ASSISTANT and "weight" not in turn
 
 
 def last_question(turns: Sequence[Message]) -> str:
@@ -52,5 +60,5 @@ def split_answer(turns: list[Message], needs_answer: bool) -> tuple[list[Message
     """The prompt and the last answer. A question at the end is what to predict for, and nothing to learn from."""
     if not (needs_answer or ends_with_answer(turns)):
         return turns, None
-    answers = [place for place, turn in enumerate(turns) if turn["role"] == ASSISTANT]
+    answers = [place for place, turn in enumerate(turns) if is_trained(turn)] if needs_answer else [len(turns) - 1]
     return (turns[: answers[-1]], [turns[answers[-1]]["content"]]) if answers else (turns, [])

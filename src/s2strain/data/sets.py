@@ -48,3 +48,9 @@ def with_some_languages(corpora: dict[str, dict[str, str]] | None, keys: Options
     """A multilingual tokenizer cannot be loaded without any, so the first training set's stand in."""
     first = next(iter((corpora or {}).values()), {})
     return {**keys, **{key: keys.get(key) or first.get(key) for key in ("source_lang", "target_lang")}}
+
+
+def for_other_data(config: Options) -> set[str]:
+    """The keys that every training set has for itself, so that the config's own do not touch training."""
+    sets = (config.get("train_sets") or {}).values()
+    return {key for key in HOW_TO_ASK if sets and all(key in own for own in sets)}

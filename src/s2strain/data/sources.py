@@ -1,10 +1,11 @@
 """Where a split's pairs come from."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
+from ..types import Options
 from .columns import AudioColumns, Columns, Pairs
 from .demo import demo_pairs
 from .layouts import numbered_rows, read_file
@@ -85,15 +86,27 @@ def _from_files(spec: DataSpec, split: str, columns: Columns) -> Source:
     return Source(name, read, (stamps, spec.encoding, columns, table), columns.remarks)
 
 
+def _audio_folder_tables(folder: Path) -> dict[str, str]:
+    """By split, in the layout of `datasets`, which itself needs FFmpeg to open such a folder."""
+    found = (path for place in ("", "*/", "data/*/") for path in sorted(folder.glob(f"{place}metadata.*")))
+    return {"train" if path.parent == folder else path.parent.name: str(path) for path in found}
+
+
 def find_source(spec: DataSpec, split: str) -> Source | None:
     """``split`` is "train", "validation" or "test"."""
     columns = spec.columns(split)
     if getattr(spec, f"{split}_file") is not None:
         return _from_files(spec, split, columns)
     if spec.dataset_name is not None:
+        if spec.takes_audio and (tables := _audio_folder_tables(Path(spec.dataset_name))):
+            own: Options = {f"{split}_file": tables.get(split, tables.get("dev") if split == "validation" else None)}
+            return find_source(replace(spec, dataset_name=None, **own), split)
         import datasets
 
-        splits = datasets.load_dataset(spec.dataset_name, spec.dataset_config_name, cache_dir=spec.cache_dir)
+        try:
+            splits = datasets.load_dataset(spec.dataset_name, spec.dataset_config_name, cache_dir=spec.cache_dir)
+        except datasets.exceptions.DatasetGenerationError as error:
+            raise ValueError(f"dataset_name: cannot load {spec.dataset_name}. {error.__cause__ or error}") from error
         if (table := splits.get(split, splits.get("dev") if split == "validation" else None)) is None:
             return None
         name = f"{spec.dataset_name} ({split})"

@@ -6,6 +6,7 @@ import zlib
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import reduce
 from itertools import islice
@@ -28,6 +29,7 @@ from .unknown import REPORTED, UnknownTokens
 # Part of the cache's key: raise it when the same input would give other rows.
 _CACHE_VERSION = 5
 _ROWS_AT_ONCE = 1000
+_FAULTS_NAMED = 5
 _CHARACTERS_AT_ONCE = 2_000_000
 # Opening the file reads each block's header and the pages around it. Small blocks would bring in the whole file.
 _BYTES_IN_A_BLOCK = 32 * 2**20
@@ -53,6 +55,21 @@ class Tally:
     counts: Counter[str] = field(default_factory=Counter)
     unknown: dict[str, UnknownTokens] = field(default_factory=lambda: defaultdict(UnknownTokens))
     passed_over: dict[str, int] = field(default_factory=dict)
+    faults: list[str] = field(default_factory=list)
+    """Of the first rows that cannot be used. They are collected so that one run finds them all."""
+    faulty: int = 0
+
+    @contextmanager
+    def noting_faults(self) -> Iterator[None]:
+        try:
+            yield
+        except ValueError as error:
+            self.faults, self.faulty = [*self.faults, str(error)][:_FAULTS_NAMED], self.faulty + 1
+
+    def raise_faults(self) -> None:
+        if self.faults:
+            count = f"{self.faulty:,} rows cannot be used{', among them' * (self.faulty > _FAULTS_NAMED)}: "
+            raise ValueError(count * (self.faulty > 1) + " ".join(self.faults))
 
 
 @dataclass
@@ -201,6 +218,7 @@ def _write(source: Source, row_format: RowFormat, path: Path) -> _Notes:
             checksum = reduce(_add_to_checksum, (each.drop_columns(row_format.unchecked) for each in group), checksum)
             # Or it would be held while the next group fills.
             del group
+        tally.raise_faults()
         if writer is None:
             skipped = "; ".join(f"{count:,} {what}" for what, count in counts.items())
             raise ValueError(f"{source.name} has no usable rows{f' ({skipped})' if skipped else ''}.")

@@ -9,6 +9,7 @@ from torch import nn
 
 from ..backends.inference import choose_device
 from ..checkpoints.saved_model import SavedModel
+from ..data.sets import left_open
 from ..generation.options import option_names
 from ..generation.settings import GenerationSettings
 from ..models.wrappers import TextProcessor, base_model
@@ -87,6 +88,13 @@ class RunModel:
         autocast = self._precision("autocast", "")
         own = {name: self.keys[name] for name in _PREDICTING if name in self.keys}
         return {**own, "autocast": None if autocast == torch.float32 else autocast, **self.generation}
+
+    def check_corpus_is_known(self, processor: TextProcessor) -> None:
+        if keys := left_open(self.saved.corpora, self.keys, hasattr(processor, "src_lang")):
+            raise ValueError(
+                f"{self.saved.name} was trained on corpora that differ in {keys[0]}. Give that, or name one of them "
+                f"as corpus: {', '.join(self.saved.corpora or ())}."
+            )
 
     def load(self, dtype: torch.dtype, weights: Path | None = None) -> tuple[nn.Module, TextProcessor]:
         """On the CPU, with the run's options in its generation config. ``weights`` is another checkpoint of the run."""

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from huggingface_hub import EvalResult, ModelCard, ModelCardData
 
+from ..arguments import Seq2SeqTrainingArguments
 from ..data.sets import HOW_TO_ASK
 from ..escaping import markdown_table, markdown_text, to_json
 from ..models.kinds import Kind
@@ -47,6 +48,7 @@ class Card:
         weights: Words for which ones these are.
         config: The run's.
         settings: Those that the outputs depend on.
+        example: The prefix and languages for the snippet, if the settings leave them open.
         corpora: Of a mixture, each one's prefix and languages.
     """
 
@@ -57,6 +59,7 @@ class Card:
     data: str | None
     config: Options
     settings: Options
+    example: Options
     kind: Kind
     has_language_codes: bool
     corpora: dict[str, dict[str, str]]
@@ -91,11 +94,12 @@ class Card:
 
     def _text(self) -> str:
         origin = f"{self.base or 'A model'}{f', fine-tuned on {self.data}' if self.data else ''}. {self.weights}"
+        code = snippet(self.name, self.kind, {**self.settings, **self.example}, self.has_language_codes)
         parts = [
             f"# {markdown_text(self.name)}",
             markdown_text(origin.strip()),
             "## Use",
-            f"```python\n{snippet(self.name, self.kind, self.settings, self.has_language_codes)}\n```",
+            f"```python\n{code}\n```",
         ]
         if asking := [key for key in HOW_TO_ASK if any(key in own for own in self.corpora.values())]:
             rows = [[name, *(to_json(own.get(key, "")) for key in asking)] for name, own in self.corpora.items()]
@@ -110,6 +114,11 @@ class Card:
             parts += ["## Scores", markdown_table(["split", "data", "rows", "metric", "score"], rows)]
             parts.append("\n".join(f"- {markdown_text(signature)}" for signature in signatures))
         training = {key: self.config[key] for key in _TRAINING if self.config.get(key) is not None}
+        if teacher := self.config.get("teacher"):
+            defaults = {
+                key: getattr(Seq2SeqTrainingArguments, key) for key in ("distill_weight", "distill_temperature")
+            }
+            training = {"teacher": Path(teacher).name, **defaults, **training}
         for title, settings in (("Generation", self.settings), ("Training", training)):
             if rows := [[key, to_json(value)] for key, value in settings.items() if value not in (None, "")]:
                 parts += [f"## {title}", markdown_table(["setting", "value"], rows)]

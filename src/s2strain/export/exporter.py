@@ -11,7 +11,7 @@ from ..checkpoints.averaging import choose_checkpoints, mean_of
 from ..checkpoints.records import ModelRecord
 from ..checkpoints.stored_run import StoredRun
 from ..data.inputs import READING_KEYS
-from ..data.sets import HOW_TO_ASK, left_open
+from ..data.sets import HOW_TO_ASK, UNNAMED, left_open
 from ..evaluation.run_model import RunModel, as_dtype, known_options
 from ..generation.options import checked_settings, generation_layers
 from ..generation.settings import config_to_save
@@ -139,6 +139,8 @@ def _scored(
 ) -> list[Scores]:
     scores = []
     for own in validation:
+        if own.name == UNNAMED:
+            source.check_corpus_is_known(processor)
         get_logger().info(f"Scoring the {which} model on the {len(own.rows):,} rows of {own.data}.")
         scores.append(own.score(model.to(source.device), processor, source.predictor_options))
     model.cpu()
@@ -176,8 +178,8 @@ def _describe(
         settings={
             **{key: value for key, value in settings.items() if not key.endswith("_token_id")},
             **{key: value for key, value in languages.items() if value},
-            **example,
         },
+        example=example,
         kind=Kind.of(base_model(predictor.model).config, saved.name),
         has_language_codes=has_codes,
         corpora=saved.corpora or {},

@@ -10,7 +10,7 @@ import pyarrow as pa
 from transformers import PreTrainedTokenizerBase
 
 from ..data.columns import Pair
-from ..data.messages import ASSISTANT, USER, Message
+from ..data.messages import USER, Message, is_trained
 from ..data.tokenised import TOKEN_IDS, RowFormat, Tally
 from ..models.chat_template import ChatTemplate
 from ..types import IGNORED, Row
@@ -51,7 +51,8 @@ class ChatFormat(RowFormat):
         rows, labels = [], []
         for pair in pairs:
             prompt = self._prompt(pair, tally)
-            answer = self._answer(prompt, pair.references[0].strip(), pair.where, tally) if pair.references else []
+            text = (pair.references or [""])[0].strip()
+            answer = self._answer(prompt, text, pair.where, tally) if text else []
             rows.append(prompt.ids + answer)
             # Evaluation generates the last answer, so there all before it is the prompt.
             earlier = [IGNORED] * len(prompt.ids) if self.how.keep_texts else self._earlier_answers(prompt, tally)
@@ -101,7 +102,7 @@ class ChatFormat(RowFormat):
         """The prompt's labels. Many templates do not say which of their text is an answer, so marks show it."""
         labels, end = [IGNORED] * len(prompt.ids), self._template.end_text
         marked = [
-            {**turn, "content": f"{_MARK}{turn['content']}{_MARK}"} if turn["role"] == ASSISTANT else turn
+            {**turn, "content": f"{_MARK}{turn['content']}{_MARK}"} if is_trained(turn) else turn
             for turn in prompt.turns
         ]
         if marked == prompt.turns:

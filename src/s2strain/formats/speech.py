@@ -45,6 +45,12 @@ def _stamp(path: str | None) -> int:
     return zlib.crc32(repr(status and (status.st_size, status.st_mtime_ns, status.st_ctime_ns)).encode())
 
 
+def _checksum(clip: Clip, tally: Tally) -> int:
+    with tally.noting_faults():
+        return zlib.crc32(clip.decode()[0].data)
+    return 0
+
+
 @dataclass
 class SpeechFormat(RowFormat):
     """``language`` and ``task`` are for the rows that name none."""
@@ -80,7 +86,12 @@ class SpeechFormat(RowFormat):
 
     def accepts(self, pair: Pair, tally: Tally) -> bool:
         """A part of a clip with all of its transcript would teach the model to invent, and the reverse to omit."""
-        if pair.clip is not None and not self.fits(pair):
+        fits = None
+        with tally.noting_faults():
+            fits = self.fits(pair)
+        if fits is None:
+            return False
+        if pair.clip is not None and not fits:
             tally.counts[f"clip(s) skipped for being over {self.max_seconds:g} seconds"] += 1
             tally.passed_over[pair.clip.path or ""] = _stamp(pair.clip.path)
             return self.how.keep_all
@@ -90,10 +101,8 @@ class SpeechFormat(RowFormat):
         return True
 
     def _labels(self, pair: Pair) -> list[int]:
-        options = self.options(pair.clip or Clip())
-        if options and LANGUAGE not in options and pair.clip is None:
-            options = {}
-        elif options and LANGUAGE not in options:
+        options = self.options(pair.clip) if pair.clip else {}
+        if options and LANGUAGE not in options:
             raise ValueError(
                 f"{pair.where}: this Whisper is multilingual, and the row has no language. Set the key language, "
                 "such as `language: en`, or language_column."
@@ -105,13 +114,12 @@ class SpeechFormat(RowFormat):
     def columns(self, pairs: list[Pair], tally: Tally) -> dict[str, pa.Array]:
         # Test rows stay without a sound, so that predictions line up with their file.
         clips = [pair.clip if pair.clip and self.fits(pair) else Clip() for pair in pairs]
-        checksums = [zlib.crc32(clip.decode()[0].data) if clip.where else None for clip in clips]
         columns = {
             "path": pa.array([clip.path for clip in clips], pa.string()),
             "data": pa.array([clip.data for clip in clips], pa.binary()),
             "where": pa.array([clip.where for clip in clips], pa.string()),
             "stamp": pa.array([_stamp(clip.path) for clip in clips], pa.int64()),
-            "sound": pa.array(checksums, pa.int64()),
+            "sound": pa.array([_checksum(clip, tally) if clip.where else None for clip in clips], pa.int64()),
             # All clips are padded alike. Without this, rows that have no labels would be decoded to be measured.
             "length": pa.array([0] * len(clips), pa.int32()),
         }

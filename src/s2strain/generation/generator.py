@@ -13,7 +13,9 @@ from ..batching.collate import count_rows, take_rows
 from ..batching.lengths import Lengths
 from ..logs import LogOnce
 from ..models import Language, NotApplicable, adapter_for
+from ..models.whisper import Whisper
 from ..types import IGNORED, Inputs
+from ..upstream.patches import without_whispers_false_alarms
 from .fast import FastDecoding, Found
 from .languages import rows_by_language
 from .memory import Footprint, MemoryBudget
@@ -165,7 +167,8 @@ class Generator:
         settings = self.settings.with_options(dict(language)) if language else self.settings
         if self.adapter.decoder_only:
             return self._continue_prompts(inputs, settings, for_loss)
-        return self._search(self.adapter.in_own_precision(generation_inputs(inputs)), settings, language, None)
+        with without_whispers_false_alarms() if isinstance(self.adapter, Whisper) else nullcontext():
+            return self._search(self.adapter.in_own_precision(generation_inputs(inputs)), settings, language, None)
 
     def _search(
         self, inputs: Inputs, settings: GenerationSettings, language: Language, answered: Inputs | None

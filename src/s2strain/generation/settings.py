@@ -59,6 +59,7 @@ class GenerationSettings:
         prompt_tokens, hidden_prompt_tokens: As the model's adapter has them.
         scored: ``output_scores`` was asked for, which here means one score for each sequence.
         seed: For sampling.
+        room: The model's positions, if it has hidden prompt tokens.
     """
 
     config: GenerationConfig
@@ -67,6 +68,7 @@ class GenerationSettings:
     hidden_prompt_tokens: int = 0
     scored: bool = False
     seed: int = 0
+    room: int | None = None
 
     @classmethod
     def resolve(cls, model: nn.Module, *layers: Options) -> "GenerationSettings":
@@ -89,7 +91,14 @@ class GenerationSettings:
             if getattr(config, total):
                 config = merge_config(config, {new: getattr(config, total)})
         prompts = adapter.prompt_tokens, adapter.hidden_prompt_tokens
-        return cls(config, _as_merged(passed, config), *prompts, scored, seed)
+        return cls(
+            config,
+            _as_merged(passed, config),
+            *prompts,
+            scored,
+            seed,
+            adapter.position_limit if adapter.hidden_prompt_tokens else None,
+        )
 
     def with_options(self, options: Options) -> "GenerationSettings":
         config = merge_config(self.config, options)
@@ -100,7 +109,8 @@ class GenerationSettings:
         """The most tokens that are generated for a row."""
         if self.config.max_new_tokens is not None or self.config.max_length is None:
             return self.config.max_new_tokens
-        return self.config.max_length - self.prompt_tokens - self.hidden_prompt_tokens
+        limit = self.config.max_length - self.prompt_tokens
+        return limit if self.room is None else min(limit, self.room - self.hidden_prompt_tokens)
 
     @property
     def eos_tokens(self) -> tuple[int, ...]:

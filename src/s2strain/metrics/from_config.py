@@ -11,6 +11,9 @@ from .text import DEFAULT_METRICS, TextMetrics
 if TYPE_CHECKING:
     from transformers import EvalPrediction
 
+SPEECH_METRICS = ["wer", "cer"]
+SCORING_KEYS = ("metrics", "target_lang", "use_stemmer", "whisper_normalizer", "language", "task")
+
 
 class ConfigMetrics(TextMetrics):
     """As a config's keys say. ``by_prefix`` holds those of the sets that have keys of their own."""
@@ -23,6 +26,8 @@ class ConfigMetrics(TextMetrics):
             confidence=config.get("confidence", False),
             normalize=whisper_normalizer(config, spellings),
         )
+        # That column is the command line's own, and no news to its user.
+        self._log_once.is_new("The references are taken from the column 'references'.")
         self.by_prefix: dict[str, TextMetrics] = {}
 
     def __call__(self, prediction: "EvalPrediction") -> dict[str, float]:

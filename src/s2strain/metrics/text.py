@@ -12,6 +12,7 @@ from ..types import Nested
 from . import bootstrap, paired, scorers
 from .comparison import Comparison, RowChange
 from .direction import lower_is_better
+from .normalizer import Normalizer
 from .references import GivenReferences, Reference, ReferenceChooser, References, check_count, texts_of
 
 if TYPE_CHECKING:
@@ -142,9 +143,10 @@ class TextMetrics:
         texts = [normalize(text) for text, row in zip(predictions, every, strict=True) if row]
         rows = [every[number] for number in kept]
         language, found = scorers.target_language(self.target_lang, rows), {}
+        how = self.normalize.name if isinstance(self.normalize, Normalizer) else "yes"
         for name, scorer in self._scorers.items() if rows else ():
             scores = scorer(texts, rows, language)
-            found[name] = scores._replace(signature=scores.signature + ("|normalize:yes" if self.normalize else ""))
+            found[name] = scores._replace(signature=scores.signature + (f"|normalize:{how}" if self.normalize else ""))
         if scorers.composed_differently("".join(texts), "".join(map("".join, rows))):
             self._log_once.warn(
                 "The predictions and the references store accents differently (Unicode's NFC and NFD), so equal words "

@@ -38,7 +38,7 @@ class ModelAdapter:
     prompt_tokens: ClassVar[int] = 1
     """How many leading tokens of each output were not generated."""
     hidden_prompt_tokens: ClassVar[int] = 0
-    """How many count towards ``max_length`` and are not in the output."""
+    """How many take up positions, and are neither in the output nor counted by ``max_length``."""
     encoder_ignores: ClassVar[tuple[str, ...]] = ()
     """Arguments that the encoder takes and does not use."""
     depth_keys: ClassVar[dict[str, str]] = {}

@@ -92,6 +92,9 @@ def load_config_and_processor(spec: ModelSpec) -> tuple[PreTrainedConfig, TextPr
         processor = auto.from_pretrained(spec.tokenizer_name or name, **spec.hub_options)
     if hasattr(processor, "src_lang"):
         set_languages(processor, vars(spec), name)
+    if kind is Kind.SPEECH:
+        # It would take the space out of French "oui !", and newer versions warn of that.
+        tokenizer_of(processor).clean_up_tokenization_spaces = False
     if kind is Kind.CHAT:
         ready_for_chat(tokenizer_of(processor))
         if spec.freeze_encoder:

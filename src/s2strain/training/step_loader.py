@@ -62,7 +62,8 @@ def _sorts(order: Order) -> bool:
 
 def _checksum(dataset: Rows | None, order: Order) -> int:
     checksum = order.lengths.checksum() if isinstance(order, DistributedSortishSampler) else 0
-    for rows in dataset.values() if isinstance(order, MixtureSampler) and is_mixture(dataset) else [dataset]:
+    corpora = dataset if isinstance(order, MixtureSampler) and is_mixture(dataset) else {"": dataset}
+    for _, rows in sorted(corpora.items()):
         checksum = checksum if (sampled := sampled_checksum(rows, checksum)) is None else sampled
     return checksum
 

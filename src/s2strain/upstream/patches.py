@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from logging import LogRecord, getLogger
 from pathlib import Path
 
 import torch
@@ -148,3 +149,18 @@ def masks_unread(device_type: str) -> Patch:
         return lambda mask=None: (mask is not None and mask.device.type == device_type) or is_tracing(mask)
 
     return shadow_in_thread(masking_utils, "is_tracing", wrap)
+
+
+@contextmanager
+def without_whispers_false_alarms() -> Iterator[None]:
+    """Whisper's ``generate`` is warned of how it calls upstream's own, which no user can change."""
+    starts = ("Passing `generation_config` together", "The attention mask is not set", "Both `max_new_tokens`")
+
+    def keeps(record: LogRecord) -> bool:
+        return not record.getMessage().startswith(starts)
+
+    (logger := getLogger("transformers.generation.utils")).addFilter(keeps)
+    try:
+        yield
+    finally:
+        logger.removeFilter(keeps)
