@@ -19,8 +19,9 @@ Made from the docstrings by `scripts/api_reference.py`.
 option, config key, command, log key and file in this manual. All other modules are private and may move. What a class
 inherits from transformers is in that library's reference.
 
-In the signatures, `Rows` is any data set, indexed or streamed; `Inputs` a collated batch; `Options` keyword arguments;
-`LogLine` a dict of metrics; and `Reference` a string, a list of them, or `None`.
+In the signatures, `Rows` is any data set, indexed or streamed, and `Row` a dict from one; `Inputs` a collated batch;
+`Options` keyword arguments; `LogLine` a dict of metrics; `Reference` a string, a list of them, or `None`;
+`TextProcessor` a tokenizer or a processor; and `Input` one input of [`Predictor`](#predictor).
 """
 SECTIONS = ("Args", "Attributes", "Raises", "Returns")
 

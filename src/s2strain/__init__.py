@@ -8,11 +8,13 @@ if TYPE_CHECKING:
     from .arguments import Seq2SeqTrainingArguments
     from .batching.sampler import DistributedSortishSampler, SortishSampler
     from .export.exporter import Export, export_model
+    from .formats.speech import SpeechCollator
     from .logs import get_logger
     from .metrics import TextMetrics
     from .metrics.comparison import Comparison
     from .models.student import make_student
     from .predictor import Predictor
+    from .preparation import prepare_data
     from .reporting.predictions import Prediction
     from .reporting.trackers import init_wandb
     from .state import TrainerState
@@ -29,6 +31,7 @@ __all__ = [
     "Seq2SeqTrainer",
     "Seq2SeqTrainingArguments",
     "SortishSampler",
+    "SpeechCollator",
     "TextMetrics",
     "TrainerState",
     "compare_systems",
@@ -36,6 +39,7 @@ __all__ = [
     "get_logger",
     "init_wandb",
     "make_student",
+    "prepare_data",
 ]
 
 # Resolved on first use, so that `s2strain --help` does not wait for torch.
@@ -48,6 +52,7 @@ _HOMES = {
     "Seq2SeqTrainer": "trainer",
     "Seq2SeqTrainingArguments": "arguments",
     "SortishSampler": "batching.sampler",
+    "SpeechCollator": "formats.speech",
     "TextMetrics": "metrics",
     "TrainerState": "state",
     "compare_systems": "systems",
@@ -55,6 +60,7 @@ _HOMES = {
     "get_logger": "logs",
     "init_wandb": "reporting.trackers",
     "make_student": "models.student",
+    "prepare_data": "preparation",
 }
 
 

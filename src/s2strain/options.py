@@ -10,7 +10,7 @@ from typing import TypeVar
 from .types import Options
 
 T = TypeVar("T")
-DEFAULT_MAX_SOURCE_LENGTH = 1024
+DEFAULT_MAX_SOURCE_LENGTH, DEFAULT_MAX_TARGET_LENGTH = 1024, 128
 
 
 def spec_from(spec: type[T], keys: Options) -> T:

@@ -150,7 +150,7 @@ class Predictor:
         return outputs[0] if is_one(texts, bool(self._rate)) else outputs
 
     def stream(
-        self, texts: Iterable[Input | Pair], *, window: int | None = None, **generation: object
+        self, texts: Iterable[Input], *, window: int | None = None, **generation: object
     ) -> Iterator[Prediction]:
         """A ``Prediction`` for each text, in order, with its score and the n best.
 

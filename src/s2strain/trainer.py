@@ -146,6 +146,7 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
         self._generation_config = self.load_generation_config(given) if given else None
         if data_collator is None:
             self.data_collator = preflight.default_collator(self.model, processing_class) or self.data_collator
+        preflight.adapt_to_speech(args, self.model, self.data_collator)
         self._reporter.has_tokens = adapter_for(self.model).can_generate
         replace_callbacks(self.callback_handler.callbacks, callbacks or [])
         preflight.check_set_up(args, self.model, self.get_tp_size() * self.get_cp_size() * self.get_sp_size())

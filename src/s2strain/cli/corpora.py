@@ -16,7 +16,7 @@ from ..data.sets import ROW_LIMITS, UNNAMED, left_open, sets_of, ways_to_ask
 from ..data.sources import DataSpec, Source, find_source
 from ..data.tokenised import Tokenised, Tokenising, load_tokenised
 from ..formats.choice import Format, choose_format, positions
-from ..formats.speech import LANGUAGE, SpeechFormat
+from ..formats.speech import LANGUAGE
 from ..models.loading import set_languages
 from ..models.wrappers import TextProcessor
 from ..options import spec_from
@@ -88,15 +88,13 @@ class Corpus:
     @property
     def names_languages(self) -> bool:
         """Whether its rows must tell ``generate`` what to write, since other rows may differ."""
-        if isinstance(self.format, SpeechFormat):
-            return bool(self.format.prompt.languages)
         has_codes = hasattr(self.format.tokenizer, "src_lang") and not self.keys["forced_bos_token"]
         return has_codes and bool(self.keys["validation_sets"])
 
     @cached_property
     def dataset(self) -> datasets.Dataset:
         rows = self.rows.dataset
-        if not self.names_languages or not self.format.how.keep_texts or LANGUAGE in rows.column_names:
+        if not self.names_languages or not self.format.how.keep_texts:
             return rows
         return rows.add_column(LANGUAGE, pa.repeat(self.keys["target_lang"], len(rows)))
 

@@ -4,7 +4,7 @@ import textwrap
 from dataclasses import dataclass, field, fields
 from typing import TypeVar
 
-from ..options import DEFAULT_MAX_SOURCE_LENGTH
+from ..options import DEFAULT_MAX_SOURCE_LENGTH, DEFAULT_MAX_TARGET_LENGTH
 
 T = TypeVar("T")
 
@@ -62,7 +62,8 @@ class Job:
     source_prefix: str = _key("", "Put before each source, as T5 expects.")
     max_source_length: int = _key(DEFAULT_MAX_SOURCE_LENGTH, "In tokens; longer sources are truncated.")
     max_target_length: int = _key(
-        128, "In tokens; longer targets are truncated. Whisper has all its positions, and skips longer ones."
+        DEFAULT_MAX_TARGET_LENGTH,
+        "In tokens; longer targets are truncated. Whisper has all its positions, and skips longer ones.",
     )
     val_max_target_length: int | None = _key(None, "For validation and test. Default: max_target_length.")
     max_train_samples: int | None = _key(None, "Use only the first rows.")

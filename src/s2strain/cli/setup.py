@@ -15,7 +15,7 @@ from ..checkpoints.run_folder import RunFolder
 from ..data.sets import ways_to_ask, with_shared_keys, with_some_languages
 from ..formats.chat import share_positions
 from ..formats.choice import positions
-from ..formats.speech import LANGUAGE, SpeechCollator, SpeechFormat
+from ..formats.speech import LANGUAGE, SpeechCollator
 from ..logs import keep_bars_out_of_logs
 from ..metrics.from_config import SPEECH_METRICS, ConfigMetrics
 from ..metrics.text import TextMetrics
@@ -85,12 +85,11 @@ class Setup:
         return checksum_of(self.sources.get(split, {}))
 
     def trainer_options(self) -> Options:
-        any_format = next(corpus.format for corpora in self.sources.values() for corpus in corpora.values())
         return {
             "args": self.args,
             "train_dataset": datasets_of(self.sources.get("train", {})),
             "eval_dataset": datasets_of(self.sources.get("validation", {})),
-            "data_collator": SpeechCollator(any_format.extractor) if isinstance(any_format, SpeechFormat) else None,
+            "data_collator": SpeechCollator(self.processor) if self.kind is Kind.SPEECH else None,
             "processing_class": self.processor,
             "compute_metrics": self.metrics,
         }
@@ -129,6 +128,4 @@ def prepare(values: Values, stand_in: Path | None = None) -> Setup:
         raise ValueError("Predicting on test data needs predict_with_generate. Turn it on, or set do_predict: false.")
     if any(corpus.names_languages for corpora in sources.values() for corpus in corpora.values()):
         args.target_language_from = args.target_language_from or LANGUAGE
-    # The collator needs the columns that say where the sound is.
-    args.remove_unused_columns = args.remove_unused_columns and kind is not Kind.SPEECH
     return Setup(values, job, args, config, processor, sources, metrics if args.predict_with_generate else None, limit)

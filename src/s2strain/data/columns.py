@@ -182,7 +182,11 @@ class Columns:
             row, key = inner, "lang"
         source, *targets = self.choose(row, where, key)
         references = _texts(row, targets, where) if targets else None
-        given = row[source] if self.audio and isinstance(row[source], Mapping) else _text(row[source], source, where)
+        given = (
+            row[source]
+            if self.audio and not isinstance(row[source], str | int | None)
+            else _text(row[source], source, where)
+        )
         return self.of(given, references, where, row)
 
     def of(self, source: object, references: list[str] | None, where: str, row: Row | None = None) -> Pair:
@@ -194,8 +198,10 @@ class Columns:
         clip = replace(
             Clip.of(source, where, self.audio.folders), language=cells.get("language"), task=cells.get("task")
         )
-        name = source.get("path") or where.rpartition(", ")[2] if isinstance(source, Mapping) else source
-        return Pair(str(name), references, clip=clip, where=where)
+        name = source.get("path") if isinstance(source, Mapping) else source
+        return Pair(
+            str(name) if isinstance(name, str | Path) else where.rpartition(", ")[2], references, clip=clip, where=where
+        )
 
     def _conversation_in(self, row: Row, where: str) -> str | None:
         source = self.locate(row, "source", where)

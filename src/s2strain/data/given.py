@@ -9,8 +9,8 @@ from .audio import Clip
 from .columns import Pair
 from .messages import is_conversation, last_question, read_messages, split_answer
 
-Input = str | Sequence[Mapping[str, object]] | Path | bytes | np.ndarray | Mapping[str, object]
-"""A text or a list of messages; for speech, a path, a file's bytes, samples, or a cell of an audio column."""
+Input = str | Sequence[Mapping[str, object]] | Path | bytes | np.ndarray | Mapping[str, object] | Pair
+"""A text or a list of messages; for speech, a path, a file's bytes, samples or an audio cell; or a row already read."""
 
 
 def is_one(given: object, takes_audio: bool) -> bool:

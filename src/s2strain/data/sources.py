@@ -1,9 +1,11 @@
 """Where a split's pairs come from."""
 
-from collections.abc import Callable
+import hashlib
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from ..types import Options
 from .columns import AudioColumns, Columns, Pairs
@@ -12,6 +14,9 @@ from .layouts import numbered_rows, read_file
 from .shards import Files, find_shards, repeated
 from .tables import TableSpec
 from .text import DataFile, Remarks
+
+if TYPE_CHECKING:
+    from datasets import Dataset
 
 
 @dataclass(frozen=True)
@@ -86,6 +91,28 @@ def _from_files(spec: DataSpec, split: str, columns: Columns) -> Source:
     return Source(name, read, (stamps, spec.encoding, columns, table), columns.remarks)
 
 
+def _read_table(table: "Dataset", name: str, columns: Columns) -> Pairs:
+    # As stored, since `datasets` would decode sound with a library of its own.
+    batches = table.select_columns(columns.needed(table.column_names, name)).with_format("arrow").iter(16)
+    return numbered_rows((row for batch in batches for row in batch.to_pylist()), name, columns)
+
+
+def from_rows(rows: Iterable[object], name: str, columns: Columns) -> Source:
+    """For rows in memory, of which only the content can tell whether they are known."""
+    from datasets import Dataset
+
+    if isinstance(rows, Mapping):
+        raise ValueError(f"{name} is a mapping, with {list(rows)[:5]}. Pass one split, or a list of rows.")
+    if isinstance(rows, Dataset):
+        read = partial(_read_table, rows, name, columns)
+    else:
+        read = partial(numbered_rows, list(rows), name, columns)
+    digest = hashlib.sha256()
+    for pair in read():
+        digest.update(repr(pair).encode())
+    return Source(name, read, digest.hexdigest(), columns.remarks)
+
+
 def _audio_folder_tables(folder: Path) -> dict[str, str]:
     """By split, in the layout of `datasets`, which itself needs FFmpeg to open such a folder."""
     found = (path for place in ("", "*/", "data/*/") for path in sorted(folder.glob(f"{place}metadata.*")))
@@ -111,13 +138,7 @@ def find_source(spec: DataSpec, split: str) -> Source | None:
             return None
         name = f"{spec.dataset_name} ({split})"
 
-        def read() -> Pairs:
-            rows = table.select_columns(columns.needed(table.column_names, name))
-            if columns.audio:
-                # As stored, since `datasets` would decode with a library of its own.
-                rows = (row for batch in rows.with_format("arrow").iter(16) for row in batch.to_pylist())
-            return numbered_rows(rows, name, columns)
-
+        read = partial(_read_table, table, name, columns)
         return Source(name, read, (table.cache_files or id(table), columns), columns.remarks)
     if spec.demo_data and (pairs := demo_pairs(split)) is not None:
         made = list(pairs)

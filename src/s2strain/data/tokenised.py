@@ -27,7 +27,7 @@ from .token_ids import groups
 from .unknown import REPORTED, UnknownTokens
 
 # Part of the cache's key: raise it when the same input would give other rows.
-_CACHE_VERSION = 5
+_CACHE_VERSION = 6
 _ROWS_AT_ONCE = 1000
 _FAULTS_NAMED = 5
 _CHARACTERS_AT_ONCE = 2_000_000

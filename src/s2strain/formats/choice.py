@@ -12,14 +12,16 @@ from ..models.whisper_prompt import WhisperPrompt
 from ..models.wrappers import TextProcessor, tokenizer_of
 from ..types import Options
 from .chat import ChatFormat, share_positions
-from .speech import SpeechFormat
+from .speech import SpeechFormat, extractor_of
 from .text import TextFormat
 
 Format = TextFormat | ChatFormat | SpeechFormat
 
 
 def positions(config: PreTrainedConfig) -> int:
-    return getattr(config, "max_position_embeddings", None) or getattr(config, "max_target_positions", sys.maxsize)
+    return (
+        getattr(config, "max_position_embeddings", None) or getattr(config, "max_target_positions", None) or sys.maxsize
+    )
 
 
 def choose_format(
@@ -38,9 +40,7 @@ def choose_format(
     if kind is Kind.TEXT:
         return TextFormat(tokenizer, how)
     require_libraries()
-    if (extractor := getattr(processor, "feature_extractor", None)) is None:
-        raise ValueError("Whisper needs its processor, which has the feature extractor too, and not the tokenizer.")
     if how.prefix:
         raise ValueError("source_prefix is for text. Whisper takes language and task.")
     prompt = WhisperPrompt.of(generation_config or GenerationConfig())
-    return SpeechFormat(tokenizer, how, extractor, prompt, keys.get("language"), keys.get("task"))
+    return SpeechFormat(tokenizer, how, extractor_of(processor), prompt, keys.get("language"), keys.get("task"))

@@ -13,10 +13,17 @@ from ..data.audio import Clip
 from ..data.columns import Pair
 from ..data.tokenised import TOKEN_IDS, RowFormat, Tally
 from ..models.whisper_prompt import WhisperPrompt
+from ..models.wrappers import TextProcessor
 from ..types import IGNORED, Inputs, Row
 
 LANGUAGE = "language"
 """The column that tells evaluation each row's language."""
+
+
+def extractor_of(processor: TextProcessor) -> WhisperFeatureExtractor:
+    if not isinstance(extractor := getattr(processor, "feature_extractor", processor), WhisperFeatureExtractor):
+        raise ValueError("Whisper needs its processor, which has the feature extractor too, and not the tokenizer.")
+    return extractor
 
 
 def features(extractor: WhisperFeatureExtractor, clips: list[Clip]) -> dict[str, torch.Tensor]:
@@ -25,9 +32,17 @@ def features(extractor: WhisperFeatureExtractor, clips: list[Clip]) -> dict[str,
     return {"input_features": made["input_features"]}
 
 
-@dataclass(frozen=True)
 class SpeechCollator:
-    extractor: WhisperFeatureExtractor
+    """Decodes the clips of ``prepare_data``'s rows and makes their features, one batch at a time.
+
+    With it, the trainer keeps all columns, and generates in each row's own language.
+
+    Args:
+        processor: Whisper's.
+    """
+
+    def __init__(self, processor: TextProcessor) -> None:
+        self.extractor = extractor_of(processor)
 
     def __call__(self, rows: list[Row]) -> Inputs:
         batch = features(self.extractor, [Clip(row["path"], row["data"], row["where"]) for row in rows])
@@ -125,7 +140,7 @@ class SpeechFormat(RowFormat):
         }
         if pairs[0].references:
             columns["labels"] = pa.array([self._labels(pair)[: self.how.max_target] for pair in pairs], TOKEN_IDS)
-        if self.prompt.languages and self.how.keep_texts:
+        if self.prompt.languages:
             asked = [self.options(clip) for clip in clips]
             columns[LANGUAGE] = pa.array([[own.get(LANGUAGE), own["task"]] for own in asked], pa.list_(pa.string()))
         return columns

@@ -17,6 +17,9 @@ class Kind(Enum):
     def of(cls, config: PreTrainedConfig, name: str) -> "Kind":
         if config.model_type == "whisper":
             return cls.SPEECH
+        # A model with code of its own is in none of the lists.
+        if not type(config).__module__.startswith("transformers."):
+            return cls.TEXT if config.is_encoder_decoder else cls.CHAT
         if type(config) in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING and config.is_encoder_decoder:
             return cls.TEXT
         # BERT is listed as a causal model too, and would see the answers that it is to predict.

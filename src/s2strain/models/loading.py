@@ -15,7 +15,7 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 from ..options import did_you_mean
 from ..types import Options
 from . import adapter_for
-from .base import language_token
+from .base import Model, language_token
 from .chat_template import answer_ends, ready_for_chat
 from .kinds import Kind
 from .student import make_student, student_config
@@ -184,11 +184,7 @@ def load_model(
         base.generation_config.forced_bos_token_id = _token_id(tokenizer, "forced_bos_token", spec.forced_bos_token)
     elif hasattr(tokenizer, "src_lang") and spec.target_lang is not None:
         vars(base.generation_config).update(adapter_for(base).language_named(spec.target_lang, tokenizer))
-    if kind is Kind.CHAT:
-        base.generation_config.eos_token_id = answer_ends(base.generation_config, tokenizer)
-        base.generation_config.pad_token_id = tokenizer.pad_token_id
-    if kind is Kind.SPEECH:
-        set_prompt(base.generation_config, spec.language, spec.task)
+    set_up_generation(base, tokenizer, kind, vars(spec))
     model = _with_lora(base, spec, kind, lora) if spec.lora_r is not None or lora else base
     if spec.freeze_encoder:
         base.get_encoder().requires_grad_(False)
@@ -197,6 +193,15 @@ def load_model(
             if isinstance(module, nn.Embedding):
                 module.requires_grad_(False)
     return model
+
+
+def set_up_generation(model: Model, tokenizer: PreTrainedTokenizerBase, kind: Kind, keys: Options) -> None:
+    """So that a plain ``generate`` begins and ends as the training rows do."""
+    if kind is Kind.CHAT:
+        model.generation_config.eos_token_id = answer_ends(model.generation_config, tokenizer)
+        model.generation_config.pad_token_id = tokenizer.pad_token_id
+    if kind is Kind.SPEECH:
+        set_prompt(model.generation_config, keys.get("language"), keys.get("task"))
 
 
 def load_teacher(name: str, student: ModelSpec, tokenizer: PreTrainedTokenizerBase) -> nn.Module:
