@@ -14,8 +14,9 @@ import common
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from s2strain.data.row_format import Tokenising
 from s2strain.data.sources import DataSpec, find_source
-from s2strain.data.tokenised import Tokenising, load_tokenised
+from s2strain.data.tokenised import load_tokenised
 from s2strain.formats.text import TextFormat
 
 LAYOUTS = ("jsonl", "jsonl.gz", "json", "csv", "tsv", "xlsx", "parquet", "paired", "dataset")

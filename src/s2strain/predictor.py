@@ -20,9 +20,9 @@ from .data.given import Input, as_pairs, is_one
 from .data.inputs import Sources
 from .data.messages import Message
 from .data.outputs import holds_json_lines, open_output
+from .data.row_format import Tokenising, size_of
 from .data.sets import HOW_TO_ASK
 from .data.token_ids import groups
-from .data.tokenised import Tokenising, size_of
 from .escaping import printable
 from .evaluation.run_files import open_input
 from .evaluation.run_model import RunModel, known_options

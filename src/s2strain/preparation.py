@@ -3,13 +3,13 @@
 import copy
 from collections.abc import Iterable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import datasets
 from torch import nn
 
 from .data.inputs import READING_KEYS
+from .data.row_format import Tokenising
 from .data.sources import DataSpec, find_source, from_rows
-from .data.tokenised import Tokenising, load_tokenised
 from .formats.choice import choose_format, positions
 from .models.chat_template import ready_for_chat
 from .models.kinds import Kind
@@ -17,6 +17,9 @@ from .models.loading import set_languages, set_up_generation
 from .models.wrappers import TextProcessor, base_model, tokenizer_of
 from .options import DEFAULT_MAX_SOURCE_LENGTH, DEFAULT_MAX_TARGET_LENGTH, check_count, check_names, spec_from
 from .types import Options, Row
+
+if TYPE_CHECKING:
+    from datasets import Dataset
 
 _KEYS = (*READING_KEYS, "target_file", "source_lang", "target_lang", "language", "task", "cache_dir")
 
@@ -31,7 +34,7 @@ def prepare_data(
     max_source_length: int = DEFAULT_MAX_SOURCE_LENGTH,
     max_target_length: int | None = None,
     **keys: object,
-) -> datasets.Dataset:
+) -> "Dataset":
     """Text pairs, conversations or clips as a data set for the trainer, checked and cached as ``s2strain train`` does.
 
     A decoder-only model's tokenizer gains a pad token and a chat template if it has none, and the model learns where an
@@ -45,6 +48,8 @@ def prepare_data(
         max_target_length: By default 128, and for Whisper all its positions.
         keys: The config keys for columns, languages and reading a file, with ``target_file`` and ``cache_dir``.
     """
+    from .data.tokenised import load_tokenised
+
     check_names(keys, _KEYS)
     if split not in ("train", "validation"):
         raise ValueError(f"split must be train or validation, but is {split!r}. For test data, there is Predictor.")

@@ -215,7 +215,7 @@ def test_a_model_in_training_predicts_without_dropout_and_is_left_as_it_was():
     assert all(module.training for module in net.modules()) and net.generation_config.to_dict() == config
     assert torch.equal(state, torch.get_rng_state())
     with pytest.raises(ValueError, match="models that generate"):
-        Predictor(net.encoder, toys.tokenizer())
+        Predictor(net.get_encoder(), toys.tokenizer())
 
 
 def test_two_ranks_print_one_processs_lines():

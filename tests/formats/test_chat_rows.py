@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from jobs import CHATML, turns
 
 from s2strain.data.columns import Columns
-from s2strain.data.tokenised import Tally, Tokenising
+from s2strain.data.row_format import Tally, Tokenising
 from s2strain.formats.chat import ChatFormat, with_trained_part_marked
 from s2strain.models.chat_template import ready_for_chat
 
@@ -28,7 +28,7 @@ def marked(chat, template=CHATML, max_source=999, max_target=99, prefix="", **co
     ready_for_chat(tokenizer := jobs.chat_tokenizer(template))
     row_format = ChatFormat(tokenizer, Tokenising(prefix, max_source, max_target, None, False, False))
     columns = row_format.columns([Columns().pair({"messages": chat, **columns}, "here")], Tally())
-    row = {name: values.to_pylist()[0] for name, values in columns.items()}
+    row = {name: values[0] for name, values in columns.items()}
     return with_trained_part_marked(row, tokenizer), row
 
 

@@ -12,9 +12,10 @@ import pyarrow as pa
 from transformers import GenerationConfig, PreTrainedConfig
 
 from ..batching.mixture import check_weight_names
+from ..data.row_format import Tokenising
 from ..data.sets import ROW_LIMITS, UNNAMED, left_open, sets_of, ways_to_ask
 from ..data.sources import DataSpec, Source, find_source
-from ..data.tokenised import Tokenised, Tokenising, load_tokenised
+from ..data.tokenised import Tokenised, load_tokenised
 from ..formats.choice import Format, choose_format, positions
 from ..formats.speech import LANGUAGE
 from ..models.loading import set_languages

@@ -3,101 +3,41 @@
 import hashlib
 import json
 import zlib
-from abc import ABC, abstractmethod
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
 from functools import reduce
 from itertools import islice
 from pathlib import Path
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 import datasets
 import pyarrow as pa
 from filelock import FileLock
 from tqdm import tqdm
-from transformers import PreTrainedTokenizerBase
 
 from ..files import replace_file, replacing
 from ..logs import get_logger, warn
 from .columns import Pair
+from .row_format import RowFormat, Tally, size_of
 from .sources import Source
 from .token_ids import groups
-from .unknown import REPORTED, UnknownTokens
+from .unknown import REPORTED
 
 # Part of the cache's key: raise it when the same input would give other rows.
 _CACHE_VERSION = 6
 _ROWS_AT_ONCE = 1000
-_FAULTS_NAMED = 5
 _CHARACTERS_AT_ONCE = 2_000_000
 # Opening the file reads each block's header and the pages around it. Small blocks would bring in the whole file.
 _BYTES_IN_A_BLOCK = 32 * 2**20
-TOKEN_IDS = pa.list_(pa.int32())
-
-
-@dataclass(frozen=True)
-class Tokenising:
-    """``keep_all`` keeps rows without a source or a target, so that predictions line up with their file."""
-
-    prefix: str
-    max_source: int
-    max_target: int
-    max_rows: int | None
-    keep_texts: bool
-    keep_all: bool
-
-
-@dataclass
-class Tally:
-    """What became of a split's rows. ``passed_over`` are files that skipped rows name, with a stamp of each."""
-
-    counts: Counter[str] = field(default_factory=Counter)
-    unknown: dict[str, UnknownTokens] = field(default_factory=lambda: defaultdict(UnknownTokens))
-    passed_over: dict[str, int] = field(default_factory=dict)
-    faults: list[str] = field(default_factory=list)
-    """Of the first rows that cannot be used. They are collected so that one run finds them all."""
-    faulty: int = 0
-
-    @contextmanager
-    def noting_faults(self) -> Iterator[None]:
-        try:
-            yield
-        except ValueError as error:
-            self.faults, self.faulty = [*self.faults, str(error)][:_FAULTS_NAMED], self.faulty + 1
-
-    def raise_faults(self) -> None:
-        if self.faults:
-            count = f"{self.faulty:,} rows cannot be used{', among them' * (self.faulty > _FAULTS_NAMED)}: "
-            raise ValueError(count * (self.faulty > 1) + " ".join(self.faults))
-
-
-@dataclass
-class RowFormat(ABC):
-    """How pairs become a model's columns."""
-
-    tokenizer: PreTrainedTokenizerBase
-    how: Tokenising
-
-    unchecked: ClassVar[tuple[str, ...]] = ()
-    """Columns that may differ between copies of the same rows."""
-
-    @property
-    def identity(self) -> object:
-        """Changes when the same pairs would give other rows."""
-        return type(self).__name__, self.how, _describe(self.tokenizer)
-
-    def check(self, pair: Pair) -> None:  # noqa: B027
-        """Raises if the pair cannot be used, where that is cheap to know."""
-
-    def accepts(self, pair: Pair, tally: Tally) -> bool:
-        return True
-
-    def is_current(self, dataset: datasets.Dataset, passed_over: dict[str, int]) -> bool:
-        return True
-
-    @abstractmethod
-    def columns(self, pairs: list[Pair], tally: Tally) -> dict[str, pa.Array]: ...
+# Given, since a chunk of empty cells would have another type than the rest.
+_TYPES = {
+    **dict.fromkeys(("input_ids", "labels"), pa.list_(pa.int32())),
+    **dict.fromkeys(("source", "path", "where"), pa.string()),
+    **dict.fromkeys(("references", "language"), pa.list_(pa.string())),
+    **dict.fromkeys(("stamp", "sound"), pa.int64()),
+    "data": pa.binary(),
+    "length": pa.int32(),
+}
 
 
 class Tokenised(NamedTuple):
@@ -148,19 +88,6 @@ def _open(path: Path) -> tuple[datasets.Dataset, _Notes]:
     return datasets.Dataset.from_file(str(path)), notes
 
 
-def _describe(tokenizer: PreTrainedTokenizerBase) -> object:
-    probe = "A probe: Ünïcödé 文字, 12.5 MiXed  case!"
-    languages = getattr(tokenizer, "src_lang", None), getattr(tokenizer, "tgt_lang", None)
-    encoded = dict(tokenizer(probe, text_target=probe))
-    return (
-        type(tokenizer).__name__,
-        sorted(tokenizer.get_vocab().items()),
-        encoded,
-        languages,
-        tokenizer.truncation_side,
-    )
-
-
 def _usable(source: Source, keep_all: bool, counts: Counter[str]) -> Iterator[Pair]:
     for pair in source.read():
         if pair is None:
@@ -176,18 +103,13 @@ def _usable(source: Source, keep_all: bool, counts: Counter[str]) -> Iterator[Pa
             yield pair._replace(references=references)
 
 
-def size_of(pair: Pair) -> int:
-    texts = (pair.source, *(pair.references or ()), *(turn["content"] for turn in pair.turns or ()))
-    return sum(map(len, texts)) + len((pair.clip and pair.clip.data) or b"")
-
-
 def _batch(chunk: list[Pair], row_format: RowFormat, tally: Tally) -> pa.RecordBatch:
-    columns = row_format.columns(chunk, tally)
+    columns = dict(row_format.columns(chunk, tally))
     if row_format.how.keep_texts:
         references = [pair.references for pair in chunk if pair.references]
-        columns["source"] = pa.array([pair.source for pair in chunk], pa.string())
-        columns |= {"references": pa.array(references, pa.list_(pa.string()))} if references else {}
-    return pa.RecordBatch.from_pydict(columns)
+        columns["source"] = [pair.source for pair in chunk]
+        columns |= {"references": references} if references else {}
+    return pa.RecordBatch.from_pydict({name: pa.array(cells, _TYPES[name]) for name, cells in columns.items()})
 
 
 def _add_to_checksum(checksum: int, batch: pa.RecordBatch) -> int:

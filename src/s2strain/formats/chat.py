@@ -6,12 +6,11 @@ from functools import cached_property
 from itertools import accumulate, groupby
 from typing import NamedTuple
 
-import pyarrow as pa
 from transformers import PreTrainedTokenizerBase
 
 from ..data.columns import Pair
 from ..data.messages import USER, Message, is_trained
-from ..data.tokenised import TOKEN_IDS, RowFormat, Tally
+from ..data.row_format import Cells, RowFormat, Tally
 from ..models.chat_template import ChatTemplate
 from ..types import IGNORED, Row
 
@@ -47,7 +46,7 @@ class ChatFormat(RowFormat):
         prompts = [self._prompt(pair, tally) for pair in pairs]
         return [each.ids for each in prompts], [row for row, each in enumerate(prompts) if each.truncated]
 
-    def columns(self, pairs: list[Pair], tally: Tally) -> dict[str, pa.Array]:
+    def columns(self, pairs: list[Pair], tally: Tally) -> Cells:
         rows, labels = [], []
         for pair in pairs:
             prompt = self._prompt(pair, tally)
@@ -57,8 +56,7 @@ class ChatFormat(RowFormat):
             # Evaluation generates the last answer, so there all before it is the prompt.
             earlier = [IGNORED] * len(prompt.ids) if self.how.keep_texts else self._earlier_answers(prompt, tally)
             labels.append(earlier + answer)
-        columns = {"input_ids": rows, **({"labels": labels} if pairs[0].references else {})}
-        return {name: pa.array(values, TOKEN_IDS) for name, values in columns.items()}
+        return {"input_ids": rows, **({"labels": labels} if pairs[0].references else {})}
 
     def _prompt(self, pair: Pair, tally: Tally) -> _Prompt:
         given, limit = pair.turns or [{"role": USER, "content": pair.source}], self.how.max_source

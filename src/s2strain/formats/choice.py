@@ -6,7 +6,7 @@ from dataclasses import replace
 from transformers import GenerationConfig, PreTrainedConfig
 
 from ..data.audio import require_libraries
-from ..data.tokenised import Tokenising
+from ..data.row_format import Tokenising
 from ..models.kinds import Kind
 from ..models.whisper_prompt import WhisperPrompt
 from ..models.wrappers import TextProcessor, tokenizer_of

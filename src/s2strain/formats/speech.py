@@ -2,19 +2,22 @@
 
 import os
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-import datasets
-import pyarrow as pa
 import torch
 from transformers import WhisperFeatureExtractor
 
 from ..data.audio import Clip
 from ..data.columns import Pair
-from ..data.tokenised import TOKEN_IDS, RowFormat, Tally
+from ..data.row_format import Cells, RowFormat, Tally
 from ..models.whisper_prompt import WhisperPrompt
 from ..models.wrappers import TextProcessor
 from ..types import IGNORED, Inputs, Row
+
+if TYPE_CHECKING:
+    from datasets import Dataset
 
 LANGUAGE = "language"
 """The column that tells evaluation each row's language."""
@@ -126,26 +129,26 @@ class SpeechFormat(RowFormat):
         text = self.tokenizer(f" {(pair.references or [''])[0].strip()}", add_special_tokens=False, verbose=False)
         return [*self.prompt.ids(options), *text["input_ids"], self.tokenizer.eos_token_id]
 
-    def columns(self, pairs: list[Pair], tally: Tally) -> dict[str, pa.Array]:
+    def columns(self, pairs: list[Pair], tally: Tally) -> Cells:
         # Test rows stay without a sound, so that predictions line up with their file.
         clips = [pair.clip if pair.clip and self.fits(pair) else Clip() for pair in pairs]
-        columns = {
-            "path": pa.array([clip.path for clip in clips], pa.string()),
-            "data": pa.array([clip.data for clip in clips], pa.binary()),
-            "where": pa.array([clip.where for clip in clips], pa.string()),
-            "stamp": pa.array([_stamp(clip.path) for clip in clips], pa.int64()),
-            "sound": pa.array([_checksum(clip, tally) if clip.where else None for clip in clips], pa.int64()),
+        columns: dict[str, Sequence[object]] = {
+            "path": [clip.path for clip in clips],
+            "data": [clip.data for clip in clips],
+            "where": [clip.where for clip in clips],
+            "stamp": [_stamp(clip.path) for clip in clips],
+            "sound": [_checksum(clip, tally) if clip.where else None for clip in clips],
             # All clips are padded alike. Without this, rows that have no labels would be decoded to be measured.
-            "length": pa.array([0] * len(clips), pa.int32()),
+            "length": [0] * len(clips),
         }
         if pairs[0].references:
-            columns["labels"] = pa.array([self._labels(pair)[: self.how.max_target] for pair in pairs], TOKEN_IDS)
+            columns["labels"] = [self._labels(pair)[: self.how.max_target] for pair in pairs]
         if self.prompt.languages:
             asked = [self.options(clip) for clip in clips]
-            columns[LANGUAGE] = pa.array([[own.get(LANGUAGE), own["task"]] for own in asked], pa.list_(pa.string()))
+            columns[LANGUAGE] = [[own.get(LANGUAGE), own["task"]] for own in asked]
         return columns
 
-    def is_current(self, dataset: datasets.Dataset, passed_over: dict[str, int]) -> bool:
+    def is_current(self, dataset: "Dataset", passed_over: dict[str, int]) -> bool:
         """The audio files are as they were when they were checked."""
         batches = dataset.select_columns(["path", "stamp"]).iter(4096)
         stamps = (stamp for batch in batches for stamp in zip(batch["path"], batch["stamp"], strict=True))

@@ -1,10 +1,8 @@
 """A source for the encoder, and a target for the decoder."""
 
-import pyarrow as pa
-
 from ..data.columns import Pair
+from ..data.row_format import Cells, RowFormat, Tally
 from ..data.token_ids import encode
-from ..data.tokenised import TOKEN_IDS, RowFormat, Tally
 
 
 class TextFormat(RowFormat):
@@ -20,11 +18,11 @@ class TextFormat(RowFormat):
             self.check(pair)
         return self._encode("source", [self.how.prefix + pair.source for pair in pairs], self.how.max_source, tally)
 
-    def columns(self, pairs: list[Pair], tally: Tally) -> dict[str, pa.Array]:
+    def columns(self, pairs: list[Pair], tally: Tally) -> Cells:
         columns = {"input_ids": self.prompts(pairs, tally)[0]}
         if targets := [pair.references[0] for pair in pairs if pair.references]:
             columns["labels"] = self._encode("target", targets, self.how.max_target, tally)[0]
-        return {name: pa.array(rows, TOKEN_IDS) for name, rows in columns.items()}
+        return columns
 
     def _encode(self, side: str, texts: list[str], limit: int, tally: Tally) -> tuple[list[list[int]], list[int]]:
         rows, truncated = encode(self.tokenizer, "text" if side == "source" else "text_target", texts, limit)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from tqdm.auto import tqdm
 
-from ..data.tokenised import Tally
+from ..data.row_format import Tally
 from ..escaping import one_line, to_json
 from ..logs import get_logger, warn
 
