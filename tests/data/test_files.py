@@ -20,6 +20,7 @@ import pytest
 import toys
 
 from s2strain.data import json_rows, text, tokenised, workbook
+from s2strain.data.row_format import Tokenising
 from s2strain.data.sources import DataSpec, find_source
 from s2strain.data.text import DataFile
 from s2strain.formats.text import TextFormat
@@ -129,7 +130,7 @@ def test_tokenised_rows_are_stored_in_order_in_few_blocks(monkeypatch):
     Path("a.jsonl").write_text(json_lines(rows))
     source, tokenizer = find_source(DataSpec(train_file="a.jsonl"), "train"), toys.tokenizer()
     stored = tokenised.load_tokenised(
-        source, TextFormat(tokenizer, tokenised.Tokenising("", 99, 99, None, True, False)), "cache"
+        source, TextFormat(tokenizer, Tokenising("", 99, 99, None, True, False)), "cache"
     ).dataset
     assert list(stored) == [
         {
@@ -339,7 +340,7 @@ def test_several_references():
 
 
 def load(split="test", **keys):
-    how = tokenised.Tokenising("", 99, 99, None, True, split == "test")
+    how = Tokenising("", 99, 99, None, True, split == "test")
     return tokenised.load_tokenised(source_of(split, **keys), TextFormat(toys.tokenizer(), how), "cache")
 
 
