@@ -103,7 +103,7 @@ def write_clip(path, samples, rate=16000):
 def create_speech():
     """The model hears one second."""
     tokenizer = hf.WhisperTokenizer({token: number for number, token in enumerate([*BYTES, "<|endoftext|>"])}, [])
-    tokenizer.add_special_tokens({"additional_special_tokens": SPECIAL})
+    tokenizer.add_special_tokens({"additional_special_tokens": SPECIAL, "pad_token": "<|endoftext|>"})
     start, english, french, translate, transcribe, no_times = tokenizer.convert_tokens_to_ids(SPECIAL)
     special = {f"{name}_token_id": tokenizer.eos_token_id for name in ("pad", "eos", "bos")}
     special["decoder_start_token_id"] = start
