@@ -4,12 +4,13 @@ from pathlib import Path
 
 import datasets
 import jobs
+import pandas as pd
 import project
 import pytest
 import toys
 import transformers as hf
 
-from s2strain import Predictor, SpeechCollator, TextMetrics, prepare_data
+from s2strain import Predictor, SpeechCollator, TextMetrics, export_model, prepare_data
 
 OPTIONS = {"max_steps": 2, "learning_rate": 1e-3, "per_device_train_batch_size": 3, "sortish_sampler": True}
 OPTIONS |= {"predict_with_generate": True, "output_dir": "script", "compute_metrics": TextMetrics("chrf")}
@@ -44,8 +45,7 @@ def test_speech_from_a_file_and_from_samples():
         prepare_data(Path("data/clips.csv"), net, processor, split=split, cache_dir="cache")
         for split in ("train", "validation")
     )
-    own = {"processing_class": processor, "data_collator": SpeechCollator(processor)}
-    assert_as_the_command(toys.trainer(net, train, **own, **OPTIONS), dev, 19)
+    assert_as_the_command(toys.trainer(net, train, processing_class=processor, data_collator=None, **OPTIONS), dev, 19)
     row = {"audio": {"array": jobs.sound(0), "sampling_rate": 16000}, "text": jobs.CLIPS[0][3]}
     (made,) = prepare_data([row], net, processor, language="en", cache_dir="cache")
     first, second = SpeechCollator(processor)([made, train[0]])["input_features"]
@@ -65,3 +65,90 @@ def test_speech_from_a_file_and_from_samples():
 def test_a_mistake_is_named(data, keys, cause):
     with pytest.raises(ValueError, match=cause):
         prepare_data(data, toys.model(), toys.tokenizer(), cache_dir="cache", **keys)
+
+
+def test_swapped_arguments_are_named():
+    with pytest.raises(TypeError, match="a loaded model and its tokenizer"):
+        prepare_data([], toys.tokenizer(), toys.model())
+
+
+PAIRS = [{"source": "w4 w5", "target": "w6"}, {"source": "w7", "target": "w8 w9"}]
+
+
+def prepared(data=PAIRS, **keys):
+    return prepare_data(data, toys.model(), toys.tokenizer(), cache_dir="cache", **keys)
+
+
+def test_rows_as_people_hold_them():
+    right = prepared()[:]
+    frame = pd.DataFrame([*PAIRS, {"source": "w4"}])
+    renamed = datasets.Dataset.from_list(PAIRS).rename_column("source", "other")
+    transformed = renamed.with_transform(lambda batch: {"source": batch["other"], "target": batch["target"]})
+    for number, row in enumerate(PAIRS):
+        project.write_rows(f"{number}.jsonl", [row])
+    for data in (frame, frame.to_dict("records"), transformed, ["0.jsonl", Path("1.jsonl")]):
+        assert prepared(data, source_prefix=None)[:] == right
+    predictor = Predictor(toys.model(), toys.tokenizer(), max_new_tokens=3)
+    assert predictor(frame["target"]) == [*predictor(["w6", "w8 w9"]), ""]
+    with pytest.raises(ValueError, match="found a DataFrame"):
+        predictor(frame)
+
+
+def trained(train, net=None, **options):
+    run = toys.trainer(net, train, max_steps=1, save_strategy="steps", output_dir="script", **options)
+    run.train()
+    run.save_model()
+    return run
+
+
+def test_a_scripts_model_remembers_how_it_is_asked():
+    rows = prepared(source_prefix="w30 ", max_source_length=7)
+    trained(rows.shuffle(0).select([1]))
+    export_model("script", "exported")
+    for folder in ("script", "script/checkpoint-1", "exported"):
+        predictor = Predictor.from_pretrained(folder)
+        assert (predictor.source_prefix, predictor.max_source_length) == ("w30 ", 7)
+    other = prepared(source_prefix="w31 ")
+    for train, name in (({"a": rows, "b": other}, "b"), (datasets.concatenate_datasets([rows, other]), "train-2")):
+        trained(train)
+        assert Predictor.from_pretrained("script", corpus=name).source_prefix == "w31 "
+        with pytest.raises(ValueError, match="differ in source_prefix"):
+            Predictor.from_pretrained("script")
+    trained(toys.rows(2))
+    assert Predictor.from_pretrained("script").source_prefix == ""
+
+
+def test_chats_with_model_init_and_with_slips(caplog):
+    jobs.create_chat()
+    tokenizer = hf.AutoTokenizer.from_pretrained("talker")
+    own = {"model_init": lambda: hf.AutoModelForCausalLM.from_pretrained("talker"), "processing_class": tokenizer}
+    pd.DataFrame({"messages": jobs.CHATS}).to_parquet("chats.parquet")
+    train = prepare_data(pd.read_parquet("chats.parquet"), own["model_init"](), tokenizer, cache_dir="cache")
+    run = trained(train, data_collator=None, predict_with_generate=True, **own)
+    assert tokenizer.convert_tokens_to_ids("<|e|>") in project.read("script/generation_config.json")["eos_token_id"]
+    run.evaluate(train, max_new_tokens=2)
+    assert "prepared for training" in caplog.text
+    with pytest.raises(ValueError, match="would replace the labels"):
+        trained(train, data_collator=hf.DataCollatorForLanguageModeling(tokenizer, mlm=False), **own)
+
+
+def test_a_whisper_keeps_the_language_of_its_training_rows_alone():
+    pytest.importorskip("soundfile")
+    jobs.create_speech()
+    processor = hf.AutoProcessor.from_pretrained("listener")
+    collator = SpeechCollator(processor)
+
+    def saved_language(*languages, **own):
+        net, keys = hf.AutoModelForSpeechSeq2Seq.from_pretrained("listener"), {"audio_column": "path", "cache_dir": "c"}
+        train = {code: prepare_data("data/clips.csv", net, processor, language=code, **keys) for code in languages}
+        prepare_data("data/clips.csv", net, processor, split="validation", language="en", **keys)
+        trained(train, net, **{"processing_class": processor, **own})
+        return project.read("script/generation_config.json").get("language")
+
+    assert saved_language("fr", data_collator=collator, processing_class=processor.tokenizer) == "fr"
+    scores = export_model("script", "exported", validation_file="data/clips.csv", transcript_column="sentence").scores
+    assert [*scores] == ["wer", "cer"]
+    assert saved_language("fr", "en", data_collator=lambda rows: collator(rows)) is None
+    for wrong in (SpeechCollator, hf.DataCollatorForSeq2Seq(processor.tokenizer)):
+        with pytest.raises(ValueError, match=r"SpeechCollator\(processor\)"):
+            saved_language("fr", data_collator=wrong)

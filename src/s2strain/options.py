@@ -11,6 +11,16 @@ from .types import Options
 
 T = TypeVar("T")
 DEFAULT_MAX_SOURCE_LENGTH, DEFAULT_MAX_TARGET_LENGTH = 1024, 128
+COLUMN_ALIASES = {
+    "text_column": "source_column",
+    "summary_column": "target_column",
+    "audio_column": "source_column",
+    "transcript_column": "target_column",
+}
+
+
+def with_column_keys(keys: Options) -> dict[str, object]:
+    return {COLUMN_ALIASES.get(key, key): value for key, value in keys.items()}
 
 
 def spec_from(spec: type[T], keys: Options) -> T:

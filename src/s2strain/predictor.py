@@ -38,7 +38,7 @@ from .models.chat_template import answer_ends, ready_for_chat
 from .models.kinds import Kind
 from .models.whisper import Whisper
 from .models.wrappers import TextProcessor, tokenizer_of
-from .options import DEFAULT_MAX_SOURCE_LENGTH, check_count
+from .options import DEFAULT_MAX_SOURCE_LENGTH, check_count, with_column_keys
 from .reporting.predictions import Prediction, Progress, as_line
 from .types import Options
 
@@ -185,7 +185,7 @@ class Predictor:
         with ExitStack() as stack:
             sources, file = Sources(iter(()), None), None
             if self._is_first:
-                keys = {**self.languages, "takes_audio": bool(self._rate), **reading}
+                keys = {**self.languages, "takes_audio": bool(self._rate), **with_column_keys(reading)}
                 opened = open_input(self.run, str(input), output, window == 1, keys, self._format.check)
                 sources = stack.enter_context(opened)
                 file = stack.enter_context(open_output(output))

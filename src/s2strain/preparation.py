@@ -1,13 +1,16 @@
 """The command line's reading and tokenising, for a script."""
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from torch import nn
+from transformers import PreTrainedTokenizerBase
 
+from .checkpoints.records import MODEL_INPUT
 from .data.inputs import READING_KEYS
+from .data.provenance import Provenance
 from .data.row_format import Tokenising
 from .data.sources import DataSpec, find_source, from_rows
 from .formats.choice import choose_format, positions
@@ -15,8 +18,15 @@ from .models.chat_template import ready_for_chat
 from .models.kinds import Kind
 from .models.loading import set_languages, set_up_generation
 from .models.wrappers import TextProcessor, base_model, tokenizer_of
-from .options import DEFAULT_MAX_SOURCE_LENGTH, DEFAULT_MAX_TARGET_LENGTH, check_count, check_names, spec_from
-from .types import Options, Row
+from .options import (
+    DEFAULT_MAX_SOURCE_LENGTH,
+    DEFAULT_MAX_TARGET_LENGTH,
+    check_count,
+    check_names,
+    spec_from,
+    with_column_keys,
+)
+from .types import Row
 
 if TYPE_CHECKING:
     from datasets import Dataset
@@ -25,7 +35,7 @@ _KEYS = (*READING_KEYS, "target_file", "source_lang", "target_lang", "language",
 
 
 def prepare_data(
-    data: str | Path | Iterable[Row],
+    data: str | Path | Sequence[str | Path] | Iterable[Row],
     model: nn.Module,
     processing_class: TextProcessor,
     *,
@@ -38,10 +48,10 @@ def prepare_data(
     """Text pairs, conversations or clips as a data set for the trainer, checked and cached as ``s2strain train`` does.
 
     A decoder-only model's tokenizer gains a pad token and a chat template if it has none, and the model learns where an
-    answer ends. For Whisper, give the trainer a ``SpeechCollator`` too.
+    answer ends. The trainer saves the training rows' prefix and languages with the model, for ``Predictor``.
 
     Args:
-        data: A data file or a pattern, a list of dicts, or a ``datasets.Dataset``.
+        data: Data files or patterns, a list of dicts, a ``datasets.Dataset`` or a pandas ``DataFrame``.
         processing_class: The tokenizer, or Whisper's processor.
         split: "train" or "validation". Validation rows keep their texts, and only a conversation's last answer has
             labels.
@@ -50,10 +60,13 @@ def prepare_data(
     """
     from .data.tokenised import load_tokenised
 
-    check_names(keys, _KEYS)
+    check_names(own := with_column_keys(keys), _KEYS)
     if split not in ("train", "validation"):
         raise ValueError(f"split must be train or validation, but is {split!r}. For test data, there is Predictor.")
-    base, own = base_model(model), dict[str, object](keys)
+    if not isinstance(model, nn.Module) or not isinstance(tokenizer_of(processing_class), PreTrainedTokenizerBase):
+        found = f"{type(model).__name__} and {type(processing_class).__name__}"
+        raise TypeError(f"After the data come a loaded model and its tokenizer or processor, but these are {found}.")
+    base = base_model(model)
     kind = Kind.of(base.config, type(base).__name__)
     if max_target_length is None:
         max_target_length = positions(base.config) if kind is Kind.SPEECH else DEFAULT_MAX_TARGET_LENGTH
@@ -62,18 +75,19 @@ def prepare_data(
     if kind is Kind.CHAT:
         ready_for_chat(tokenizer_of(processing_class))
     if hasattr(processing_class, "src_lang"):
-        set_languages(processing_class := copy.deepcopy(processing_class), keys, "The model")
-    how = Tokenising(source_prefix, max_source_length, max_target_length, None, split != "train", False)
-    row_format = choose_format(base.config, processing_class, base.generation_config, how, keys)
-    set_up_generation(base, tokenizer_of(processing_class), kind, keys)
-    rows = () if isinstance(data, str | Path) else data
-    if isinstance(data, str | Path):
-        targets = own.get("target_file")
-        own |= {
-            f"{split}_file": str(data),
-            f"{split}_target_file": str(targets) if isinstance(targets, Path) else targets,
-        }
-    options: Options = {**own, "takes_audio": kind is Kind.SPEECH}
-    spec = spec_from(DataSpec, options)
-    source = find_source(spec, split) or from_rows(rows, f"The {split} data", spec.columns(split))
-    return load_tokenised(source, row_format, spec.cache_dir).dataset
+        set_languages(processing_class := copy.deepcopy(processing_class), own, "The model")
+    how = Tokenising(source_prefix or "", max_source_length, max_target_length, None, split != "train", False)
+    row_format = choose_format(base.config, processing_class, base.generation_config, how, own)
+    set_up_generation(base, tokenizer_of(processing_class), kind, {})
+    files = {f"{split}_file": _file_names(data), f"{split}_target_file": _file_names(own.get("target_file"))}
+    spec = spec_from(DataSpec, {**own, **files, "takes_audio": kind is Kind.SPEECH})
+    source = find_source(spec, split) or from_rows(cast(Iterable[Row], data), f"The {split} data", spec.columns(split))
+    dataset = load_tokenised(source, row_format, spec.cache_dir).dataset
+    used = {**own, "source_prefix": how.prefix, "max_source_length": int(max_source_length)}
+    Provenance(kind.name, split, {key: used[key] for key in MODEL_INPUT if used.get(key)}).attach(dataset)
+    return dataset
+
+
+def _file_names(given: object) -> list[str] | None:
+    names = given if isinstance(given, list | tuple) else [given]
+    return [str(name) for name in names] if names and all(isinstance(name, str | Path) for name in names) else None

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
+from statistics import fmean
 from typing import Any, cast
 
 import torch
@@ -33,6 +34,7 @@ from .evaluation.means import MEAN, mean_scores, names_a_mean
 from .evaluation.schedule import EvalSet
 from .evaluation.scoring import ComputeMetrics, search_objective, timings
 from .evaluation.step import LossFunction, Scorer, StepOutput
+from .formats.speech import SpeechCollator
 from .generation.settings import config_to_save, generation_config_over_models, merged_options
 from .logs import LogOnce, set_up_logging, warn
 from .loss.distillation import Distillation, check_teacher
@@ -41,6 +43,7 @@ from .loss.precision import float32_logits
 from .metrics import TextMetrics
 from .metrics.scorers import EvaluateModule
 from .models import adapter_for
+from .models.kinds import Kind
 from .models.saving import ready_to_save, without_tied_keys
 from .models.wrappers import Processor, find_tokenizer, is_sharded
 from .reporting.console import metrics_table, say
@@ -48,7 +51,7 @@ from .reporting.model_card import history_for_card
 from .reporting.records import rounded
 from .reporting.reporter import Reporter, replace_callbacks
 from .state import TrainerState
-from .training import preflight, resume, search
+from .training import preflight, prepared, resume, search
 from .training.divergence import weights_are_finite
 from .training.run import TrainingRun
 from .training.search import Trial
@@ -144,9 +147,12 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
         self.state = TrainerState.from_stock(self.state)
         given = cast(str | transformers.GenerationConfig | None, args.generation_config)
         self._generation_config = self.load_generation_config(given) if given else None
+        clips = prepared.kind_of(train_dataset, eval_dataset) is Kind.SPEECH
         if data_collator is None:
-            self.data_collator = preflight.default_collator(self.model, processing_class) or self.data_collator
-        preflight.adapt_to_speech(args, self.model, self.data_collator)
+            self.data_collator = preflight.default_collator(self.model, processing_class, clips) or self.data_collator
+        if clips or isinstance(self.data_collator, SpeechCollator):
+            prepared.adapt_to_speech(args, self.model)
+        self._set_up_model()
         self._reporter.has_tokens = adapter_for(self.model).can_generate
         replace_callbacks(self.callback_handler.callbacks, callbacks or [])
         preflight.check_set_up(args, self.model, self.get_tp_size() * self.get_cp_size() * self.get_sp_size())
@@ -172,6 +178,10 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
         """
         if self._run.step is not None and self._run.step.has_targets:
             self._run.meter.add_scalars(values)
+
+    def _set_up_model(self) -> None:
+        tokenizer = find_tokenizer(self.processing_class, self.data_collator)
+        prepared.set_up_model(self.model, tokenizer, self.train_dataset, self.eval_dataset)
 
     def _overrides(self, *methods: str) -> bool:
         bound = ((name, getattr(self, name)) for name in methods)
@@ -236,9 +246,12 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
     def _for_model(self, rows: Rows, description: str, training: Batcher | None = None) -> tuple[Rows, Collator]:
         """The checked rows and their collator. One of them drops the columns that the model does not take."""
         needs_labels = training is not None and self._has_stock_loss() and "labels" in self.label_names
+        prepared.check_collator(rows, self.data_collator)
         check_data(rows, description.lower(), self.data_collator, ["labels"] if needs_labels else [])
         if training is not None:
             warn_of_unknown_labels(rows, description.lower(), training.tokenizer, self._log_once)
+        elif self.args.predict_with_generate:
+            prepared.warn_of_training_rows(rows, self._log_once)
         if is_arrow(rows):
             return self._remove_unused_columns(rows, description=description), self.data_collator
         return rows, self._get_collator_with_removed_columns(self.data_collator, description)
@@ -297,6 +310,8 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
         self, max_steps: int, train_dataloader: Loader, resume_from_checkpoint: str | None
     ) -> tuple[nn.Module, Loader]:
         preflight.check_fsdp(self.args, engines.fsdp_of(self), saves_modules_under_fsdp1(self, self.model))
+        if self.model_init is not None:
+            self._set_up_model()
         self._backend.adopt(self.model)
         if self._teacher is not None:
             self._backend.adopt(self._teacher.eval())
@@ -304,11 +319,11 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
         wrapped = self.model if self.is_deepspeed_enabled else self.model_wrapped
         self.model_wrapped: nn.Module = self._backend.model_to_wrap(self.model, wrapped)
         with engines.sharding_embeddings_with_root(self, self.model), loading_all_of_a_checkpoint(self._note_settings):
-            prepared = super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
+            ready = super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
         self._objective = self._new_objective()
         resume.note_initial_rates(self.optimizer, self.lr_scheduler)
         self._reporter.start(self._run, self._run.begin(self.model))
-        return prepared
+        return ready
 
     def _run_epoch(self, **options: Any) -> None:
         epoch = options["epoch"]
@@ -397,6 +412,8 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
         self._run.stop.agreed = any(self._backend.gather(self._run.stop.received))
         self._stop_if_agreed(self.model_wrapped, trial)
         self._reporter.close_window(self.state)
+        # Upstream averages the ranks at each log, and adds the steps since the last one as this rank saw them.
+        self._tr_loss.fill_(fmean(self._backend.gather(self._tr_loss.item())))
         self._run.folder.confirm_best(self.state)
         with patches.checkpoints_under(self, self._run.folder.staging.root), loading_all_of_a_checkpoint():
             output = super()._finalize_training(trial, num_train_samples, start_time)
@@ -620,8 +637,8 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
     ) -> StepOutput:
         """One batch's mean loss, its generated ids or logits, and its labels. Must not wait for other ranks."""
         evaluation = self._evaluator.current or self._evaluator.new(self._eval_setup(), None, prediction_loss_only)
-        prepared = self._prepare_inputs(cast(dict[str, Any], inputs))
-        batch = {name: value for name, value in prepared.items() if value is not None}
+        on_device = self._prepare_inputs(cast(dict[str, Any], inputs))
+        batch = {name: value for name, value in on_device.items() if value is not None}
 
         def upstream(loss_only: bool, wrap: Callable[[LossFunction], LossFunction]) -> StepOutput:
             compute_loss = wrap(with_item_count(self.compute_loss))
@@ -693,6 +710,8 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
             ready_to_save(self.model, config, target, self.args),
         ):
             super().save_model(output_dir, _internal_call)
+        if self.args.should_save:
+            prepared.save_beside_model(Path(target), self.train_dataset, self.processing_class, self.data_collator)
 
     def create_model_card(self, *args: Any, **kwargs: Any) -> None:
         data = self.train_dataset if self.eval_dataset is None else self.eval_dataset

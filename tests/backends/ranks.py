@@ -58,6 +58,12 @@ def loss():
     return {**results, "lora": one_step(lora(toys.model())), "untied": one_step(toys.model("bart", **untied))}
 
 
+def closing_loss():
+    """The last step comes after the last log."""
+    options = {"per_device_train_batch_size": 6 // WORLD, "max_steps": 3, "logging_steps": 2}
+    return toys.trainer(train=ROWS[:18], train_sampling_strategy="sequential", **options).train().training_loss
+
+
 def train_without_the_encoder(run):
     run.model.encoder.block.requires_grad_(False)
     run.train()

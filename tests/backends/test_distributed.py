@@ -11,7 +11,7 @@ import sacrebleu
 import torch
 import toys
 from pytest import approx
-from ranks import LOSSES, ORDERS, PASTS, ROWS
+from ranks import LOSSES, ORDERS, PASTS, ROWS, closing_loss
 from toys import free_port, lora
 
 SCRIPT = toys.ROOT / "tests/backends/ranks.py"
@@ -25,7 +25,19 @@ def results(folder, scenario, ranks=2):
 def launch(tmp_path_factory):
     """Its last scenario fails on purpose."""
     folder = tmp_path_factory.mktemp("ranks")
-    scenarios = ("loss", "pasts", "evaluation", "resume", "streams", "voice", "search", "configs", "sharded", "failure")
+    scenarios = [
+        "loss",
+        "closing_loss",
+        "pasts",
+        "evaluation",
+        "resume",
+        "streams",
+        "voice",
+        "search",
+        "configs",
+        "sharded",
+        "failure",
+    ]
     done = toys.python(SCRIPT, folder, *scenarios, ranks=2, check=False, WANDB_DIR=str(folder))
     assert (folder / "sharded.1.json").exists(), done.stderr[-8000:]
     return folder, done
@@ -42,6 +54,10 @@ def test_loss_gradient_and_counters_with_a_filler(launch, case):
     net = special.get(case, lambda: toys.model("mbart"))()
     expected = step_by_hand(net, ROWS[:13], 0.1 if case == "smoothed" else 0.0)
     assert [result[case] for result in results(launch[0], "loss")] == [expected] * 2
+
+
+def test_the_mean_loss_of_a_run_is_that_of_one_process(launch):
+    assert results(launch[0], "closing_loss") == approx([closing_loss()] * 2, rel=1e-5)
 
 
 def test_distillation_with_a_filler(launch):

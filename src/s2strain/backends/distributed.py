@@ -1,5 +1,7 @@
 """Several processes over torch.distributed: DDP, FSDP and DeepSpeed."""
 
+import atexit
+import time
 from collections.abc import Sequence
 from datetime import timedelta
 from functools import lru_cache
@@ -15,6 +17,9 @@ from .base import Autocast, SingleDevice, T
 
 @lru_cache(maxsize=1)
 def _host_group(world: dist.ProcessGroup | None, timeout: int) -> dist.ProcessGroup | None:
+    # If gloo's threads free the last collective's tensors after Python has begun to shut down, the process aborts.
+    # They need only a turn with the GIL, and destroy_process_group does not wait for them.
+    atexit.register(time.sleep, 0.2)
     # Counts and results are on the host already; over NCCL, reading them back would drain the GPU's queue.
     if dist.get_backend(world) == "gloo":
         return None

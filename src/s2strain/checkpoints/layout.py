@@ -8,6 +8,7 @@ from pathlib import Path
 LOCK, STAGING, JOURNAL, LAST_CHECKPOINT = "_lock", "_staging", "_moving.json", "_last-checkpoint"
 EARLIER_RUNS = "earlier-runs"
 CONFIG, RUN_RECORD, MODEL_RECORD = "s2strain_config.yaml", "s2strain_run.json", "s2strain_model.json"
+INPUT_RECORD = "s2strain_input.json"
 METRICS, HISTORY, PREDICTIONS = "metrics.json", "log_history.jsonl", "predictions"
 SPARE_METRICS = "_metrics.json"
 TEST_PREDICTIONS, ALL_RESULTS = "generated_predictions.txt", "all_results.json"
@@ -26,7 +27,7 @@ TOKENIZER = (
 )
 BESIDE_WEIGHTS = (
     *("config.json", "generation_config.json", "training_args.bin", "preprocessor_config.json"),
-    *("processor_config.json", *TOKENIZER),
+    *("processor_config.json", INPUT_RECORD, *TOKENIZER),
 )
 SCORES = (TEST_PREDICTIONS, "eval_results.json", "test_results.json", "predict_results.json")
 TRAINING_RESULTS = ("train_results.json", ALL_RESULTS, TRAINER_STATE, "s2strain_state.json")

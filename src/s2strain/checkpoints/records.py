@@ -1,4 +1,4 @@
-"""What the command line stores about a run and about the model that it saved."""
+"""What is stored about a run and about the model that it saved."""
 
 import zlib
 from dataclasses import dataclass, field
@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from ..files import Stored
-from ..types import LogLine
+from ..types import LogLine, Options
 from .history import evaluations_by_step
-from .layout import MODEL_RECORD, RUN_RECORD, WEIGHTS, find
+from .layout import INPUT_RECORD, MODEL_RECORD, RUN_RECORD, WEIGHTS, find
 
 MODEL_INPUT = (
     "source_prefix",
@@ -89,6 +89,22 @@ class ModelRecord(Stored):
     spent_patience: int | None = None
     language: str | None = None
     task: str | None = None
+    corpora: dict[str, dict[str, str]] | None = None
+
+
+@dataclass
+class InputRecord(Stored):
+    """Lies beside a model or a checkpoint that a script trained on rows from ``prepare_data``.
+
+    Args:
+        keys: Those of ``MODEL_INPUT`` on which all the rows agree.
+        corpora: Of a mixture, each one's prefix and languages.
+    """
+
+    FILE_NAME = INPUT_RECORD
+    FORMAT = 1
+
+    keys: Options
     corpora: dict[str, dict[str, str]] | None = None
 
 

@@ -12,6 +12,7 @@ from transformers import GenerationConfig
 
 from ..data.sets import ways_to_ask, with_some_languages
 from ..logs import warn
+from ..models.kinds import Kind
 from ..models.loading import ModelSpec, load_config_and_processor, load_model
 from ..models.wrappers import TextProcessor
 from ..options import did_you_mean, spec_from
@@ -20,7 +21,7 @@ from ..upstream.internals import as_generation_config
 from . import layout
 from .integrity import is_cut_short
 from .layout import find, list_checkpoints, step_of
-from .records import MODEL_INPUT, ModelRecord, weights_checksum
+from .records import MODEL_INPUT, InputRecord, ModelRecord, weights_checksum
 from .stored_run import StoredRun
 
 # Not trust_remote_code: a folder from someone else must not give itself that permission.
@@ -38,6 +39,7 @@ class SavedModel:
     name: str
     run: StoredRun | None
     record: ModelRecord | None
+    inputs: InputRecord | None
 
     @classmethod
     def find(cls, path: str | Path, options: Options) -> "SavedModel":
@@ -63,7 +65,7 @@ class SavedModel:
             )
         if damaged := next(filter(is_cut_short, files), None):
             raise ValueError(f"{damaged} is cut short. Copy it again, or name another checkpoint.")
-        return cls(str(folder), run, run.finished)
+        return cls(str(folder), run, run.finished, InputRecord.read(folder))
 
     @classmethod
     def _on_hub(cls, name: str, options: Options) -> "SavedModel":
@@ -78,8 +80,8 @@ class SavedModel:
             if not folder_with("adapter_config.json"):
                 raise FileNotFoundError(f"There is no folder {name}, and no such model could be fetched from the Hub.")
             return cls.find(huggingface_hub.snapshot_download(name, ignore_patterns="*/*", **hub), options)
-        folder = folder_with(layout.MODEL_RECORD)
-        return cls(name, None, ModelRecord.read(folder) if folder else None)
+        folder = folder_with(layout.MODEL_RECORD) or folder_with(layout.INPUT_RECORD)
+        return cls(name, None, *((ModelRecord.read(folder), InputRecord.read(folder)) if folder else (None, None)))
 
     @property
     def config(self) -> Options:
@@ -114,15 +116,18 @@ class SavedModel:
     @property
     def corpora(self) -> dict[str, dict[str, str]] | None:
         """Of a mixture, each one's prefix and languages."""
+        if self.inputs is not None:
+            return self.inputs.corpora
         return ways_to_ask(self.config) or (self.record.corpora if self.record else None)
 
     def settings(self, given: Options) -> Options:
         """Config keys: those that are given, over the run's."""
         stored = {**(asdict(self.record) if self.record else {}), **self.config}
+        stored = dict(self.inputs.keys) if self.inputs else stored
         own = {key: stored[key] for key in _INHERITED if stored.get(key) not in (None, "")}
         if (name := given.get("corpus")) is not None:
             if name not in (corpora := self.corpora or {}):
-                known = f"It has {', '.join(corpora)}.{did_you_mean(name, corpora)}" if corpora else "It had only one."
+                known = f"It has {', '.join(corpora)}.{did_you_mean(name, corpora)}" if corpora else "It records none."
                 raise ValueError(f"{self.name} was trained on no corpus {name!r}. {known}")
             own |= {"source_prefix": "", **corpora[name]}
         if size := self.config.get("per_device_eval_batch_size"):
@@ -147,8 +152,7 @@ class SavedModel:
     def at(self, weights: Path) -> "SavedModel":
         return replace(self, name=str(weights))
 
-    def load(self, settings: Options, dtype: torch.dtype) -> tuple[nn.Module, TextProcessor]:
-        """On the CPU, with any adapter as it was trained."""
+    def _spec(self, settings: Options) -> ModelSpec:
         folder = Path(self.name)
         spec = spec_from(ModelSpec, {**with_some_languages(self.corpora, settings), "model_name_or_path": self.name})
         if spec.base_model is not None and not spec.lora_folder:
@@ -157,6 +161,14 @@ class SavedModel:
             spec = replace(spec, base_model=self._base_of(spec))
         if spec.tokenizer_name is None and self.run and not find(folder, "tokenizer_config.json"):
             spec = replace(spec, tokenizer_name=self._tokenizer_elsewhere(self.run, spec))
+        return spec
+
+    def kind(self, settings: Options) -> Kind:
+        return Kind.of(load_config_and_processor(self._spec(settings))[0], self.name)
+
+    def load(self, settings: Options, dtype: torch.dtype) -> tuple[nn.Module, TextProcessor]:
+        """On the CPU, with any adapter as it was trained."""
+        folder, spec = Path(self.name), self._spec(settings)
         config, processor = load_config_and_processor(spec)
         # PEFT would leave the one beside an adapter unread.
         own = GenerationConfig.from_pretrained(folder) if self.run and find(folder, "generation_config.json") else None

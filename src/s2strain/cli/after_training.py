@@ -5,7 +5,8 @@ import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from .job import COLUMN_ALIASES, Job, checked_delimiter
+from ..options import COLUMN_ALIASES
+from .job import Job, checked_delimiter
 
 if TYPE_CHECKING:
     from .values import Values

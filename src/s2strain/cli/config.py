@@ -10,8 +10,9 @@ import yaml
 
 from ..arguments import Seq2SeqTrainingArguments
 from ..files import replace_file
+from ..options import COLUMN_ALIASES
 from .config_text import read_entries
-from .job import COLUMN_ALIASES, Job
+from .job import Job
 from .set_values import typed_sets
 from .values import Keys, Values
 

@@ -124,12 +124,6 @@ def checked_delimiter(given: str | None) -> str | None:
 
 
 JOB_KEYS = {option.name for option in fields(Job)}
-COLUMN_ALIASES = {
-    "text_column": "source_column",
-    "summary_column": "target_column",
-    "audio_column": "source_column",
-    "transcript_column": "target_column",
-}
 
 
 def describe_options() -> str:

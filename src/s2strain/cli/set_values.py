@@ -4,8 +4,9 @@ import inspect
 import re
 
 from ..data.sets import SET_KEYS
+from ..options import COLUMN_ALIASES
 from .config_text import Entry
-from .job import COLUMN_ALIASES, Job, checked_delimiter
+from .job import Job, checked_delimiter
 from .values import Keys, Values
 
 

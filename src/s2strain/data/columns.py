@@ -145,8 +145,9 @@ class Columns:
         if {"role", "content"} <= {*names}:
             return f'{where}: each conversation must be one row, of the form {{"messages": [...]}}.'
         near = difflib.get_close_matches(wanted, names, n=1)
+        option = f"{_SPEECH_COLUMNS[side][0] if self.audio else side}_{key}"
         return f"{where}: no column {wanted!r} among {names[:20]}. " + (
-            f"Did you mean {side}_{key}: {near[0]}?" if near else f"Name the right one with {side}_{key}."
+            f"Did you mean {option}: {near[0]}?" if near else f"Name the right one with {option}."
         )
 
     def choose(self, names: Iterable[str], where: str, key: str = "column") -> list[str]:

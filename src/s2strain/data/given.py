@@ -13,18 +13,29 @@ Input = str | Sequence[Mapping[str, object]] | Path | bytes | np.ndarray | Mappi
 """A text or a list of messages; for speech, a path, a file's bytes, samples or an audio cell; or a row already read."""
 
 
+def as_python(cell: object) -> object:
+    """pandas has NaN for an empty cell, and arrays for lists."""
+    if isinstance(cell, np.generic) or (isinstance(cell, np.ndarray) and cell.dtype.kind in "OU"):
+        cell = cell.tolist()
+    return "" if isinstance(cell, float) and np.isnan(cell) else cell
+
+
 def is_one(given: object, takes_audio: bool) -> bool:
+    # Iterating over one gives the names of its columns.
+    if hasattr(given, "columns"):
+        raise ValueError(f"Expected inputs, but found a {type(given).__name__}. Pass its column of sources.")
     if takes_audio:
         is_samples = getattr(given, "ndim", 0) == 1 and np.asarray(given).dtype.kind == "f"
         return is_samples or isinstance(given, str | Path | bytes | Mapping) or hasattr(given, "get_all_samples")
     if isinstance(given, Mapping):
         raise ValueError("Expected a text or a list of texts, but found a mapping. Pass its column of sources.")
+    given = as_python(given)
     return isinstance(given, str) or (is_conversation(given) and bool({"role", "from"} & {*given[0]}))  # type: ignore[index]
 
 
 def as_pairs(given: Iterable[object], rate: int | None) -> Iterator[Pair]:
     """``rate`` is that of bare samples, and ``None`` for a model of text."""
-    for number, each in enumerate(given, 1):
+    for number, each in enumerate(map(as_python, given), 1):
         where = f"Row {number}"
         if isinstance(each, Pair):
             yield each

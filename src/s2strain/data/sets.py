@@ -1,5 +1,7 @@
 """A config's train_sets and validation_sets, each as the keys of a config with that one corpus."""
 
+from collections.abc import Iterable
+
 from ..types import Options
 
 HOW_TO_ASK = ("source_prefix", "source_lang", "target_lang", "language", "task")
@@ -30,10 +32,14 @@ def ways_to_ask(config: Options, split: str = "train") -> dict[str, dict[str, st
     return {name: {key: own[key] for key in HOW_TO_ASK if own.get(key)} for name, own in sets.items()} or None
 
 
+def agreed_keys(corpora: Iterable[Options]) -> Options:
+    first, *others = corpora
+    return {key: value for key, value in first.items() if all(own.get(key) == value for own in others)}
+
+
 def with_shared_keys(config: Options) -> Options:
     """What all training sets agree on holds for other data too."""
-    first, *others = (ways_to_ask(config) or {UNNAMED: {}}).values()
-    agreed = {key: value for key, value in first.items() if all(own.get(key) == value for own in others)}
+    agreed = agreed_keys((ways_to_ask(config) or {UNNAMED: {}}).values())
     return {**config, **{key: value for key, value in agreed.items() if not config.get(key)}}
 
 

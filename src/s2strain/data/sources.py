@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from ..types import Options
 from .columns import AudioColumns, Columns, Pairs
 from .demo import demo_pairs
+from .given import as_python
 from .layouts import numbered_rows, read_file
 from .shards import Files, find_shards, repeated
 from .tables import TableSpec
@@ -97,16 +98,26 @@ def _read_table(table: "Dataset", name: str, columns: Columns) -> Pairs:
     return numbered_rows((row for batch in batches for row in batch.to_pylist()), name, columns)
 
 
+def _with_python_cells(row: object) -> object:
+    return {name: as_python(cell) for name, cell in row.items()} if isinstance(row, Mapping) else row
+
+
 def from_rows(rows: Iterable[object], name: str, columns: Columns) -> Source:
     """For rows in memory, of which only the content can tell whether they are known."""
     from datasets import Dataset
+    from pandas import DataFrame
 
     if isinstance(rows, Mapping):
         raise ValueError(f"{name} is a mapping, with {list(rows)[:5]}. Pass one split, or a list of rows.")
-    if isinstance(rows, Dataset):
-        read = partial(_read_table, rows, name, columns)
+    if isinstance(rows, DataFrame):
+        rows = rows.to_dict("records")
+    if not isinstance(rows, Dataset):
+        read = partial(numbered_rows, list(map(_with_python_cells, rows)), name, columns)
+    elif rows.format["type"] == "custom":
+        # Its transform makes the rows.
+        read = partial(numbered_rows, rows, name, columns)
     else:
-        read = partial(numbered_rows, list(rows), name, columns)
+        read = partial(_read_table, rows, name, columns)
     digest = hashlib.sha256()
     for pair in read():
         digest.update(repr(pair).encode())

@@ -20,7 +20,7 @@ from ..models.base import Model
 from ..models.kinds import Kind
 from ..models.saving import save_plain
 from ..models.wrappers import TextProcessor, base_model
-from ..options import check_names
+from ..options import check_names, with_column_keys
 from ..predictor import Predictor
 from ..types import Options
 from .card import Card, Scores
@@ -70,7 +70,7 @@ def export_model(
         metric_for_best_model: Ranks the checkpoints for "best:N". By default the run's.
         options: Those of ``Predictor.from_pretrained``, and the config keys for other validation data and metrics.
     """
-    check_names(options, [*known_options(), *VALIDATION_KEYS, *READING_KEYS])
+    check_names(options := with_column_keys(options), [*known_options(), *VALIDATION_KEYS, *READING_KEYS])
     data = {key: options.pop(key) for key in (*VALIDATION_KEYS, *READING_KEYS) if key in options}
     if metric_for_best_model and not (average or "").strip().lower().startswith("best"):
         raise ValueError("metric_for_best_model ranks checkpoints to average. Set average to best:N too.")
@@ -84,7 +84,8 @@ def export_model(
     scores = stored_scores(stored, saved.step) if is_runs and precision == torch.float32 else []
     validation = []
     if do_eval and not scores and (average or data or stored.data_name("validation")):
-        validation = Validation.find(stored, data, {key: source.keys.get(key) for key in HOW_TO_ASK})
+        asking = {key: source.keys.get(key) for key in HOW_TO_ASK}
+        validation = Validation.find(stored, data, asking, saved.kind(source.keys) is Kind.SPEECH)
     before = _scored(source, *source.load(source.dtype), validation, "unaveraged") if average and validation else []
     if not stored.config and saved.record is not None:
         warn(f"{saved.name} records no run, so the card will lack the base model and the data. Export the run itself.")

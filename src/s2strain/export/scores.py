@@ -12,7 +12,7 @@ from ..data.columns import Pair
 from ..data.sets import HOW_TO_ASK, UNNAMED, sets_of
 from ..evaluation.means import MEAN
 from ..logs import warn
-from ..metrics.from_config import ConfigMetrics
+from ..metrics.from_config import SPEECH_METRICS, ConfigMetrics
 from ..metrics.scorers import ROUGE_KEYS
 from ..metrics.text import NAMES, TextMetrics
 from ..models import adapter_for
@@ -61,10 +61,13 @@ class Validation:
     asking: Options
 
     @classmethod
-    def find(cls, run: StoredRun, given: Options, settings: Options) -> list["Validation"]:
+    def find(cls, run: StoredRun, given: Options, settings: Options, takes_audio: bool) -> list["Validation"]:
         """``given`` are config keys over the run's. Without data there is a warning, unless the user named some."""
         file, found = given.get("validation_file"), []
         changes = {"validation_target_file": None, "max_eval_samples": None, **given} if file else given
+        # Only a config's run records these.
+        if takes_audio and not run.config:
+            changes, given = {**changes, "takes_audio": True}, {"metrics": SPEECH_METRICS, **given}
         for name, keys in ({UNNAMED: run.config} if file else sets_of(run.config, "validation")).items():
             try:
                 rows, why = run.rows("validation", name, **changes), "There are no validation rows."

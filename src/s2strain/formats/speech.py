@@ -38,14 +38,14 @@ def features(extractor: WhisperFeatureExtractor, clips: list[Clip]) -> dict[str,
 class SpeechCollator:
     """Decodes the clips of ``prepare_data``'s rows and makes their features, one batch at a time.
 
-    With it, the trainer keeps all columns, and generates in each row's own language.
+    It is the trainer's default for such rows, which keep all their columns and are generated in their own language.
 
     Args:
         processor: Whisper's.
     """
 
     def __init__(self, processor: TextProcessor) -> None:
-        self.extractor = extractor_of(processor)
+        self.processor, self.extractor = processor, extractor_of(processor)
 
     def __call__(self, rows: list[Row]) -> Inputs:
         batch = features(self.extractor, [Clip(row["path"], row["data"], row["where"]) for row in rows])

@@ -60,7 +60,7 @@ def _opening_line(args: Arguments, run: TrainingRun) -> str:
     every = {"steps": state.eval_steps, "epoch": steps_per_epoch}.get(IntervalStrategy(args.eval_strategy).value)
     if every:
         delay = args.eval_delay * (every if IntervalStrategy(args.eval_strategy).value == "epoch" else 1)
-        first = math.ceil(max(state.global_step + 1, delay) / every) * every
+        first = int(math.ceil(max(state.global_step + 1, delay) / every) * every)
         line += f"; first evaluation at step {min(first, state.max_steps):,}"
     return f"{line}. logging_steps and eval_steps count optimizer steps."
 

@@ -12,27 +12,20 @@ from transformers.training_args import OptimizerNames
 from ..arguments import Seq2SeqTrainingArguments
 from ..batching.checks import check_data
 from ..batching.mixture import check_corpora, is_mixture
-from ..formats.speech import LANGUAGE, SpeechCollator
+from ..formats.speech import SpeechCollator
 from ..logs import warn
 from ..models import adapter_for
-from ..models.whisper_prompt import WhisperPrompt
-from ..models.wrappers import is_compiled, is_sharded
+from ..models.wrappers import TextProcessor, is_compiled, is_sharded
 from ..types import Collator, Rows
 
 
-def default_collator(model: nn.Module, processing_class: object) -> Collator | None:
+def default_collator(model: nn.Module, processing_class: object, has_clips: bool) -> Collator | None:
     """Upstream's does not pad labels, and so fails on targets of different lengths."""
+    if has_clips:
+        return SpeechCollator(cast(TextProcessor, processing_class))
     if isinstance(processing_class, PreTrainedTokenizerBase) and adapter_for(model).can_generate:
         return DataCollatorForSeq2Seq(processing_class)
     return None
-
-
-def adapt_to_speech(args: Seq2SeqTrainingArguments, model: nn.Module, collator: Collator) -> None:
-    """The rows say where their sound is and in which language, in columns that the model does not take."""
-    if isinstance(collator, SpeechCollator):
-        args.remove_unused_columns = False
-        if WhisperPrompt.of(adapter_for(model).model.generation_config).languages:
-            args.target_language_from = args.target_language_from or LANGUAGE
 
 
 def check_set_up(args: Seq2SeqTrainingArguments, model: nn.Module, ranks_per_batch: int) -> None:

@@ -99,6 +99,7 @@ HOOKS = (
     # Read or set.
     Hook(_TRAINER, "_train_batch_size"),
     Hook(_TRAINER, "_globalstep_last_logged"),
+    Hook(_TRAINER, "_tr_loss"),
     Hook(_TRAINER, "_memory_tracker"),
     Hook("transformers.trainer_seq2seq", "_gen_kwargs"),
     Hook("transformers.integrations.integration_utils:WandbCallback", "_wandb"),
