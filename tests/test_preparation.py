@@ -9,6 +9,7 @@ import project
 import pytest
 import toys
 import transformers as hf
+from torch.utils.data import ConcatDataset, Subset
 
 from s2strain import Predictor, SpeechCollator, TextMetrics, export_model, prepare_data
 
@@ -101,14 +102,22 @@ def trained(train, net=None, **options):
     return run
 
 
-def test_a_scripts_model_remembers_how_it_is_asked():
+def test_a_scripts_model_remembers_how_it_is_asked(caplog):
     rows = prepared(source_prefix="w30 ", max_source_length=7)
-    trained(rows.shuffle(0).select([1]))
+    trained(ConcatDataset([Subset(rows, [0]), rows.shuffle(0).select([1])]))
     export_model("script", "exported")
     for folder in ("script", "script/checkpoint-1", "exported"):
         predictor = Predictor.from_pretrained(folder)
         assert (predictor.source_prefix, predictor.max_source_length) == ("w30 ", 7)
+    project.write_rows("test.jsonl", PAIRS)
+    Path("score.yaml").write_text("model_name_or_path: script\noutput_dir: script\ntest_file: test.jsonl\ncache_dir: c")
+    project.train("--val_max_target_length 4 --use_cpu true", config="score.yaml")
+    sources, asked = [row["source"] for row in PAIRS], Predictor.from_pretrained("exported", max_new_tokens=4)
+    bare = Predictor.from_pretrained("exported", max_new_tokens=4, source_prefix="")
+    assert Path("script/generated_predictions.txt").read_text().splitlines() == asked(sources) != bare(sources)
     other = prepared(source_prefix="w31 ")
+    toys.trainer(train=other, max_steps=2, ignore_data_skip=True).train("script/checkpoint-1")
+    assert "source_prefix 'w30 ', and these rows have 'w31 '" in caplog.text
     for train, name in (({"a": rows, "b": other}, "b"), (datasets.concatenate_datasets([rows, other]), "train-2")):
         trained(train)
         assert Predictor.from_pretrained("script", corpus=name).source_prefix == "w31 "
@@ -152,3 +161,36 @@ def test_a_whisper_keeps_the_language_of_its_training_rows_alone():
     for wrong in (SpeechCollator, hf.DataCollatorForSeq2Seq(processor.tokenizer)):
         with pytest.raises(ValueError, match=r"SpeechCollator\(processor\)"):
             saved_language("fr", data_collator=wrong)
+
+
+def test_a_whisper_forgets_the_prompt_of_an_earlier_fine_tuning():
+    pytest.importorskip("soundfile")
+    jobs.create_speech()
+    net, processor = (cls.from_pretrained("listener") for cls in (hf.AutoModelForSpeechSeq2Seq, hf.AutoProcessor))
+    vars(net.generation_config).update(language="fr", task="translate")
+    net.save_pretrained("listener")
+    rows, own = prepare_data("data/clips.csv", net, processor, cache_dir="c"), {"data_collator": None}
+    trained(rows, net, processing_class=processor, **own)
+    project.train("--max_steps 1 --do_eval false --do_predict false", config="speech.yaml")
+    for folder in ("script", "out"):
+        config = project.read(f"{folder}/generation_config.json")
+        assert (config.get("language"), config["task"]) == (None, "transcribe")
+    for wrapped in (list(rows), rows.to_iterable_dataset()):
+        assert trained(wrapped, net, processing_class=processor, **own).state.samples_seen == len(rows)
+
+
+def test_language_codes_are_generated_and_saved():
+    pieces = ["<s>", "<pad>", "</s>", "<unk>", *(f"▁{word}" for word in toys.WORDS[4:])]
+    tokenizer = hf.MBart50Tokenizer(vocab=[(piece, -1.0) for piece in pieces], src_lang="en_XX")
+    ids = {"pad_token_id": 1, "eos_token_id": 2, "bos_token_id": 0, "decoder_start_token_id": 2}
+    net = toys.model("mbart", layers=1, vocab_size=len(tokenizer), **ids)
+    sets = {
+        code: prepare_data(PAIRS, net, tokenizer, source_lang="fr_XX", target_lang=code, cache_dir="c")
+        for code in ("de_DE", "es_XX")
+    }
+    run = trained(sets["de_DE"], net, processing_class=tokenizer, data_collator=None, predict_with_generate=True)
+    saved = project.read("script/generation_config.json")["forced_bos_token_id"]
+    assert tokenizer.convert_ids_to_tokens(saved) == "de_DE"
+    assert hf.AutoTokenizer.from_pretrained("script").src_lang == "fr_XX"
+    for code, rows in sets.items():
+        assert tokenizer.convert_ids_to_tokens(run.predict(rows, max_length=4).predictions[:, 1]) == [code] * 2

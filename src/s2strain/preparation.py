@@ -49,6 +49,7 @@ def prepare_data(
 
     A decoder-only model's tokenizer gains a pad token and a chat template if it has none, and the model learns where an
     answer ends. The trainer saves the training rows' prefix and languages with the model, for ``Predictor``.
+    The data set carries them through its own methods and torch's ``Subset``, but not into a list, a stream or Parquet.
 
     Args:
         data: Data files or patterns, a list of dicts, a ``datasets.Dataset`` or a pandas ``DataFrame``.
@@ -56,11 +57,12 @@ def prepare_data(
         split: "train" or "validation". Validation rows keep their texts, and only a conversation's last answer has
             labels.
         max_target_length: By default 128, and for Whisper all its positions.
-        keys: The config keys for columns, languages and reading a file, with ``target_file`` and ``cache_dir``.
+        keys: The config keys for columns, languages and reading a file, such as ``source_column``, ``target_lang``,
+            ``language`` and ``encoding``, with ``target_file`` and ``cache_dir``.
     """
     from .data.tokenised import load_tokenised
 
-    check_names(own := with_column_keys(keys), _KEYS)
+    check_names(own := with_column_keys(keys), (*_KEYS, "source_prefix", "max_source_length", "max_target_length"))
     if split not in ("train", "validation"):
         raise ValueError(f"split must be train or validation, but is {split!r}. For test data, there is Predictor.")
     if not isinstance(model, nn.Module) or not isinstance(tokenizer_of(processing_class), PreTrainedTokenizerBase):
@@ -68,6 +70,8 @@ def prepare_data(
         raise TypeError(f"After the data come a loaded model and its tokenizer or processor, but these are {found}.")
     base = base_model(model)
     kind = Kind.of(base.config, type(base).__name__)
+    if kind is not Kind.SPEECH and (own.get("language") or own.get("task")):
+        raise ValueError("language and task are for Whisper. For this model, use source_prefix or target_lang.")
     if max_target_length is None:
         max_target_length = positions(base.config) if kind is Kind.SPEECH else DEFAULT_MAX_TARGET_LENGTH
     check_count("max_source_length", max_source_length)

@@ -43,7 +43,6 @@ from .loss.precision import float32_logits
 from .metrics import TextMetrics
 from .metrics.scorers import EvaluateModule
 from .models import adapter_for
-from .models.kinds import Kind
 from .models.saving import ready_to_save, without_tied_keys
 from .models.wrappers import Processor, find_tokenizer, is_sharded
 from .reporting.console import metrics_table, say
@@ -147,7 +146,7 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
         self.state = TrainerState.from_stock(self.state)
         given = cast(str | transformers.GenerationConfig | None, args.generation_config)
         self._generation_config = self.load_generation_config(given) if given else None
-        clips = prepared.kind_of(train_dataset, eval_dataset) is Kind.SPEECH
+        clips = prepared.has_clips(train_dataset, eval_dataset)
         if data_collator is None:
             self.data_collator = preflight.default_collator(self.model, processing_class, clips) or self.data_collator
         if clips or isinstance(self.data_collator, SpeechCollator):
@@ -251,7 +250,8 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
         if training is not None:
             warn_of_unknown_labels(rows, description.lower(), training.tokenizer, self._log_once)
         elif self.args.predict_with_generate:
-            prepared.warn_of_training_rows(rows, self._log_once)
+            tokenizer = find_tokenizer(self.processing_class, self.data_collator)
+            prepared.adapt_to_evaluation(self.args, rows, self.model, tokenizer, self._log_once)
         if is_arrow(rows):
             return self._remove_unused_columns(rows, description=description), self.data_collator
         return rows, self._get_collator_with_removed_columns(self.data_collator, description)
@@ -273,6 +273,7 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
         self._run = TrainingRun(self.args, self._backend, self._run.folder.at(self._get_output_dir(trial)))
         try:
             with self._run.running(resume_from_checkpoint) as checkpoint:
+                prepared.warn_of_other_inputs(checkpoint, self.train_dataset)
                 self._rehearse_evaluation()
                 return super().train(checkpoint, trial, ignore_keys_for_eval)
         except search.Pruned:

@@ -6,7 +6,7 @@ from typing import NoReturn
 
 from ..checkpoints import layout
 from ..checkpoints.layout import find, list_checkpoints, step_of
-from ..checkpoints.records import MODEL_INPUT, RunRecord
+from ..checkpoints.records import MODEL_INPUT, InputRecord, RunRecord
 from ..checkpoints.run_folder import RunFolder
 from ..logs import get_logger, warn
 from ..state import TrainerState
@@ -53,7 +53,10 @@ def with_settings_of_run(values: Values) -> Values:
     trains = values.get("do_train") is not False and any(
         map(values.get, ("train_file", "train_sets", "dataset_name", "demo_data"))
     )
-    stored = None if trains else stored_config(Path(values.get("output_dir") or "trainer_output"))
+    folder = Path(values.get("output_dir") or "trainer_output")
+    stored = None if trains else stored_config(folder)
+    if not (trains or stored) and (scripts := InputRecord.read(folder)) is not None:
+        stored = dict(scripts.keys)
     inherited = {
         *keys.MODEL_IDENTITY,
         *MODEL_INPUT,

@@ -10,7 +10,9 @@ from transformers import GenerationConfig, PreTrainedModel, TrainerCallback
 from ..checkpoints.layout import WEIGHTS, find
 from ..evaluation.means import mean_scores
 from ..generation.settings import GenerationSettings, config_to_save
+from ..models.kinds import Kind
 from ..models.loading import load_model
+from ..models.whisper_prompt import replace_prompt
 from ..models.wrappers import base_model
 from ..reporting.trackers import Samples
 from ..state import TrainerState
@@ -59,6 +61,8 @@ class JobTrainer(Seq2SeqTrainer):
             base_model(model).generation_config = GenerationConfig(**generation_defaults)
         self.listener = _Listener()
         trains, patience = trained is None and "train" in setup.sources, setup.job.early_stopping_patience
+        if trains and setup.kind is Kind.SPEECH:
+            replace_prompt(base_model(model).generation_config, setup.spec.language, setup.spec.task)
         self.patience = Patience(patience) if trains and patience else None
         callbacks = [self.listener, *filter(None, [self.patience])]
         teacher = setup.load_teacher() if trains else None

@@ -60,3 +60,9 @@ def set_prompt(config: GenerationConfig, language: str | None, task: str | None)
     options = WhisperPrompt.of(config).options(language or own.get("language"), task or own.get("task"))
     # An older way to say the same, which would otherwise win or warn.
     own.update(options, forced_decoder_ids=None)
+
+
+def replace_prompt(config: GenerationConfig, language: str | None, task: str | None) -> None:
+    """For training, whose labels take nothing from what the model was tuned for before."""
+    vars(config).pop("language", None)
+    set_prompt(config, language, task or TRANSCRIBE)

@@ -1,5 +1,6 @@
 """What the trainer does by itself for rows from ``prepare_data``, as the command line does from a config."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import cast
 
@@ -9,6 +10,7 @@ from transformers import (
     DataCollatorForSeq2Seq,
     DataCollatorWithPadding,
     PreTrainedTokenizerBase,
+    default_data_collator,
 )
 
 from ..arguments import Seq2SeqTrainingArguments
@@ -16,11 +18,12 @@ from ..batching.mixture import is_mixture
 from ..checkpoints.records import InputRecord
 from ..data.provenance import provenance_of
 from ..data.sets import HOW_TO_ASK, agreed_keys
-from ..formats.speech import LANGUAGE, SpeechCollator
-from ..logs import LogOnce
+from ..formats.speech import LANGUAGE, SpeechCollator, SpeechFormat
+from ..logs import LogOnce, warn
+from ..models import adapter_for
 from ..models.kinds import Kind
 from ..models.loading import set_up_generation
-from ..models.whisper_prompt import WhisperPrompt
+from ..models.whisper_prompt import WhisperPrompt, replace_prompt
 from ..models.wrappers import base_model
 from ..types import Collator, Options
 
@@ -40,12 +43,59 @@ def _corpora(train: object) -> dict[str, Options]:
     return corpora
 
 
+def has_clips(*datasets: object) -> bool:
+    """A list or a stream made from such rows has lost its provenance, but not its columns."""
+    firsts = (rows[0] if isinstance(rows, list) and rows else getattr(rows, "features", None) for rows in datasets)
+    named = (isinstance(row, Mapping) and {*SpeechFormat.unchecked} <= {*row} for row in firsts)
+    return kind_of(*datasets) is Kind.SPEECH or any(named)
+
+
 def set_up_model(
     model: nn.Module, tokenizer: PreTrainedTokenizerBase | None, train: object, evaluation: object
 ) -> None:
-    """Only the training rows say which language a Whisper is for, and only if they agree."""
-    if (kind := kind_of(train, evaluation)) is not None and tokenizer is not None:
-        set_up_generation(base_model(model), tokenizer, kind, agreed_keys(_corpora(train).values()))
+    """Only the training rows say which languages a model is for, and only if they agree."""
+    if (kind := kind_of(train, evaluation)) is None or tokenizer is None:
+        return
+    keys, config = agreed_keys(_corpora(train).values()), base_model(model).generation_config
+    set_up_generation(base_model(model), tokenizer, kind, {})
+    if kind_of(train) is Kind.SPEECH:
+        replace_prompt(config, keys.get("language"), keys.get("task"))
+    if hasattr(tokenizer, "src_lang"):
+        if "source_lang" in keys:
+            tokenizer.src_lang = keys["source_lang"]
+        if "target_lang" in keys:
+            tokenizer.tgt_lang = keys["target_lang"]
+            vars(config).update(adapter_for(model).language_named(keys["target_lang"], tokenizer))
+
+
+def adapt_to_evaluation(
+    args: Seq2SeqTrainingArguments,
+    dataset: object,
+    model: nn.Module,
+    tokenizer: PreTrainedTokenizerBase | None,
+    log_once: LogOnce,
+) -> None:
+    for kind, split, keys in provenance_of(dataset):
+        if (kind, split) == (Kind.CHAT.name, "train"):
+            log_once.warn(
+                "These rows were prepared for training, so of a conversation with several answers the first is "
+                'generated. To score the last, against its whole text, prepare them with split="validation".'
+            )
+        if hasattr(tokenizer, "src_lang") and "target_lang" in keys:
+            wanted = adapter_for(model).language_named(keys["target_lang"], tokenizer)
+            if any(getattr(base_model(model).generation_config, option) != token for option, token in wanted):
+                args.target_language_from = args.target_language_from or "labels"
+
+
+def warn_of_other_inputs(checkpoint: str | None, train: object) -> None:
+    if checkpoint is None or not provenance_of(train) or (record := InputRecord.read(Path(checkpoint))) is None:
+        return
+    keys = agreed_keys(_corpora(train).values())
+    for key in (key for key in HOW_TO_ASK if keys.get(key) != record.keys.get(key)):
+        warn(
+            f"{checkpoint} was trained with {key} {record.keys.get(key)!r}, and these rows have {keys.get(key)!r}. "
+            "Whatever this run saves records the new one, even if its weights are from before the change."
+        )
 
 
 def adapt_to_speech(args: Seq2SeqTrainingArguments, model: nn.Module) -> None:
@@ -56,21 +106,13 @@ def adapt_to_speech(args: Seq2SeqTrainingArguments, model: nn.Module) -> None:
 
 
 def check_collator(dataset: object, collator: Collator) -> None:
-    kind = kind_of(dataset)
-    if cast(object, collator) is SpeechCollator or (kind is Kind.SPEECH and type(collator) in _PADS_TOKENS):
+    for_tokens = collator is default_data_collator or type(collator) in _PADS_TOKENS
+    if cast(object, collator) is SpeechCollator or (for_tokens and has_clips(dataset)):
         raise ValueError("Clips from prepare_data need data_collator=SpeechCollator(processor).")
-    if kind is Kind.CHAT and isinstance(collator, DataCollatorForLanguageModeling):
+    if kind_of(dataset) is Kind.CHAT and isinstance(collator, DataCollatorForLanguageModeling):
         raise ValueError(
             "DataCollatorForLanguageModeling would replace the labels from prepare_data, and train on the prompts too. "
             "Drop data_collator."
-        )
-
-
-def warn_of_training_rows(dataset: object, log_once: LogOnce) -> None:
-    if any(part[:2] == (Kind.CHAT.name, "train") for part in provenance_of(dataset)):
-        log_once.warn(
-            "These rows were prepared for training, so of a conversation with several answers the first is generated. "
-            'To score the last, against its whole text, prepare them with split="validation".'
         )
 
 
