@@ -175,6 +175,13 @@ def create_mixture():
     Path("mixture.yaml").write_text(SETS + COMMON)
 
 
+def multilingual(cls=hf.MBart50Tokenizer):
+    pieces = ["<s>", "<pad>", "</s>", "<unk>", *(f"▁{word}" for word in toys.WORDS[4:])]
+    tokenizer = cls(vocab=[(piece, -1.0) for piece in pieces], src_lang="en_XX")
+    ids = {"pad_token_id": 1, "eos_token_id": 2, "bos_token_id": 0, "decoder_start_token_id": 2}
+    return toys.model("mbart", layers=1, vocab_size=len(tokenizer), **ids), tokenizer
+
+
 def with_prefix(rows, word):
     return [{**row, "input_ids": [toys.WORDS.index(word), *row["input_ids"]]} for row in rows]
 

@@ -59,6 +59,7 @@ def test_speech_from_a_file_and_from_samples():
         ([{"source": "w4", "target": "w5"}, {"source": "w4"}], {}, "row 2: no column 'target'"),
         ({"train": []}, {}, "Pass one split"),
         ([], {}, "no usable rows"),
+        ([], {"language": "fr"}, "are for Whisper"),
         ([], {"split": "test"}, "there is Predictor"),
         ([], {"source_colum": "a"}, "Did you mean 'source_column'"),
     ],
@@ -163,6 +164,15 @@ def test_a_whisper_keeps_the_language_of_its_training_rows_alone():
             saved_language("fr", data_collator=wrong)
 
 
+def test_a_wrong_collator_is_named_for_the_validation_rows_too():
+    pytest.importorskip("soundfile")
+    jobs.create_speech()
+    net, processor = (cls.from_pretrained("listener") for cls in (hf.AutoModelForSpeechSeq2Seq, hf.AutoProcessor))
+    rows = prepare_data("data/clips.csv", net, processor, cache_dir="c")
+    with pytest.raises(ValueError, match=r"SpeechCollator\(processor\)"):
+        trained(rows, net, evaluation=rows, eval_strategy="steps")
+
+
 def test_a_whisper_forgets_the_prompt_of_an_earlier_fine_tuning():
     pytest.importorskip("soundfile")
     jobs.create_speech()
@@ -180,10 +190,7 @@ def test_a_whisper_forgets_the_prompt_of_an_earlier_fine_tuning():
 
 
 def test_language_codes_are_generated_and_saved():
-    pieces = ["<s>", "<pad>", "</s>", "<unk>", *(f"▁{word}" for word in toys.WORDS[4:])]
-    tokenizer = hf.MBart50Tokenizer(vocab=[(piece, -1.0) for piece in pieces], src_lang="en_XX")
-    ids = {"pad_token_id": 1, "eos_token_id": 2, "bos_token_id": 0, "decoder_start_token_id": 2}
-    net = toys.model("mbart", layers=1, vocab_size=len(tokenizer), **ids)
+    net, tokenizer = jobs.multilingual()
     sets = {
         code: prepare_data(PAIRS, net, tokenizer, source_lang="fr_XX", target_lang=code, cache_dir="c")
         for code in ("de_DE", "es_XX")

@@ -16,7 +16,7 @@ from .data.sources import DataSpec, find_source, from_rows
 from .formats.choice import choose_format, positions
 from .models.chat_template import ready_for_chat
 from .models.kinds import Kind
-from .models.loading import set_languages, set_up_generation
+from .models.loading import check_whisper_keys, set_languages, set_up_generation
 from .models.wrappers import TextProcessor, base_model, tokenizer_of
 from .options import (
     DEFAULT_MAX_SOURCE_LENGTH,
@@ -70,8 +70,7 @@ def prepare_data(
         raise TypeError(f"After the data come a loaded model and its tokenizer or processor, but these are {found}.")
     base = base_model(model)
     kind = Kind.of(base.config, type(base).__name__)
-    if kind is not Kind.SPEECH and (own.get("language") or own.get("task")):
-        raise ValueError("language and task are for Whisper. For this model, use source_prefix or target_lang.")
+    check_whisper_keys(kind, own, "this model")
     if max_target_length is None:
         max_target_length = positions(base.config) if kind is Kind.SPEECH else DEFAULT_MAX_TARGET_LENGTH
     check_count("max_source_length", max_source_length)

@@ -34,7 +34,7 @@ from .evaluation.means import MEAN, mean_scores, names_a_mean
 from .evaluation.schedule import EvalSet
 from .evaluation.scoring import ComputeMetrics, search_objective, timings
 from .evaluation.step import LossFunction, Scorer, StepOutput
-from .formats.speech import SpeechCollator
+from .formats.recognition import has_clips
 from .generation.settings import config_to_save, generation_config_over_models, merged_options
 from .logs import LogOnce, set_up_logging, warn
 from .loss.distillation import Distillation, check_teacher
@@ -146,11 +146,10 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
         self.state = TrainerState.from_stock(self.state)
         given = cast(str | transformers.GenerationConfig | None, args.generation_config)
         self._generation_config = self.load_generation_config(given) if given else None
-        clips = prepared.has_clips(train_dataset, eval_dataset)
+        clips = has_clips(train_dataset, eval_dataset)
         if data_collator is None:
             self.data_collator = preflight.default_collator(self.model, processing_class, clips) or self.data_collator
-        if clips or isinstance(self.data_collator, SpeechCollator):
-            prepared.adapt_to_speech(args, self.model)
+        prepared.adapt_to_speech(args, self.model, self.data_collator, clips)
         self._set_up_model()
         self._reporter.has_tokens = adapter_for(self.model).can_generate
         replace_callbacks(self.callback_handler.callbacks, callbacks or [])
@@ -245,7 +244,6 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
     def _for_model(self, rows: Rows, description: str, training: Batcher | None = None) -> tuple[Rows, Collator]:
         """The checked rows and their collator. One of them drops the columns that the model does not take."""
         needs_labels = training is not None and self._has_stock_loss() and "labels" in self.label_names
-        prepared.check_collator(rows, self.data_collator)
         check_data(rows, description.lower(), self.data_collator, ["labels"] if needs_labels else [])
         if training is not None:
             warn_of_unknown_labels(rows, description.lower(), training.tokenizer, self._log_once)

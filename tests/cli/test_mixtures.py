@@ -5,7 +5,6 @@ import jobs
 import project
 import pytest
 import toys
-import transformers as hf
 from project import DEV, TRAIN, history, lines, load, plain_outputs, read, s2strain, saved, train
 from pytest import approx
 
@@ -70,10 +69,8 @@ def test_any_set_chooses_the_best_and_patience_waits_for_it():
 
 
 def test_each_set_is_read_and_generated_in_its_own_languages():
-    pieces = ["<s>", "<pad>", "</s>", "<unk>", *(f"▁{word}" for word in toys.WORDS[4:])]
-    tokenizer = hf.MBart50Tokenizer(vocab=[(piece, -1.0) for piece in pieces], src_lang="en_XX")
-    ids = {"pad_token_id": 1, "eos_token_id": 2, "bos_token_id": 0, "decoder_start_token_id": 2}
-    toys.model("mbart", layers=1, vocab_size=len(tokenizer), **ids).save_pretrained("many")
+    net, tokenizer = jobs.multilingual()
+    net.save_pretrained("many")
     tokenizer.save_pretrained("many")
     Path("many.yaml").write_text(
         f"""model_name_or_path: many{jobs.COMMON}max_target_length: 8

@@ -6,6 +6,7 @@ import sys
 from itertools import count, islice
 from pathlib import Path
 
+import jobs
 import project
 import pytest
 import torch
@@ -229,10 +230,8 @@ def test_two_ranks_print_one_processs_lines():
     ("cls", "option"), [(hf.MBartTokenizer, "decoder_start_token_id"), (hf.MBart50Tokenizer, "forced_bos_token_id")]
 )
 def test_a_multilingual_run_keeps_its_languages_through_predict_and_export(cls, option):
-    pieces = ["<s>", "<pad>", "</s>", "<unk>", *(f"▁{word}" for word in toys.WORDS[4:])]
-    tokenizer = cls(vocab=[(piece, -1.0) for piece in pieces], src_lang="en_XX")
-    ids = {"pad_token_id": 1, "eos_token_id": 2, "bos_token_id": 0, "decoder_start_token_id": 2}
-    toys.model("mbart", layers=1, vocab_size=len(tokenizer), **ids).save_pretrained("many")
+    net, tokenizer = jobs.multilingual(cls)
+    net.save_pretrained("many")
     tokenizer.save_pretrained("many")
     flags = "--source_lang de_DE --target_lang fr_XX --max_steps 1 --learning_rate 1e-4 --test_file test.jsonl"
     s2strain(f"train config.yaml --model_name_or_path many --output_dir de-fr {flags}")

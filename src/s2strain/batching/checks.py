@@ -7,9 +7,10 @@ from typing import cast
 
 import numpy as np
 from torch import Tensor
-from transformers import DataCollatorForSeq2Seq, DataCollatorWithPadding, PreTrainedTokenizerBase
+from transformers import DataCollatorWithPadding, PreTrainedTokenizerBase
 
 from ..data.unknown import REPORTED, UnknownTokens
+from ..formats.recognition import PADS_TOKENS, check_collator
 from ..logs import LogOnce
 from ..types import IGNORED, Collator, Row, Rows
 from ..upstream.internals import arrow_row_numbers
@@ -23,10 +24,11 @@ def check_data(dataset: Rows, name: str, collator: Collator, required: Sequence[
     """``required`` names columns besides the source. Only stored rows are looked at, as others are costly to build."""
     if isinstance(dataset, Sized) and len(dataset) == 0:
         raise ValueError(f"The {name} data set is empty. Check its file and any filter applied to it.")
+    check_collator(dataset, collator)
     if (columns := _stored_columns(dataset)) is None:
         return
     # Any other collator may make the columns itself.
-    if type(collator) in (DataCollatorForSeq2Seq, DataCollatorWithPadding):
+    if type(collator) in PADS_TOKENS:
         for column in (cast(DataCollatorWithPadding, collator).tokenizer.model_input_names[0], *required):
             if column not in columns and not (column == "labels" and {"label", "label_ids"} & set(columns)):
                 raise missing_column(column, name, columns)

@@ -80,8 +80,9 @@ class SavedModel:
             if not folder_with("adapter_config.json"):
                 raise FileNotFoundError(f"There is no folder {name}, and no such model could be fetched from the Hub.")
             return cls.find(huggingface_hub.snapshot_download(name, ignore_patterns="*/*", **hub), options)
-        folder = folder_with(layout.MODEL_RECORD) or folder_with(layout.INPUT_RECORD)
-        return cls(name, None, *((ModelRecord.read(folder), InputRecord.read(folder)) if folder else (None, None)))
+        if folder := folder_with(layout.MODEL_RECORD) or folder_with(layout.INPUT_RECORD):
+            return cls(name, None, ModelRecord.read(folder), InputRecord.read(folder))
+        return cls(name, None, None, None)
 
     @property
     def config(self) -> Options:
@@ -122,8 +123,7 @@ class SavedModel:
 
     def settings(self, given: Options) -> Options:
         """Config keys: those that are given, over the run's."""
-        stored = {**(asdict(self.record) if self.record else {}), **self.config}
-        stored = dict(self.inputs.keys) if self.inputs else stored
+        stored = self.inputs.keys if self.inputs else {**(asdict(self.record) if self.record else {}), **self.config}
         own = {key: stored[key] for key in _INHERITED if stored.get(key) not in (None, "")}
         if (name := given.get("corpus")) is not None:
             if name not in (corpora := self.corpora or {}):

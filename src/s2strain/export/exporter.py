@@ -85,7 +85,9 @@ def export_model(
     validation = []
     if do_eval and not scores and (average or data or stored.data_name("validation")):
         asking = {key: source.keys.get(key) for key in HOW_TO_ASK}
-        validation = Validation.find(stored, data, asking, saved.kind(source.keys) is Kind.SPEECH)
+        # A config's run records it, which saves loading the processor.
+        takes_audio = not stored.config and saved.kind(source.keys) is Kind.SPEECH
+        validation = Validation.find(stored, data, asking, takes_audio)
     before = _scored(source, *source.load(source.dtype), validation, "unaveraged") if average and validation else []
     if not stored.config and saved.record is not None:
         warn(f"{saved.name} records no run, so the card will lack the base model and the data. Export the run itself.")

@@ -62,11 +62,13 @@ class Validation:
 
     @classmethod
     def find(cls, run: StoredRun, given: Options, settings: Options, takes_audio: bool) -> list["Validation"]:
-        """``given`` are config keys over the run's. Without data there is a warning, unless the user named some."""
+        """``given`` are config keys over the run's. Without data there is a warning, unless the user named some.
+
+        ``takes_audio`` is for a Whisper whose folder has no config to say so.
+        """
         file, found = given.get("validation_file"), []
         changes = {"validation_target_file": None, "max_eval_samples": None, **given} if file else given
-        # Only a config's run records these.
-        if takes_audio and not run.config:
+        if takes_audio:
             changes, given = {**changes, "takes_audio": True}, {"metrics": SPEECH_METRICS, **given}
         for name, keys in ({UNNAMED: run.config} if file else sets_of(run.config, "validation")).items():
             try:

@@ -99,8 +99,7 @@ def load_config_and_processor(spec: ModelSpec) -> tuple[PreTrainedConfig, TextPr
         ready_for_chat(tokenizer_of(processor))
         if spec.freeze_encoder:
             raise ValueError(f"{name} has no encoder to freeze. Drop freeze_encoder.")
-    if kind is not Kind.SPEECH and (spec.language or spec.task):
-        raise ValueError(f"language and task are for Whisper. For {name}, use source_prefix or target_lang.")
+    check_whisper_keys(kind, vars(spec), name)
     _with_dropout(config, spec)
     if spec.student:
         if spec.lora_r is not None or spec.lora_folder:
@@ -124,6 +123,11 @@ def load_generation_config(spec: ModelSpec) -> transformers.GenerationConfig | N
     with suppress(OSError):
         return transformers.GenerationConfig.from_pretrained(spec.base_name, **spec.hub_options)
     return None
+
+
+def check_whisper_keys(kind: Kind, keys: Options, name: str) -> None:
+    if kind is not Kind.SPEECH and (keys.get("language") or keys.get("task")):
+        raise ValueError(f"language and task are for Whisper. For {name}, use source_prefix or target_lang.")
 
 
 def set_languages(processor: TextProcessor, keys: Options, name: str) -> None:

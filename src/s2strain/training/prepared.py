@@ -1,16 +1,10 @@
 """What the trainer does by itself for rows from ``prepare_data``, as the command line does from a config."""
 
-from collections.abc import Mapping
 from pathlib import Path
-from typing import cast
 
 from torch import nn
 from transformers import (
-    DataCollatorForLanguageModeling,
-    DataCollatorForSeq2Seq,
-    DataCollatorWithPadding,
     PreTrainedTokenizerBase,
-    default_data_collator,
 )
 
 from ..arguments import Seq2SeqTrainingArguments
@@ -18,7 +12,8 @@ from ..batching.mixture import is_mixture
 from ..checkpoints.records import InputRecord
 from ..data.provenance import provenance_of
 from ..data.sets import HOW_TO_ASK, agreed_keys
-from ..formats.speech import LANGUAGE, SpeechCollator, SpeechFormat
+from ..formats.recognition import kind_of
+from ..formats.speech import LANGUAGE, SpeechCollator
 from ..logs import LogOnce, warn
 from ..models import adapter_for
 from ..models.kinds import Kind
@@ -26,12 +21,6 @@ from ..models.loading import set_up_generation
 from ..models.whisper_prompt import WhisperPrompt, replace_prompt
 from ..models.wrappers import base_model
 from ..types import Collator, Options
-
-_PADS_TOKENS = (DataCollatorForSeq2Seq, DataCollatorWithPadding)
-
-
-def kind_of(*datasets: object) -> Kind | None:
-    return next((Kind[part.kind] for dataset in datasets for part in provenance_of(dataset)), None)
 
 
 def _corpora(train: object) -> dict[str, Options]:
@@ -41,13 +30,6 @@ def _corpora(train: object) -> dict[str, Options]:
         parts = [part.keys for part in provenance_of(rows)] or [{}]
         corpora |= {f"{name}-{number}" if parts[1:] else name: keys for number, keys in enumerate(parts, 1)}
     return corpora
-
-
-def has_clips(*datasets: object) -> bool:
-    """A list or a stream made from such rows has lost its provenance, but not its columns."""
-    firsts = (rows[0] if isinstance(rows, list) and rows else getattr(rows, "features", None) for rows in datasets)
-    named = (isinstance(row, Mapping) and {*SpeechFormat.unchecked} <= {*row} for row in firsts)
-    return kind_of(*datasets) is Kind.SPEECH or any(named)
 
 
 def set_up_model(
@@ -98,22 +80,13 @@ def warn_of_other_inputs(checkpoint: str | None, train: object) -> None:
         )
 
 
-def adapt_to_speech(args: Seq2SeqTrainingArguments, model: nn.Module) -> None:
+def adapt_to_speech(args: Seq2SeqTrainingArguments, model: nn.Module, collator: Collator, has_clips: bool) -> None:
     """The rows say where their sound is and in which language, in columns that the model does not take."""
+    if not (has_clips or isinstance(collator, SpeechCollator)):
+        return
     args.remove_unused_columns = False
     if WhisperPrompt.of(base_model(model).generation_config).languages:
         args.target_language_from = args.target_language_from or LANGUAGE
-
-
-def check_collator(dataset: object, collator: Collator) -> None:
-    for_tokens = collator is default_data_collator or type(collator) in _PADS_TOKENS
-    if cast(object, collator) is SpeechCollator or (for_tokens and has_clips(dataset)):
-        raise ValueError("Clips from prepare_data need data_collator=SpeechCollator(processor).")
-    if kind_of(dataset) is Kind.CHAT and isinstance(collator, DataCollatorForLanguageModeling):
-        raise ValueError(
-            "DataCollatorForLanguageModeling would replace the labels from prepare_data, and train on the prompts too. "
-            "Drop data_collator."
-        )
 
 
 def save_beside_model(folder: Path, train: object, processing_class: object, collator: Collator) -> None:
