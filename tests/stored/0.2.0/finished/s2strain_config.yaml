@@ -1,0 +1,23 @@
+format: 1
+model_name_or_path: "model"
+train_file: "train.jsonl"
+validation_file: "dev.jsonl"
+test_file: "dev.jsonl"
+source_prefix: "w30 "
+cache_dir: "cache"
+max_target_length: 8
+generation_num_beams: 2
+learning_rate: 0.03
+optim: "sgd"
+max_steps: 6
+eval_steps: 2.0
+save_steps: 3.0
+logging_steps: 2.0
+metric_for_best_model: "loss"
+use_cpu: true
+output_dir: "finished"
+sortish_sampler: true
+predict_with_generate: true
+generation_max_length: 9
+eval_strategy: "steps"
+load_best_model_at_end: true
