@@ -14,8 +14,8 @@ import transformers as hf
 from training import Watch
 
 import s2strain
-from s2strain.checkpoints.shelf import Shelf
 from s2strain.reporting.files import RunFiles
+from s2strain.runs.archive import RunArchive
 
 
 class Idle(torch.nn.Module):
@@ -42,7 +42,7 @@ def seconds_per_log(step):
     history = [{**(line if at % 500 else evaluation), "step": at} for at in range(10, step, 10)]
     with tempfile.TemporaryDirectory() as folder:
         files = RunFiles(folder)
-        files.start(history, None, step, True, Shelf(files.folder))
+        files.start(history, None, step, True, RunArchive(files.folder))
         began = common.now()
         for _ in range(300):
             files.add({**line, "step": step}, None)

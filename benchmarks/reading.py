@@ -14,10 +14,10 @@ import common
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from s2strain.data.row_format import Tokenising
+from s2strain.data.formats.text import TextFormat
+from s2strain.data.row_format import TokenizerOptions
 from s2strain.data.sources import DataSpec, find_source
 from s2strain.data.tokenised import load_tokenised
-from s2strain.formats.text import TextFormat
 
 LAYOUTS = ("jsonl", "jsonl.gz", "json", "csv", "tsv", "xlsx", "parquet", "paired", "dataset")
 
@@ -64,7 +64,7 @@ def write(layout, count, folder):
 def measure(model, spec, count):
     """Seconds, then the peaks in MiB of allocated memory and of all resident memory, which counts mapped files."""
     tokenizer = common.load_tokenizer(model)
-    how = Tokenising(prefix="", max_source=128, max_target=128, max_rows=None, keep_texts=False, keep_all=False)
+    how = TokenizerOptions(prefix="", max_source=128, max_target=128, max_rows=None, keep_texts=False, keep_all=False)
     common.reset_resident_peak()
     resident, allocated, began = common.status("VmRSS"), common.status("RssAnon"), common.now()
     most, done = allocated, threading.Event()

@@ -7,18 +7,18 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from .arguments import Seq2SeqTrainingArguments
     from .batching.sampler import DistributedSortishSampler, SortishSampler
-    from .export.exporter import Export, export_model
-    from .formats.speech import SpeechCollator
+    from .data.formats.speech import SpeechCollator
+    from .inference.export.exporter import Export, export_model
+    from .inference.predictor import Predictor
+    from .inference.systems import compare_systems
     from .logs import get_logger
     from .metrics import TextMetrics
     from .metrics.comparison import Comparison
     from .models.student import make_student
-    from .predictor import Predictor
     from .preparation import prepare_data
     from .reporting.predictions import Prediction
     from .reporting.trackers import init_wandb
     from .state import TrainerState
-    from .systems import compare_systems
     from .trainer import Seq2SeqTrainer
 
 __version__ = "0.2.0"
@@ -46,17 +46,17 @@ __all__ = [
 _HOMES = {
     "Comparison": "metrics.comparison",
     "DistributedSortishSampler": "batching.sampler",
-    "Export": "export.exporter",
+    "Export": "inference.export.exporter",
     "Prediction": "reporting.predictions",
-    "Predictor": "predictor",
+    "Predictor": "inference.predictor",
     "Seq2SeqTrainer": "trainer",
     "Seq2SeqTrainingArguments": "arguments",
     "SortishSampler": "batching.sampler",
-    "SpeechCollator": "formats.speech",
+    "SpeechCollator": "data.formats.speech",
     "TextMetrics": "metrics",
     "TrainerState": "state",
-    "compare_systems": "systems",
-    "export_model": "export.exporter",
+    "compare_systems": "inference.systems",
+    "export_model": "inference.export.exporter",
     "get_logger": "logs",
     "init_wandb": "reporting.trackers",
     "make_student": "models.student",

@@ -14,10 +14,11 @@ from transformers.utils import is_torch_xla_available
 
 from .backends import enable_spmd
 from .backends.launch import end_job_if_rank_fails
+from .config.checks import check_mixing
+from .errors import InputError
 from .logs import warn
 from .metrics.direction import lower_is_better
 from .old_spellings import translate_old_spellings
-from .options import check_mixing
 
 T = TypeVar("T")
 
@@ -143,9 +144,9 @@ def _validate(args: Seq2SeqTrainingArguments) -> None:
     for name in _AT_LEAST_ONE:
         value = getattr(args, name)
         if value is not None and (isinstance(value, bool) or not hasattr(value, "__index__") or value < 1):
-            raise ValueError(f"{name} must be a whole number of at least 1, but is {value!r}.")
+            raise InputError(f"{name} must be a whole number of at least 1, but is {value!r}.")
     if not 0 <= args.label_smoothing_factor < 1:
-        raise ValueError(
+        raise InputError(
             f"label_smoothing_factor must be at least 0 and below 1, but is {args.label_smoothing_factor}."
         )
     if isinstance(args.dataset_weights, str):
@@ -153,18 +154,18 @@ def _validate(args: Seq2SeqTrainingArguments) -> None:
             args.dataset_weights = json.loads(args.dataset_weights)
     check_mixing(args.dataset_weights, args.sampling_temperature)
     if not 0 <= args.distill_weight <= 1:
-        raise ValueError(f"distill_weight must be between 0 and 1, but is {args.distill_weight}.")
+        raise InputError(f"distill_weight must be between 0 and 1, but is {args.distill_weight}.")
     if not 0 < args.distill_temperature < math.inf:
-        raise ValueError(f"distill_temperature must be above 0, but is {args.distill_temperature}.")
+        raise InputError(f"distill_temperature must be above 0, but is {args.distill_temperature}.")
     if args.save_predictions and (args.prediction_loss_only or not args.predict_with_generate):
-        raise ValueError(
+        raise InputError(
             "save_predictions writes generated text: set predict_with_generate=True and prediction_loss_only=False."
         )
     if args.sortish_sampler or args.max_tokens_per_batch is not None:
         if args.train_sampling_strategy != "random":
-            raise ValueError(
+            raise InputError(
                 f"sortish_sampler and train_sampling_strategy={args.train_sampling_strategy!r} both choose the "
                 "batches. Drop one of them (max_tokens_per_batch implies sortish_sampler)."
             )
         if cast(AcceleratorConfig, args.accelerator_config).split_batches:
-            raise ValueError("sortish_sampler plans whole batches for each device: turn split_batches off.")
+            raise InputError("sortish_sampler plans whole batches for each device: turn split_batches off.")

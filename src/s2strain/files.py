@@ -9,6 +9,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import ClassVar, TypeVar
 
+from .errors import InputError
+
 S = TypeVar("S", bound="Stored")
 
 
@@ -46,8 +48,8 @@ class Stored:
             if (found := values.pop("format")) == cls.FORMAT:
                 return cls(**values)
         except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise ValueError(f"{path} is damaged ({error!r}). Restore it or delete it.") from error
-        raise ValueError(f"{path} has format {found}, and this is format {cls.FORMAT}: upgrade s2strain.")
+            raise InputError(f"{path} is damaged ({error!r}). Restore it or delete it.") from error
+        raise InputError(f"{path} has format {found}, and this is format {cls.FORMAT}: upgrade s2strain.")
 
     def write(self, folder: Path) -> None:
         text = json.dumps({"format": self.FORMAT, **asdict(self)}, indent=2, ensure_ascii=False)

@@ -2,13 +2,18 @@
 
 import logging
 import os
+import re
 import shutil
 import sys
 import textwrap
-import warnings
-from typing import Any, TextIO
+from typing import TextIO
 
 _ROOT = "s2strain"
+# Characters for private use, which no text of ours has.
+_ROW_START, _ROW_END = "\U000f5251", "\U000f5252"
+_QUOTED_ROW = re.compile(f"(?s){_ROW_START}(.*?){_ROW_END}")
+# Like W&B, these upload what the process prints.
+_TRACKERS_OF_CONSOLE = ("clearml", "comet_ml", "neptune", "swanlab")
 
 
 def current_rank() -> int:
@@ -23,22 +28,38 @@ def current_rank() -> int:
 
 
 def _xla_rank() -> int:
-    # Asking sooner would start XLA's runtime, after which no launch is possible.
     runtime = sys.modules.get("torch_xla.runtime")
-    started = runtime is not None and sys.modules["torch_xla"]._XLAC._xla_runtime_is_initialized()  # noqa: SLF001
-    return runtime.global_ordinal() if runtime and started else 0
+    # Asking sooner would start XLA's runtime, after which no launch is possible.
+    if runtime is None or not sys.modules["torch_xla"]._XLAC._xla_runtime_is_initialized():  # noqa: SLF001
+        return 0
+    return runtime.global_ordinal()
+
+
+def console_is_uploaded() -> bool:
+    """Whether a tracker may be sending what this process prints to its server."""
+    if getattr(sys.modules.get("wandb"), "run", None) is not None:
+        return True
+    return any(name in sys.modules for name in _TRACKERS_OF_CONSOLE)
+
+
+def from_data(text: str) -> str:
+    """Marks the part of a log message that quotes the user's data. It is left out while the console is uploaded."""
+    return f"{_ROW_START}{text}{_ROW_END}"
+
+
+def _prepare(record: logging.LogRecord) -> bool:
+    if isinstance(record.msg, str) and _ROW_START in record.msg:
+        shown = "(not shown, as a tracker records the console)" if console_is_uploaded() else r"\1"
+        record.msg = _QUOTED_ROW.sub(shown, record.msg)
+    return (record.levelno >= logging.WARNING or current_rank() == 0) and _mark_rank(record)
 
 
 def _mark_rank(record: logging.LogRecord) -> bool:
-    if (rank := current_rank()) == 0:
-        return True
-    if not hasattr(record, "marked_rank"):
-        record.msg, record.marked_rank = f"[rank {rank}] {record.msg}", rank
+    rank = current_rank()
+    if rank != 0 and not hasattr(record, "marked_rank"):
+        record.msg = f"[rank {rank}] {record.msg}"
+        record.marked_rank = rank
     return True
-
-
-def _rank_zero_or_warning(record: logging.LogRecord) -> bool:
-    return (record.levelno >= logging.WARNING or current_rank() == 0) and _mark_rank(record)
 
 
 def fitted(text: str, stream: TextIO) -> str:
@@ -49,15 +70,29 @@ def fitted(text: str, stream: TextIO) -> str:
     return textwrap.fill(text, width, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False)
 
 
+def write_line(text: str, stream: TextIO) -> None:
+    """Above any progress bar. What the stream's encoding lacks is spelt out."""
+    from tqdm import tqdm
+
+    encoding = getattr(stream, "encoding", None) or "utf-8"
+    tqdm.write(text.encode(encoding, "backslashreplace").decode(encoding), file=stream)
+    stream.flush()
+
+
+def say(text: str) -> None:
+    write_line(text, sys.stdout)
+
+
 class _Terminal(logging.Handler):
     """Prints above any progress bar, unless the program has set up logging of its own."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        if not logging.getLogger().handlers:
-            from tqdm import tqdm
-
-            label = f"{record.levelname.capitalize()}: " if record.levelno >= logging.WARNING else ""
-            tqdm.write(fitted(label + self.format(record), sys.stderr), file=sys.stderr)
+        if logging.getLogger().handlers:
+            return
+        text = self.format(record)
+        if record.levelno >= logging.WARNING:
+            text = f"{record.levelname.capitalize()}: {text}"
+        write_line(fitted(text, sys.stderr), sys.stderr)
 
 
 def get_logger(name: str | None = None) -> logging.Logger:
@@ -68,12 +103,13 @@ def get_logger(name: str | None = None) -> logging.Logger:
     Args:
         name: Makes it a child of the ``s2strain`` logger.
     """
-    root = logging.getLogger(_ROOT)
-    if not any(isinstance(handler, _Terminal) for handler in root.handlers):
-        root.addHandler(_Terminal())
-        root.setLevel(root.level or logging.INFO)
-    logger = root if name is None else root.getChild(name)
-    logger.addFilter(_rank_zero_or_warning)
+    logger = logging.getLogger(_ROOT)
+    if not any(isinstance(handler, _Terminal) for handler in logger.handlers):
+        logger.addHandler(_Terminal())
+        logger.setLevel(logger.level or logging.INFO)
+    if name is not None:
+        logger = logger.getChild(name)
+    logger.addFilter(_prepare)
     return logger
 
 
@@ -112,17 +148,11 @@ def keep_bars_out_of_logs() -> None:
 
 
 def set_up_logging(log_level: str) -> None:
-    """Follow the ``log_level`` argument, and mark transformers' and Python's warnings on the other ranks."""
+    """Follow the ``log_level`` argument, and mark transformers' warnings on the other ranks."""
+    if log_level == "detail":
+        log_level = "debug"
     if log_level != "passive":
-        get_logger().setLevel(logging.DEBUG if log_level == "detail" else log_level.upper())
-    if current_rank() == 0:
-        return
-    for handler in logging.getLogger("transformers").handlers:
-        handler.addFilter(_mark_rank)
-    if not hasattr(plain := warnings.formatwarning, "marks_rank"):
-
-        def marked(*args: Any, **kwargs: Any) -> str:
-            return f"[rank {current_rank()}] {plain(*args, **kwargs)}"
-
-        marked.marks_rank = True  # type: ignore[attr-defined]
-        warnings.formatwarning = marked
+        get_logger().setLevel(log_level.upper())
+    if current_rank() != 0:
+        for handler in logging.getLogger("transformers").handlers:
+            handler.addFilter(_mark_rank)

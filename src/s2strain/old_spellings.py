@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from .errors import InputError
 from .logs import warn
 
 if TYPE_CHECKING:
@@ -22,13 +23,13 @@ RENAMED: dict[str, tuple[str, object, Callable[[Any], object]]] = {
 
 def translate_old_spellings(args: "Seq2SeqTrainingArguments") -> None:
     if args.warmup_ratio is not None and not 0 <= args.warmup_ratio <= 1:
-        raise ValueError(f"warmup_ratio must lie between 0 and 1, but is {args.warmup_ratio}.")
+        raise InputError(f"warmup_ratio must lie between 0 and 1, but is {args.warmup_ratio}.")
     for old, (new, default, translate) in RENAMED.items():
         if (given := getattr(args, old)) is None or given is False:
             continue
         value, current = translate(given), getattr(args, new)
         if value != default and current not in (default, value):
-            raise ValueError(f"{old}={given!r} contradicts {new}={current!r}. Keep only {new}.")
+            raise InputError(f"{old}={given!r} contradicts {new}={current!r}. Keep only {new}.")
         warn(f"{old} is an old spelling: write {new}={value!r}.")
         if value != default:
             setattr(args, new, value)

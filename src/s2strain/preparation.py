@@ -8,17 +8,7 @@ from typing import TYPE_CHECKING, cast
 from torch import nn
 from transformers import PreTrainedTokenizerBase
 
-from .checkpoints.records import MODEL_INPUT
-from .data.inputs import READING_KEYS
-from .data.provenance import Provenance
-from .data.row_format import Tokenising
-from .data.sources import DataSpec, find_source, from_rows
-from .formats.choice import choose_format, positions
-from .models.chat_template import ready_for_chat
-from .models.kinds import Kind
-from .models.loading import check_whisper_keys, set_languages, set_up_generation
-from .models.wrappers import TextProcessor, base_model, tokenizer_of
-from .options import (
+from .config.checks import (
     DEFAULT_MAX_SOURCE_LENGTH,
     DEFAULT_MAX_TARGET_LENGTH,
     check_count,
@@ -26,6 +16,17 @@ from .options import (
     spec_from,
     with_column_keys,
 )
+from .data.formats.choice import choose_format, positions
+from .data.inputs import READING_KEYS
+from .data.provenance import Provenance
+from .data.row_format import TokenizerOptions
+from .data.sources import DataSpec, find_source, from_rows
+from .errors import InputError, WrongTypeError
+from .models.chat_template import ready_for_chat
+from .models.kinds import Kind
+from .models.loading import check_whisper_keys, set_languages, set_up_generation
+from .models.wrappers import TextProcessor, base_model, tokenizer_of
+from .runs.records import MODEL_INPUT
 from .types import Row
 
 if TYPE_CHECKING:
@@ -64,10 +65,12 @@ def prepare_data(
 
     check_names(own := with_column_keys(keys), (*_KEYS, "source_prefix", "max_source_length", "max_target_length"))
     if split not in ("train", "validation"):
-        raise ValueError(f"split must be train or validation, but is {split!r}. For test data, there is Predictor.")
+        raise InputError(f"split must be train or validation, but is {split!r}. For test data, there is Predictor.")
     if not isinstance(model, nn.Module) or not isinstance(tokenizer_of(processing_class), PreTrainedTokenizerBase):
         found = f"{type(model).__name__} and {type(processing_class).__name__}"
-        raise TypeError(f"After the data come a loaded model and its tokenizer or processor, but these are {found}.")
+        raise WrongTypeError(
+            f"After the data come a loaded model and its tokenizer or processor, but these are {found}."
+        )
     base = base_model(model)
     kind = Kind.of(base.config, type(base).__name__)
     check_whisper_keys(kind, own, "this model")
@@ -79,7 +82,7 @@ def prepare_data(
         ready_for_chat(tokenizer_of(processing_class))
     if hasattr(processing_class, "src_lang"):
         set_languages(processing_class := copy.deepcopy(processing_class), own, "The model")
-    how = Tokenising(source_prefix or "", max_source_length, max_target_length, None, split != "train", False)
+    how = TokenizerOptions(source_prefix or "", max_source_length, max_target_length, None, split != "train", False)
     row_format = choose_format(base.config, processing_class, base.generation_config, how, own)
     set_up_generation(base, tokenizer_of(processing_class), kind, {})
     files = {f"{split}_file": _file_names(data), f"{split}_target_file": _file_names(own.get("target_file"))}

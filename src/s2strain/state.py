@@ -7,6 +7,7 @@ from typing import TypedDict
 
 import transformers
 
+from .errors import InputError
 from .types import LogLine
 
 FORMAT = 1
@@ -89,7 +90,7 @@ class TrainerState(transformers.TrainerState):
         try:
             stored = json.loads(path.read_text(encoding="utf-8"))
             if stored["format"] != FORMAT:
-                raise ValueError(
+                raise InputError(
                     f"{path} has format {stored['format']}, and this is format {FORMAT}: upgrade s2strain."
                 )
             # At another step, it was left behind when stock wrote over the folder.
@@ -98,4 +99,4 @@ class TrainerState(transformers.TrainerState):
                     setattr(self, name, stored[name])
                 self.corpus_tokens_seen = stored.get("corpus_tokens_seen", {})
         except (json.JSONDecodeError, KeyError, TypeError) as error:
-            raise ValueError(f"{path} is damaged ({error!r}). Delete it to resume with the counters at 0.") from error
+            raise InputError(f"{path} is damaged ({error!r}). Delete it to resume with the counters at 0.") from error

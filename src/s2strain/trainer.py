@@ -25,16 +25,15 @@ from .batching.batcher import Batcher
 from .batching.checks import check_data, missing_column, warn_of_unknown_labels
 from .batching.lengths import GivenLengths, is_arrow
 from .batching.mixture import is_mixture
-from .checkpoints.layout import EARLIER_RUNS
-from .checkpoints.run_folder import RunFolder
-from .evaluation.evaluation import Setup
+from .data.formats.recognition import has_clips
+from .errors import InputError
+from .evaluation.evaluation import EvalSetup
 from .evaluation.evaluator import Evaluator
 from .evaluation.gathering import model_to_evaluate
 from .evaluation.means import MEAN, mean_scores, names_a_mean
 from .evaluation.schedule import EvalSet
 from .evaluation.scoring import ComputeMetrics, search_objective, timings
-from .evaluation.step import LossFunction, Scorer, StepOutput
-from .formats.recognition import has_clips
+from .evaluation.step import BatchScorer, LossFunction, StepOutput
 from .generation.settings import config_to_save, generation_config_over_models, merged_options
 from .logs import LogOnce, set_up_logging, warn
 from .loss.distillation import Distillation, check_teacher
@@ -49,12 +48,14 @@ from .reporting.console import metrics_table, say
 from .reporting.model_card import history_for_card
 from .reporting.records import rounded
 from .reporting.reporter import Reporter, replace_callbacks
+from .runs.layout import EARLIER_RUNS
+from .runs.run_folder import RunFolder
 from .state import TrainerState
 from .training import preflight, prepared, resume, search
 from .training.divergence import weights_are_finite
 from .training.run import TrainingRun
 from .training.search import Trial
-from .training.step import Count, with_item_count
+from .training.step import ItemCount, with_item_count
 from .types import Collator, Inputs, Loader, LogLine, Options, Rows
 from .upstream import engines, patches
 from .upstream.engine_checkpoints import loading_all_of_a_checkpoint, saves_modules_under_fsdp1, saving_whole_weights
@@ -125,7 +126,7 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
             compute_metrics = TextMetrics(cast(EvaluateModule, compute_metrics))
         self.generation_kwargs, self.train_lengths = dict(generation_kwargs or {}), train_lengths
         if teacher is not None and compute_loss_func is not None:
-            raise ValueError("teacher and compute_loss_func both decide the loss. Drop one of them.")
+            raise InputError("teacher and compute_loss_func both decide the loss. Drop one of them.")
         # Not `teacher`, which subclasses from distillation tutorials set for a loss of their own.
         self._teacher = teacher
         self._backend = choose_backend(args, lambda: self.accelerator.autocast())
@@ -349,7 +350,7 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
         step.labels_as_counted = not self._overrides(*may_change_labels)
         return [batch.inputs for batch in step.batches], step.num_items
 
-    def training_step(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Count = None) -> Tensor:
+    def training_step(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: ItemCount = None) -> Tensor:
         """Forward and backward for one micro-batch. Returns its share of the step's loss."""
         if (step := self._run.step) is None:
             return super().training_step(model, inputs, num_items_in_batch)
@@ -446,7 +447,7 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
         model: nn.Module,
         inputs: Inputs,
         return_outputs: bool = False,
-        num_items_in_batch: Count = None,
+        num_items_in_batch: ItemCount = None,
     ) -> Any:
         """The batch's mean loss over its real target tokens, or whatever ``compute_loss_func`` returns.
 
@@ -577,9 +578,9 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
         limits = {"max_length": self.args.generation_max_length, "num_beams": self.args.generation_num_beams}
         return {"generation_config": self._generation_config}, limits, self.generation_kwargs
 
-    def _eval_setup(self, gathered: bool = False) -> Setup:
+    def _eval_setup(self, gathered: bool = False) -> EvalSetup:
         how = self._overrides("prediction_step"), not self._has_stock_loss(), gathered
-        return Setup(self._batcher(), self._generation_layers(), self.compute_metrics, self.eval_dataset, *how)
+        return EvalSetup(self._batcher(), self._generation_layers(), self.compute_metrics, self.eval_dataset, *how)
 
     def evaluation_loop(
         self,
@@ -645,7 +646,7 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
                 return transformers.Trainer.prediction_step(self, model, batch, loss_only, ignore_keys=ignore_keys)
 
         context, stock_loss = self.compute_loss_context_manager, self._has_stock_loss()
-        scorer = Scorer(model, self._objective, self.label_smoother, context, stock_loss, upstream, self._log_once)
+        scorer = BatchScorer(model, self._objective, self.label_smoother, context, stock_loss, upstream, self._log_once)
         return evaluation.step(scorer, batch, prediction_loss_only, merged_options(self._gen_kwargs, gen_kwargs))
 
     # Hyperparameter search

@@ -15,8 +15,8 @@ import toys
 import transformers as hf
 from pytest import approx
 
-from s2strain.checkpoints.integrity import find_flaw
-from s2strain.checkpoints.layout import list_checkpoints
+from s2strain.runs.integrity import find_flaw
+from s2strain.runs.layout import list_checkpoints
 
 if find_spec("torch_xla") is None:
     pytest.skip("needs torch-xla: run scripts/test-xla", allow_module_level=True)

@@ -15,7 +15,7 @@ from pytest import approx
 from safetensors.torch import load_file
 
 from s2strain import Predictor, export_model
-from s2strain.export import exporter
+from s2strain.inference.export import exporter
 
 VALIDATION = project.pairs(DEV)
 

@@ -19,11 +19,12 @@ import pyarrow.parquet as pq
 import pytest
 import toys
 
-from s2strain.data import json_rows, text, tokenised, workbook
-from s2strain.data.row_format import Tokenising
+from s2strain import textfiles as text
+from s2strain.data import json_rows, tokenised, workbook
+from s2strain.data.formats.text import TextFormat
+from s2strain.data.row_format import TokenizerOptions
 from s2strain.data.sources import DataSpec, find_source
-from s2strain.data.text import DataFile
-from s2strain.formats.text import TextFormat
+from s2strain.textfiles import DataFile
 
 PAIRS = [("NA", "null"), ("007", "1.50"), ('She said "no", twice; really', "Café – déjà vu"), ("two\nlines", "a\ttab")]
 ROWS = [{"source": source, "target": target} for source, target in PAIRS]
@@ -130,7 +131,7 @@ def test_tokenised_rows_are_stored_in_order_in_few_blocks(monkeypatch):
     Path("a.jsonl").write_text(json_lines(rows))
     source, tokenizer = find_source(DataSpec(train_file="a.jsonl"), "train"), toys.tokenizer()
     stored = tokenised.load_tokenised(
-        source, TextFormat(tokenizer, Tokenising("", 99, 99, None, True, False)), "cache"
+        source, TextFormat(tokenizer, TokenizerOptions("", 99, 99, None, True, False)), "cache"
     ).dataset
     assert list(stored) == [
         {
@@ -340,7 +341,7 @@ def test_several_references():
 
 
 def load(split="test", **keys):
-    how = Tokenising("", 99, 99, None, True, split == "test")
+    how = TokenizerOptions("", 99, 99, None, True, split == "test")
     return tokenised.load_tokenised(source_of(split, **keys), TextFormat(toys.tokenizer(), how), "cache")
 
 

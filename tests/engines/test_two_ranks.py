@@ -14,7 +14,7 @@ from pytest import approx
 from safetensors.torch import load_file
 
 import s2strain
-from s2strain.checkpoints.integrity import find_flaw
+from s2strain.runs.integrity import find_flaw
 
 pytestmark = pytest.mark.engines
 ENGINES = ["ddp", "fsdp2", "zero1", "zero2", "zero3", "fsdp1"]

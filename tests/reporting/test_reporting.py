@@ -12,8 +12,8 @@ import transformers as hf
 from pytest import approx
 
 import s2strain
-from s2strain.checkpoints.shelf import Shelf
 from s2strain.reporting import files
+from s2strain.runs.archive import RunArchive
 from s2strain.training import throughput
 
 ROWS = toys.rows(32)
@@ -238,7 +238,7 @@ def test_files_are_current_at_every_log():
 
 def test_a_log_serialises_no_more_late_in_a_run(monkeypatch):
     run_files, calls = files.RunFiles("out"), []
-    run_files.start([{"eval_loss": 1.0, "step": step} for step in range(500)], None, 500, True, Shelf(Path("out")))
+    run_files.start([{"eval_loss": 1.0, "step": step} for step in range(500)], None, 500, True, RunArchive(Path("out")))
     monkeypatch.setattr(files, "to_json", lambda value: calls.append(value) or json.dumps(value))
     run_files.add({"loss": 1.0, "step": 501}, None)
     assert len(calls) == 4 and len(summary()["evaluations"]) == 500

@@ -6,6 +6,7 @@ from typing import TypeVar, cast
 from transformers import TrainingArguments
 from transformers.utils import is_torch_xla_available
 
+from ..errors import InputError
 from .base import Autocast, Backend, SingleDevice
 from .distributed import Distributed
 
@@ -27,7 +28,7 @@ def choose_backend(args: TrainingArguments, autocast: Autocast) -> Backend:
 def enable_spmd() -> None:
     """Must run before the first XLA device is set up."""
     if not is_torch_xla_available():
-        raise ValueError("xla_spmd needs torch-xla: install the build that matches your torch, or drop the option.")
+        raise InputError("xla_spmd needs torch-xla: install the build that matches your torch, or drop the option.")
     import torch_xla.runtime
 
     if not torch_xla.runtime.is_spmd():

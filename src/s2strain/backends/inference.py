@@ -9,6 +9,7 @@ from functools import partial
 import torch
 import torch.distributed as dist
 
+from ..errors import InputError
 from .base import Backend, SingleDevice
 from .distributed import Distributed
 
@@ -26,9 +27,9 @@ def choose_device(given: str | torch.device | None) -> torch.device:
             device = torch.empty(0, device=given).device if str(given) != "cuda" else torch.device("cuda")
             torch.empty(0, device=device)
         except (RuntimeError, AssertionError, ImportError) as error:
-            raise ValueError(f"The device {given!r} cannot be used: {str(error).splitlines()[0]}") from error
+            raise InputError(f"The device {given!r} cannot be used: {str(error).splitlines()[0]}") from error
     if device.type == "xla":
-        raise ValueError("On XLA, predict with the trainer. Otherwise set device to cpu.")
+        raise InputError("On XLA, predict with the trainer. Otherwise set device to cpu.")
     if device.type in ("cuda", "xpu"):
         own = int(os.environ.get("LOCAL_RANK", 0)) % torch.accelerator.device_count()
         device = torch.device(device.type, own if device.index is None else device.index)

@@ -12,6 +12,7 @@ from concurrent.futures.process import BrokenProcessPool
 from contextlib import suppress
 from weakref import WeakSet
 
+from ..errors import MissingLibraryError
 from ..logs import current_rank
 from ..upstream.xla import launched_rank
 from .base import Backend
@@ -54,7 +55,7 @@ def launch(function: Callable[..., None], *args: object) -> None:
     try:
         import torch_xla
     except ImportError as error:
-        raise ImportError("xla_launch needs torch-xla: install the build that matches your torch.") from error
+        raise MissingLibraryError("xla_launch needs torch-xla: install the build that matches your torch.") from error
     received = []
 
     def pass_on(*_: object) -> None:

@@ -13,6 +13,7 @@ import torch_xla.distributed.spmd as spmd
 import torch_xla.runtime as runtime
 from transformers.training_args import OptimizerNames, TrainingArguments
 
+from ..errors import InputError
 from ..types import Inputs
 from ..upstream.internals import drop_hub_kernels
 from ..upstream.patches import masks_unread
@@ -30,7 +31,7 @@ class Xla:
 
     def __init__(self, args: TrainingArguments) -> None:
         if args.fp16:
-            raise ValueError("XLA devices have no fp16 training: use bf16.")
+            raise InputError("XLA devices have no fp16 training: use bf16.")
         if args.optim == OptimizerNames.ADAMW_TORCH_FUSED:
             # The fused kernel rejects XLA tensors, and the compiler fuses the plain one anyway.
             args.optim = OptimizerNames.ADAMW_TORCH
@@ -41,7 +42,7 @@ class Xla:
         self.devices_per_process = 1
         if runtime.is_spmd():
             if runtime.process_count() > 1:
-                raise ValueError("xla_spmd drives the devices of one host. Across hosts, use torch_xla.launch.")
+                raise InputError("xla_spmd drives the devices of one host. Across hosts, use torch_xla.launch.")
             self.devices_per_process = runtime.global_runtime_device_count()
             self._mesh = spmd.Mesh(np.arange(self.devices_per_process), (self.devices_per_process,), ("rows",))
 
@@ -78,7 +79,7 @@ class Xla:
         # As DDP does. Ranks that are threads draw from one generator, so even a seeded script gives them other weights.
         tensors = [tensor for tensor in (*model.parameters(), *model.buffers()) if tensor.is_floating_point()]
         if len(set(self.gather(tuple((tensor.shape, tensor.dtype) for tensor in tensors)))) > 1:
-            raise ValueError(
+            raise InputError(
                 "The ranks' models differ in their weights' shapes, types or ties. Build the same model on each, and "
                 "import s2strain at the top of the script, so that ranks which share a process load in turns."
             )

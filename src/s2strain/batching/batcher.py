@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from transformers import PreTrainedTokenizerBase
 
 from ..backends import Backend
+from ..errors import InputError
 from ..logs import get_logger
 from ..models import adapter_for
 from ..types import Collator, IndexedRows, Inputs, Row, Rows
@@ -155,7 +156,7 @@ class Batcher:
     def _measure_corpora(self, corpora: Mapping[str, Rows], collate: Collator, exact: bool) -> Lengths:
         given = self.given_lengths
         if given is not None and not isinstance(given, Mapping):
-            raise ValueError("For a mixture, train_lengths must be a dict with each corpus's lengths under its name.")
+            raise InputError("For a mixture, train_lengths must be a dict with each corpus's lengths under its name.")
         return Lengths.joined(
             [self._measure(rows, collate, exact, (given or {}).get(name)) for name, rows in corpora.items()]
         )
@@ -179,7 +180,7 @@ class Batcher:
         if given is None:
             lengths = self.length_reader(collate, exact).measure(dataset, self.backend)
         elif len(lengths := Lengths.of(cast(GivenLengths, given))) != len(dataset):
-            raise ValueError(f"train_lengths has {len(lengths)} entries, but train_dataset has {len(dataset)} rows.")
+            raise InputError(f"train_lengths has {len(lengths)} entries, but train_dataset has {len(dataset)} rows.")
         return lengths.as_padded_by(self.collator)
 
     def _stream(

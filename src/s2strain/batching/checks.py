@@ -9,8 +9,9 @@ import numpy as np
 from torch import Tensor
 from transformers import DataCollatorWithPadding, PreTrainedTokenizerBase
 
+from ..data.formats.recognition import PADS_TOKENS, check_collator
 from ..data.unknown import REPORTED, UnknownTokens
-from ..formats.recognition import PADS_TOKENS, check_collator
+from ..errors import InputError
 from ..logs import LogOnce
 from ..types import IGNORED, Collator, Row, Rows
 from ..upstream.internals import arrow_row_numbers
@@ -23,7 +24,7 @@ _MODEL_COLUMNS = ("input_ids", "attention_mask", "decoder_input_ids", "labels")
 def check_data(dataset: Rows, name: str, collator: Collator, required: Sequence[str] = ()) -> None:
     """``required`` names columns besides the source. Only stored rows are looked at, as others are costly to build."""
     if isinstance(dataset, Sized) and len(dataset) == 0:
-        raise ValueError(f"The {name} data set is empty. Check its file and any filter applied to it.")
+        raise InputError(f"The {name} data set is empty. Check its file and any filter applied to it.")
     check_collator(dataset, collator)
     if (columns := _stored_columns(dataset)) is None:
         return
@@ -33,7 +34,7 @@ def check_data(dataset: Rows, name: str, collator: Collator, required: Sequence[
             if column not in columns and not (column == "labels" and {"label", "label_ids"} & set(columns)):
                 raise missing_column(column, name, columns)
     if "labels" in required and "labels" in columns and len(empty := _rows_without_labels(dataset)):
-        raise ValueError(
+        raise InputError(
             f"Row {empty[0]} of the {name} data set has no target tokens: its labels are empty (rows like it: "
             f"{len(empty)}). Filter such rows out, or end every target with the EOS token."
         )
@@ -46,7 +47,7 @@ def check_same_columns(corpora: Mapping[str, Rows]) -> None:
     }
     for (one, own), (other, theirs) in permutations(known.items(), 2):
         if lacking := sorted(own - theirs):
-            raise ValueError(
+            raise InputError(
                 f"The corpus {one!r} has the column {lacking[0]!r}, and {other!r} lacks it. Add or drop it."
             )
 
@@ -90,8 +91,8 @@ def _spread(count: int) -> list[int]:
     return sorted(random.Random(0).sample(range(count), min(count, _ROWS_SAMPLED)))
 
 
-def missing_column(column: str, name: str, columns: Sequence[str]) -> ValueError:
-    return ValueError(
+def missing_column(column: str, name: str, columns: Sequence[str]) -> InputError:
+    return InputError(
         f"The {name} data has no {column!r} column, only {', '.join(map(repr, columns))}. "
         "Tokenise it first: tokenizer(sources, text_target=targets) makes 'input_ids' and 'labels'."
     )

@@ -10,6 +10,7 @@ import torch
 from accelerate.utils import send_to_device
 from transformers.trainer_pt_utils import find_batch_size
 
+from ..errors import InputError
 from ..types import IGNORED, Collator, Inputs, Row
 from .row_order import marks_of_rows, order_in_batch
 
@@ -119,7 +120,7 @@ class Collate:
 
     def __call__(self, rows: list[Row]) -> Inputs:
         if self.needs_targets and any(map(lacks_targets, rows)):
-            raise ValueError(
+            raise InputError(
                 "A row has no target tokens (its labels are empty or all -100), and this model takes the decoder's "
                 "first token from them. Filter such rows out."
             )
@@ -133,7 +134,7 @@ class Collate:
             del inputs["labels"]
         stats = self.counter.count(inputs)
         if self.max_tokens is not None and stats.padded_tokens > self.max_tokens:
-            raise ValueError(
+            raise InputError(
                 f"The collator made a batch of {stats.padded_tokens} tokens, over max_tokens_per_batch="
                 f"{self.max_tokens}: its rows came out longer than they were measured. Pass their padded lengths as "
                 "train_lengths, or pad only to the longest row."

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, TypeGuard, cast
 import numpy as np
 from tqdm.auto import tqdm
 
+from ..errors import InputError, WrongTypeError
 from ..types import Collator, IndexedRows, Row
 from ..upstream.internals import arrow_row_numbers
 
@@ -34,7 +35,7 @@ class Lengths:
         if array.ndim == 1:
             array = np.stack([array, np.zeros_like(array)], axis=1)
         if array.shape[1:] != (2,) or array.dtype.kind not in "iuf" or not (array >= 0).all():
-            raise ValueError("Lengths must be one number, or one (source, target) pair, for each row; none negative.")
+            raise InputError("Lengths must be one number, or one (source, target) pair, for each row; none negative.")
         source, target = np.ceil(array.T).astype(np.int32, order="C") if array.dtype.kind == "f" else array.T
         return cls(source.astype(np.int32), target.astype(np.int32))
 
@@ -65,7 +66,7 @@ class Lengths:
         total = self.source + self.target
         if (over := int((total > max_tokens).sum())) > 0:
             row = int(total.argmax())
-            raise ValueError(
+            raise InputError(
                 f"Row {first_row + row} has {total[row]} tokens ({self.source[row]} source, {self.target[row]} "
                 f"target), more than max_tokens_per_batch={max_tokens}; rows too large: {over}. "
                 f"Truncate or drop them, or raise the budget to at least {total[row]}."
@@ -142,7 +143,7 @@ class LengthReader:
                 source = given[0] if given is not None else _size(row.get(column or ""))
                 return source, 0 if self.decoder_only else _size(labels)
         if self.collate is None:
-            raise ValueError(
+            raise InputError(
                 "Cannot tell a row's length: it has neither 'input_ids' nor 'labels'. Tokenise the data set, or "
                 "pass the lengths instead."
             )
@@ -204,7 +205,9 @@ def as_lengths(data: Lengths | GivenLengths | IndexedRows) -> Lengths:
     if isinstance(data, Lengths):
         return data
     if not hasattr(data, "__len__"):
-        raise TypeError("A sampler needs a data set with a length. The trainer sorts streams within a buffer instead.")
+        raise WrongTypeError(
+            "A sampler needs a data set with a length. The trainer sorts streams within a buffer instead."
+        )
     if len(data) and (is_arrow(data) or isinstance(data[0], Mapping)):
         return LengthReader().measure(cast(IndexedRows, data))
     return Lengths.of(cast(GivenLengths, data))

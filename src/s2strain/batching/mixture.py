@@ -6,7 +6,8 @@ from typing import TypeGuard, cast
 import numpy as np
 from torch.utils.data import IterableDataset
 
-from ..options import did_you_mean
+from ..config.checks import did_you_mean
+from ..errors import InputError
 from ..types import IndexedRows, Row, Rows
 
 _HELD_OUT = {"validation", "dev", "test"}
@@ -19,15 +20,15 @@ def is_mixture(dataset: object) -> TypeGuard[Mapping[str, Rows]]:
 
 def check_corpora(corpora: Mapping[str, Rows], has_weights: bool) -> None:
     if "input_ids" in corpora:
-        raise ValueError("train_dataset is a dict of columns. Make it a data set: datasets.Dataset.from_dict(...).")
+        raise InputError("train_dataset is a dict of columns. Make it a data set: datasets.Dataset.from_dict(...).")
     if "train" in corpora and (held_out := sorted(_HELD_OUT & {*corpora})) and not has_weights:
-        raise ValueError(
+        raise InputError(
             f"train_dataset holds all the splits, and would train on {held_out[0]!r} too. Pass its ['train'], or "
             "set dataset_weights to mix them."
         )
     for name, rows in corpora.items():
         if isinstance(rows, IterableDataset | str) or not isinstance(rows, Sized):
-            raise ValueError(
+            raise InputError(
                 f"The corpus {name!r} is not a data set with a length. Mix streams with datasets.interleave_datasets."
             )
 
@@ -35,9 +36,9 @@ def check_corpora(corpora: Mapping[str, Rows], has_weights: bool) -> None:
 def check_weight_names(weights: Mapping[str, float], names: list[str]) -> None:
     for name in weights:
         if name not in names:
-            raise ValueError(f"dataset_weights: there is no corpus {name!r} among {names}.{did_you_mean(name, names)}")
+            raise InputError(f"dataset_weights: there is no corpus {name!r} among {names}.{did_you_mean(name, names)}")
     if lacking := [name for name in names if name not in weights]:
-        raise ValueError(f"dataset_weights has no weight for {lacking[0]!r}. A weight of 0 leaves a corpus out.")
+        raise InputError(f"dataset_weights has no weight for {lacking[0]!r}. A weight of 0 leaves a corpus out.")
 
 
 class Concatenated:
@@ -78,7 +79,7 @@ class Mix:
             check_weight_names(weights, self.names)
             wanted = np.array([weights[name] for name in self.names], dtype=float)
         if (rows := int(self.sizes.sum()) // multiple * multiple) < len(self.names):
-            raise ValueError(f"dataloader_drop_last leaves too few of {self.sizes.sum()} rows. Turn it off.")
+            raise InputError(f"dataloader_drop_last leaves too few of {self.sizes.sum()} rows. Turn it off.")
         self.quotas = _whole_rows(wanted / wanted.sum(), rows)
 
     def corpus_of(self, rows: list[int] | np.ndarray) -> np.ndarray:

@@ -7,6 +7,7 @@ import numpy as np
 import torch.distributed as dist
 from torch.utils.data import Sampler
 
+from ..errors import InputError
 from ..types import IndexedRows
 from .lengths import GivenLengths, Lengths, as_lengths
 from .plan import FILLER, Plan, count_token_steps, plan_by_rows, plan_by_tokens
@@ -41,15 +42,15 @@ class DistributedSortishSampler(Sampler[list[int]]):
         drop_last: bool = False,
     ) -> None:
         if (batch_size is None) == (max_tokens is None):
-            raise ValueError("Give either batch_size or max_tokens.")
+            raise InputError("Give either batch_size or max_tokens.")
         self._size = batch_size if batch_size is not None else max_tokens or 0
         if self._size < 1:
-            raise ValueError(f"batch_size or max_tokens must be at least 1, but is {self._size}.")
+            raise InputError(f"batch_size or max_tokens must be at least 1, but is {self._size}.")
         grouped = dist.is_available() and dist.is_initialized()
         self.num_replicas = num_replicas if num_replicas is not None else dist.get_world_size() if grouped else 1
         self.rank = rank if rank is not None else dist.get_rank() if grouped else 0
         if not 0 <= self.rank < self.num_replicas:
-            raise ValueError(f"rank must be from 0 to num_replicas - 1 = {self.num_replicas - 1}, but is {self.rank}.")
+            raise InputError(f"rank must be from 0 to num_replicas - 1 = {self.num_replicas - 1}, but is {self.rank}.")
         self.lengths: Lengths = as_lengths(data)
         self.batch_size, self.max_tokens, self.seed, self.drop_last = batch_size, max_tokens, seed, drop_last
         self.epoch = 0
@@ -59,13 +60,13 @@ class DistributedSortishSampler(Sampler[list[int]]):
     def _count_steps(self) -> int:
         rows = len(self.lengths)
         if rows == 0:
-            raise ValueError("The data set is empty: there is nothing to make batches from.")
+            raise InputError("The data set is empty: there is nothing to make batches from.")
         if self.max_tokens is not None:
             self.lengths.check_budget(self.max_tokens)
             return count_token_steps(self.lengths.source, self.lengths.target, self.max_tokens, self.num_replicas)
         per_step = self._size * self.num_replicas
         if self.drop_last and rows < per_step:
-            raise ValueError(
+            raise InputError(
                 f"drop_last leaves nothing of {rows} rows, as one step takes {per_step}. "
                 "Turn dataloader_drop_last off or lower the batch size."
             )

@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 from torch.utils.data import IterableDataset
 
+from ..errors import InputError
 from ..types import Row
 from .lengths import Lengths
 from .plan import FILLER, plan_by_rows, plan_by_tokens
@@ -79,7 +80,7 @@ class SortishStream(IterableDataset[list[Row]]):
             self._infos.pop(step - _KEPT_INFOS, None)
             yield rows
         if expected:
-            raise ValueError(
+            raise InputError(
                 "The stream does not begin with the rows that this checkpoint was trained on, so its place in the "
                 "data is unknown. Restore the data, or set ignore_data_skip=True to start the pass again."
             )

@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from ..options import COLUMN_ALIASES
+from ..config.checks import COLUMN_ALIASES
 from .job import Job, checked_delimiter
 
 if TYPE_CHECKING:

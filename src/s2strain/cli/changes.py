@@ -2,8 +2,9 @@
 
 from pathlib import Path
 
-from ..checkpoints.records import MODEL_INPUT
 from ..data.sets import for_other_data
+from ..errors import InputError
+from ..runs.records import MODEL_INPUT
 from . import keys
 from .earlier import EarlierRun
 from .keys import Effect, changed_keys, value_of, with_effect
@@ -21,7 +22,7 @@ def real_changes(setup: Setup, earlier: EarlierRun, own_weights: list[Path]) -> 
     stored = earlier.record and earlier.record.base_checksum
     is_own = Path(setup.job.model_name_or_path).resolve() in (path.resolve() for path in own_weights)
     if stored and setup.job.lora_r is not None and setup.base_checksum != stored:
-        raise ValueError(
+        raise InputError(
             f"The adapter in {earlier.path} was trained on other weights than {setup.job.model_name_or_path} holds "
             f"now. Name the folder with the original ones as model_name_or_path. {AFRESH}"
         )
@@ -56,13 +57,13 @@ def check_changes(setup: Setup, earlier: EarlierRun, checkpoint: Path | None, co
     if now.get("data_seed") is not None:
         fixed.add("seed")
     if refused := [key for key in changed if key in fixed]:
-        raise ValueError(
+        raise InputError(
             f"{earlier.path} holds a run with {describe(refused, before, now)}, which a resume cannot change. " + AFRESH
         )
     moves_data = with_effect(changed, Effect.BATCHES, Effect.READING)
     if changed and not (consent and (setup.args.ignore_data_skip or not moves_data)):
         extra = " --ignore_data_skip, which starts the epoch again," if moves_data else ""
-        raise ValueError(
+        raise InputError(
             f"{earlier.path} holds a run with {describe(changed, before, now)}. Pass --resume_from_checkpoint true"
             f"{extra} to go on with that change. Or {AFRESH[0].lower()}{AFRESH[1:]}"
         )

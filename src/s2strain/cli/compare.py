@@ -3,10 +3,11 @@
 import argparse
 from pathlib import Path
 
-from ..checkpoints.stored_run import StoredRun, check_not_stored
 from ..data.inputs import READING_KEYS
 from ..data.outputs import check_output, open_output
-from ..systems import compare_systems
+from ..errors import InputError
+from ..inference.systems import compare_systems
+from ..runs.stored_run import StoredRun, check_not_stored
 from .after_training import read_flags
 
 
@@ -15,7 +16,7 @@ def main(options: argparse.Namespace) -> None:
     given = read_flags(options.flags, names, {"shown_rows": int})
     outputs = [name for name in (options.json, options.markdown) if name is not None]
     if len({Path(name).resolve() for name in outputs}) < len(outputs):
-        raise ValueError("--json and --markdown name the same file.")
+        raise InputError("--json and --markdown name the same file.")
     for output in set(outputs) - {"-"}:
         check_output(output, [*options.systems, *(options.references or ())])
         check_not_stored(output)

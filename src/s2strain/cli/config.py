@@ -9,9 +9,10 @@ from pathlib import Path
 import yaml
 
 from ..arguments import Seq2SeqTrainingArguments
+from ..config.checks import COLUMN_ALIASES
+from ..config.text import read_entries
+from ..errors import InputError
 from ..files import replace_file
-from ..options import COLUMN_ALIASES
-from .config_text import read_entries
 from .job import Job
 from .set_values import typed_sets
 from .values import Keys, Values
@@ -42,7 +43,7 @@ def load_config(path: str, flags: list[str]) -> Values:
     keys = config_keys()
     values = keys.typed(read_entries(path), repeats_allowed=False) | keys.read_flags(flags)
     if (found := values.pop("format", FORMAT)) != FORMAT:
-        raise ValueError(f"{path} has format {found}, and this is format {FORMAT}: upgrade s2strain.")
+        raise InputError(f"{path} has format {found}, and this is format {FORMAT}: upgrade s2strain.")
     return values
 
 

@@ -12,18 +12,19 @@ import pyarrow as pa
 from transformers import GenerationConfig, PreTrainedConfig
 
 from ..batching.mixture import check_weight_names
-from ..data.row_format import Tokenising
+from ..config.checks import spec_from
+from ..data.formats.choice import Format, choose_format, positions
+from ..data.formats.speech import LANGUAGE
+from ..data.row_format import TokenizerOptions
 from ..data.sets import ROW_LIMITS, UNNAMED, left_open, sets_of, ways_to_ask
-from ..data.sources import DataSpec, Source, find_source
+from ..data.sources import DataSpec, RowSource, find_source
 from ..data.tokenised import Tokenised, load_tokenised
-from ..formats.choice import Format, choose_format, positions
-from ..formats.speech import LANGUAGE
+from ..errors import InputError
 from ..models.loading import set_languages
 from ..models.wrappers import TextProcessor
-from ..options import spec_from
 from ..types import Options
 
-Sources = dict[str, dict[str, tuple[Source, Options]]]
+Sources = dict[str, dict[str, tuple[RowSource, Options]]]
 """By split and by name, each corpus's rows and its config keys."""
 SWITCHES = {"train": "do_train", "validation": "do_eval", "test": "do_predict"}
 
@@ -36,32 +37,32 @@ def find_sources(config: Options, takes_audio: bool) -> Sources:
             if source := find_source(spec_from(DataSpec, {**keys, "takes_audio": takes_audio}), split):
                 found.setdefault(split, {})[name] = source, keys
             elif name != UNNAMED:
-                raise ValueError(f"{split}_sets: {keys['dataset_name']}, named for {name}, has no {split} split.")
+                raise InputError(f"{split}_sets: {keys['dataset_name']}, named for {name}, has no {split} split.")
         if config.get(switch) and split not in found:
-            raise ValueError(f"{switch} is set, but there is no {split}_file.")
+            raise InputError(f"{switch} is set, but there is no {split}_file.")
     if not found:
-        raise ValueError("The config names no data: set train_file, validation_file, test_file or dataset_name.")
+        raise InputError("The config names no data: set train_file, validation_file, test_file or dataset_name.")
     return found
 
 
 def check_sets(values: Options, splits: Container[str], has_language_codes: bool) -> None:
     weights, corpora = values.get("dataset_weights"), ways_to_ask(values)
     if "train" in splits and not corpora and (weights is not None or values.get("sampling_temperature") is not None):
-        raise ValueError("dataset_weights and sampling_temperature need several corpora: name them in train_sets.")
+        raise InputError("dataset_weights and sampling_temperature need several corpora: name them in train_sets.")
     if corpora and isinstance(weights, dict):
         check_weight_names(weights, list(corpora))
     keys = left_open(corpora, values, has_language_codes)
     for split in ("validation", "test"):
         if keys and split in splits and not values.get(f"{split}_sets"):
-            raise ValueError(f"The training sets differ in {keys[0]}. Set it beside them too, for the {split} data.")
+            raise InputError(f"The training sets differ in {keys[0]}. Set it beside them too, for the {split} data.")
     for name, own in sets_of(values, "validation").items() if "validation" in splits and corpora else ():
         if name not in (corpora or ()) and (keys := left_open(corpora, own, has_language_codes)):
-            raise ValueError(f"validation_sets: {name} needs its {keys[0]}, since the training sets differ in it.")
+            raise InputError(f"validation_sets: {name} needs its {keys[0]}, since the training sets differ in it.")
 
 
 @dataclass
 class Corpus:
-    source: Source
+    source: RowSource
     keys: Options
     format: Format
 
@@ -69,7 +70,7 @@ class Corpus:
     def of(
         cls,
         split: str,
-        source: Source,
+        source: RowSource,
         keys: Options,
         model: tuple[PreTrainedConfig, TextProcessor, GenerationConfig | None],
     ) -> "Corpus":
@@ -79,7 +80,7 @@ class Corpus:
         trains = split == "train"
         max_target = keys["max_target_length"] if trains else max_reference(keys, config)
         limits = keys["max_source_length"], max_target, keys[ROW_LIMITS[split]]
-        how = Tokenising(keys["source_prefix"], *limits, not trains, split == "test")
+        how = TokenizerOptions(keys["source_prefix"], *limits, not trains, split == "test")
         return cls(source, keys, choose_format(config, processor, generation_config, how, keys))
 
     @cached_property
@@ -95,7 +96,7 @@ class Corpus:
     @cached_property
     def dataset(self) -> datasets.Dataset:
         rows = self.rows.dataset
-        if not self.names_languages or not self.format.how.keep_texts:
+        if not self.names_languages or not self.format.options.keep_texts:
             return rows
         return rows.add_column(LANGUAGE, pa.repeat(self.keys["target_lang"], len(rows)))
 

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..checkpoints import layout
-from ..checkpoints.history import closing_line
-from ..checkpoints.layout import find, step_of
-from ..checkpoints.records import ModelRecord, RunRecord, weights_checksum
-from ..checkpoints.run_folder import RunFolder
+from ..runs import layout
+from ..runs.history import closing_line
+from ..runs.layout import find, step_of
+from ..runs.records import ModelRecord, RunRecord, weights_checksum
+from ..runs.run_folder import RunFolder
 from ..state import TrainerState
 from ..types import LogLine
 from .config import load_config

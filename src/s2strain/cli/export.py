@@ -4,10 +4,10 @@ import argparse
 
 from ..data.inputs import READING_KEYS
 from ..escaping import printable
-from ..evaluation.run_model import known_options
-from ..export.card import shown
-from ..export.exporter import Export, export_model
-from ..export.scores import VALIDATION_KEYS
+from ..inference.export.card import shown
+from ..inference.export.exporter import Export, export_model
+from ..inference.export.scores import VALIDATION_KEYS
+from ..inference.run_model import known_options
 from ..logs import current_rank, keep_bars_out_of_logs
 from ..metrics.direction import lower_is_better
 from .after_training import read_flags

@@ -4,7 +4,8 @@ import textwrap
 from dataclasses import dataclass, field, fields
 from typing import TypeVar
 
-from ..options import DEFAULT_MAX_SOURCE_LENGTH, DEFAULT_MAX_TARGET_LENGTH
+from ..config.checks import DEFAULT_MAX_SOURCE_LENGTH, DEFAULT_MAX_TARGET_LENGTH
+from ..errors import InputError
 
 T = TypeVar("T")
 
@@ -98,28 +99,28 @@ class Job:
 
     def __post_init__(self) -> None:
         if not self.model_name_or_path:
-            raise ValueError("model_name_or_path is missing: name a model on the Hub, or a folder.")
+            raise InputError("model_name_or_path is missing: name a model on the Hub, or a folder.")
         for option in fields(self):
             value = getattr(self, option.name)
             if type(value) is int and value < 1 and not option.name.endswith("dropout"):
-                raise ValueError(f"{option.name} must be at least 1, but is {value}.")
+                raise InputError(f"{option.name} must be at least 1, but is {value}.")
             if option.name.endswith("dropout") and value is not None and not 0 <= value < 1:
-                raise ValueError(f"{option.name} must be at least 0 and below 1, but is {value}.")
+                raise InputError(f"{option.name} must be at least 0 and below 1, but is {value}.")
             if value == [] and option.name.endswith(("_file", "_column")):
-                raise ValueError(f"{option.name} is an empty list. Name at least one, or set it to null.")
+                raise InputError(f"{option.name} is an empty list. Name at least one, or set it to null.")
         self.delimiter = checked_delimiter(self.delimiter)
         for split in ("train", "validation", "test"):
             if getattr(self, f"{split}_target_file") and not getattr(self, f"{split}_file"):
-                raise ValueError(f"{split}_target_file needs {split}_file, with the sources line by line.")
+                raise InputError(f"{split}_target_file needs {split}_file, with the sources line by line.")
             if getattr(self, f"{split}_sets", None) and getattr(self, f"{split}_file"):
-                raise ValueError(f"{split}_file and {split}_sets are both set. Make that file one of the sets.")
+                raise InputError(f"{split}_file and {split}_sets are both set. Make that file one of the sets.")
 
 
 def checked_delimiter(given: str | None) -> str | None:
     if given in ("tab", r"\t"):
         return "\t"
     if given is not None and (len(given) != 1 or given in '" \r\n'):
-        raise ValueError(f"delimiter must be one character such as ; or the word tab, but is {given!r}.")
+        raise InputError(f"delimiter must be one character such as ; or the word tab, but is {given!r}.")
     return given
 
 

@@ -6,6 +6,7 @@ import transformers
 
 from ..arguments import Seq2SeqTrainingArguments
 from ..data.sets import UNNAMED
+from ..errors import InputError
 from ..evaluation.means import MEAN
 from ..logs import set_up_logging, warn
 from ..metrics.text import TextMetrics
@@ -54,14 +55,14 @@ def make_arguments(values: Values, metrics: TextMetrics, sets: list[str], trains
         warn("With save_only_model, FSDP and DeepSpeed cannot load the best checkpoint, so the last step is kept.")
     lacking = "eval_strategy to steps or epoch" if validates else "validation_file"
     if keeps_best and not args.load_best_model_at_end and trains:
-        raise ValueError(f"load_best_model_at_end needs evaluations during training: set {lacking}.")
+        raise InputError(f"load_best_model_at_end needs evaluations during training: set {lacking}.")
     if patience and trains and args.eval_strategy == "no":
-        raise ValueError(f"early_stopping_patience needs evaluations during training: set {lacking}.")
+        raise InputError(f"early_stopping_patience needs evaluations during training: set {lacking}.")
     if not values.get("teacher") and (idle := sorted({"distill_weight", "distill_temperature"} & {*values})):
         warn(f"{idle[0]} has no effect without a teacher.")
     set_up_logging(args.log_level)
     if not validates and (args.eval_strategy != "no" or args.eval_on_start):
-        raise ValueError("The config asks for evaluation, but has no validation_file.")
+        raise InputError("The config asks for evaluation, but has no validation_file.")
     return args
 
 
@@ -75,6 +76,6 @@ def _check_metric(options: Values, keys: list[str], sets: list[str], trains: boo
         if not trains and not sets and metric.endswith(tuple(f"_{key}" for key in keys)):
             return
         each = f" Put one of {', '.join((MEAN, *sets))} before it, as in {sets[0]}_{keys[-1]}." if sets else ""
-        raise ValueError(
+        raise InputError(
             f"metric_for_best_model is {options['metric_for_best_model']!r}; this run reports {', '.join(keys)}.{each}"
         )

@@ -7,10 +7,11 @@ from collections import defaultdict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..checkpoints.history import read_history
-from ..checkpoints.layout import HISTORY
+from ..errors import InputError, MissingFileError, MissingLibraryError
 from ..files import replacing
 from ..reporting.records import FLOS_SERIES, evaluation_prefix, interval_of, is_end_of_interval
+from ..runs.history import read_history
+from ..runs.layout import HISTORY
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -24,7 +25,7 @@ Curves = dict[str, list[tuple[float, ...]]]
 
 def read_curves(folder: str, axis: str) -> Curves:
     if not Path(folder, HISTORY).is_file():
-        raise FileNotFoundError(f"{folder} has no {HISTORY}. Name the output_dir of a run.")
+        raise MissingFileError(f"{folder} has no {HISTORY}. Name the output_dir of a run.")
     history = read_history(folder)
     curves: Curves = defaultdict(list)
     x_key = _AXES[axis][0]
@@ -100,9 +101,9 @@ def main(options: argparse.Namespace) -> None:
     try:
         import matplotlib  # noqa: F401
     except ImportError as error:
-        raise ImportError("plot needs matplotlib: pip install matplotlib") from error
+        raise MissingLibraryError("plot needs matplotlib: pip install matplotlib") from error
     if options.watch is not None and options.watch <= 0:
-        raise ValueError(f"--watch must be a positive number of seconds, but is {options.watch}.")
+        raise InputError(f"--watch must be a positive number of seconds, but is {options.watch}.")
     output = Path(options.output or Path(options.folders[0], "curves.png"))
     announced = False
     while True:
@@ -117,7 +118,7 @@ def main(options: argparse.Namespace) -> None:
                 print(f"Wrote {output}", flush=True)
             announced = True
         elif options.watch is None:
-            raise ValueError(f"Nothing has been logged yet in {', '.join(options.folders)}.")
+            raise InputError(f"Nothing has been logged yet in {', '.join(options.folders)}.")
         if options.watch is None:
             return
         time.sleep(options.watch)

@@ -6,11 +6,12 @@ from contextlib import redirect_stdout
 
 from ..data.audio import AUDIO_SUFFIXES
 from ..data.inputs import READING_KEYS
+from ..errors import InputError
 from ..escaping import printable, to_json
-from ..evaluation.run_files import check_files
-from ..evaluation.run_model import RunModel, known_options
+from ..inference.predictor import Predictor
+from ..inference.run_files import check_files
+from ..inference.run_model import RunModel, known_options
 from ..logs import current_rank, get_logger, keep_bars_out_of_logs
-from ..predictor import Predictor
 from .after_training import read_flags
 
 _NOT_SHOWN = {"do_sample": False, "source_prefix": ""}
@@ -18,7 +19,7 @@ _NOT_SHOWN = {"do_sample": False, "source_prefix": ""}
 
 def main(options: argparse.Namespace) -> None:
     if options.flags and options.flags[0].lower().endswith(AUDIO_SUFFIXES):
-        raise ValueError('For several clips, put their pattern in quotes, as in "clips/*.wav", or list them in a file.')
+        raise InputError('For several clips, put their pattern in quotes, as in "clips/*.wav", or list them in a file.')
     given = read_flags(options.flags, [*known_options(), *READING_KEYS], {"window": int})
     reading = {key: given.pop(key) for key in (*READING_KEYS, "window") if key in given}
     source = RunModel.find(options.run, {**given, "distributed": True})

@@ -4,11 +4,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
-from ..checkpoints import layout
-from ..checkpoints.layout import find, list_checkpoints, step_of
-from ..checkpoints.records import MODEL_INPUT, InputRecord, RunRecord
-from ..checkpoints.run_folder import RunFolder
+from ..errors import InputError
 from ..logs import get_logger, warn
+from ..runs import layout
+from ..runs.layout import find, list_checkpoints, step_of
+from ..runs.records import MODEL_INPUT, InputRecord, RunRecord
+from ..runs.run_folder import RunFolder
 from ..state import TrainerState
 from . import keys
 from .changes import AFRESH, check_changes, describe, real_changes, training_changes
@@ -109,7 +110,7 @@ def plan_run(setup: Setup, given: Values) -> Plan:
     if not asked and earlier.finished is None and not list_checkpoints(folder.path):
         return _plan_new_run(setup)
     if earlier.config is None and not asked:
-        raise ValueError(
+        raise InputError(
             f"{folder.path} holds a run with no saved config. Choose another output_dir, or pass "
             "--resume_from_checkpoint true to continue that run, or false to move it aside and start again."
         )
@@ -131,14 +132,14 @@ def _plan_new_run(setup: Setup) -> Plan:
     # An adapter needs its base model for good.
     moved += [setup.folder.path] if spec.lora_r is not None or spec.lora_folder else []
     if Path(spec.base_name).resolve() in (path.resolve() for path in moved):
-        raise ValueError(
+        raise InputError(
             f"The model to start from lies in {setup.folder.path}, and a new run there would move it aside. "
             "Choose another output_dir."
         )
     if (teacher := setup.job.teacher) and Path(teacher).resolve() in (
         path.resolve() for path in (*moved, setup.folder.path)
     ):
-        raise ValueError(
+        raise InputError(
             f"The teacher lies in {setup.folder.path}, and a new run there would move it aside. "
             "Choose another output_dir."
         )
@@ -150,24 +151,24 @@ def _plan_scoring(setup: Setup, given: Values, earlier: EarlierRun) -> Plan:
     names_folder = Path(setup.job.model_name_or_path).resolve() == path.resolve()
     if earlier.config is None:
         if not names_folder and (find(path, *layout.WEIGHTS) or earlier.checkpoints):
-            raise ValueError(
+            raise InputError(
                 f"{path} holds another model than {setup.job.model_name_or_path}, and the scores would be taken for "
                 f"that one's. Choose another output_dir, or pass --model_name_or_path {path}."
             )
         return Plan(trains=False)
     if isinstance(named := given.get("resume_from_checkpoint"), str) and not _is_repeated(setup, earlier, named):
-        raise ValueError(
+        raise InputError(
             f"Without training, resume_from_checkpoint has no use. To score {named}, pass it as model_name_or_path, "
             "with another output_dir."
         )
     scored_with = {*keys.MODEL_IDENTITY, *MODEL_INPUT, "forced_bos_token", "label_smoothing_factor"}
     if changed := [key for key in real_changes(setup, earlier, [path]) if key in given and key in scored_with]:
-        raise ValueError(
+        raise InputError(
             f"{path} holds a run with {describe(changed, earlier.config, setup.values)}. To score with that change, "
             "choose another output_dir, and name the model with model_name_or_path."
         )
     if earlier.finished is None and not earlier.checkpoints:
-        raise ValueError(f"The run in {path} stopped before it saved any weights, so there is nothing to score.")
+        raise InputError(f"The run in {path} stopped before it saved any weights, so there is nothing to score.")
     if earlier.finished is not None:
         _check_saved_model(earlier)
     if _selection_changed(given, earlier):
@@ -178,7 +179,7 @@ def _plan_scoring(setup: Setup, given: Values, earlier: EarlierRun) -> Plan:
 def _plan_finished(setup: Setup, given: Values, earlier: EarlierRun, consent: bool) -> Plan:
     assert earlier.finished is not None
     if changed := training_changes(setup, earlier, None, consent):
-        raise ValueError(
+        raise InputError(
             f"{earlier.path} holds a run that finished at step {earlier.finished.last_step} with "
             f"{describe(changed, earlier.config or {}, setup.values)}. {AFRESH}"
             + (
@@ -201,7 +202,7 @@ def _check_saved_model(earlier: EarlierRun) -> None:
     step = earlier.finished.step
     fault = "are not the ones that the run saved" if find(earlier.path, *layout.WEIGHTS) else "are gone"
     if step not in earlier.checkpoints:
-        raise ValueError(f"The weights in {earlier.path} {fault}, and step {step} has no whole checkpoint. {AFRESH}")
+        raise InputError(f"The weights in {earlier.path} {fault}, and step {step} has no whole checkpoint. {AFRESH}")
     warn(f"The weights in {earlier.path} {fault}. They will be saved again from {earlier.checkpoints[step]}.")
 
 
@@ -230,7 +231,7 @@ def _steps_left(setup: Setup, step: int, epoch: float) -> bool:
     # The log rounds the epoch.
     left = (getattr(args, key) - done) / one_step
     if left < -0.99:
-        raise ValueError(
+        raise InputError(
             f"{key} is {getattr(args, key):g}, but the run in {setup.folder.path} has already done {done:g}. {AFRESH}"
         )
     return left > 0.01
@@ -244,7 +245,7 @@ def _checkpoint_to_continue(setup: Setup, earlier: EarlierRun) -> Path | None:
             _refuse_to_extend(earlier, last)
         return earlier.checkpoints[last]
     if not earlier.checkpoints:
-        raise ValueError(f"No valid checkpoint found in output directory ({earlier.path}). {AFRESH}")
+        raise InputError(f"No valid checkpoint found in output directory ({earlier.path}). {AFRESH}")
     state = TrainerState.load_from_json(str(earlier.checkpoints[max(earlier.checkpoints)] / layout.TRAINER_STATE))
     if with_effect(changed_keys(earlier.config or {}, setup.values), Effect.LENGTH):
         _steps_left(setup, state.global_step, state.epoch)
@@ -253,7 +254,7 @@ def _checkpoint_to_continue(setup: Setup, earlier: EarlierRun) -> Path | None:
 
 def _refuse_to_extend(earlier: EarlierRun, last: int) -> NoReturn:
     newest = earlier.checkpoints.get(max(earlier.checkpoints, default=0))
-    raise ValueError(
+    raise InputError(
         f"The run in {earlier.path} cannot go on from step {last}, its last: that step has no whole checkpoint. "
         f"Train its model further with --model_name_or_path {earlier.path} and another output_dir"
         + (f", or go back to step {step_of(newest)} with --resume_from_checkpoint {newest}." if newest else ".")

@@ -4,11 +4,9 @@ import json
 import textwrap
 from pathlib import Path
 
-from ..checkpoints import layout
-from ..checkpoints.history import evaluations_by_step
-from ..checkpoints.shelf import Shelf
-from ..data.columns import Pair, checksums
+from ..data.columns import Example, checksums
 from ..data.sets import UNNAMED
+from ..errors import InputError
 from ..escaping import one_line, printable
 from ..evaluation.means import MEAN
 from ..files import replace_file
@@ -20,6 +18,9 @@ from ..models.saving import save_spellings
 from ..reporting.console import say, show
 from ..reporting.records import rounded
 from ..reporting.trackers import Samples
+from ..runs import layout
+from ..runs.archive import RunArchive
+from ..runs.history import evaluations_by_step
 from ..types import LogLine
 from .setup import Setup
 from .trainer import JobTrainer
@@ -69,7 +70,7 @@ def _test(trainer: JobTrainer, setup: Setup) -> LogLine:
         data, references = data.remove_columns(["labels", "references"]), [None] * len(data)
     sounds = data["sound"][:] if "sound" in data.column_names else [0] * len(data)
     if not (heard := [row for row, sound in enumerate(sounds) if sound is not None]):
-        raise ValueError("No clip of the test data is short enough for the model. Split them.")
+        raise InputError("No clip of the test data is short enough for the model. Split them.")
     output = trainer.predict(data if len(heard) == len(data) else data.select(heard, keep_in_memory=True))
     metrics, best = (
         dict(output.metrics or {}),
@@ -89,7 +90,7 @@ def _test(trainer: JobTrainer, setup: Setup) -> LogLine:
             save_spellings(setup.tokenizer, setup.folder.path)
     # For `compare`, as a run that only scores stores no config.
     keys = {key: setup.values[key] for key in SCORING_KEYS if key in setup.values}
-    results, rows = trainer.with_scoring(metrics), checksums(map(Pair, sources, references))
+    results, rows = trainer.with_scoring(metrics), checksums(map(Example, sources, references))
     skipped = (
         {"skipped_rows": [row + 1 for row in range(len(data)) if row not in found]} if len(found) < len(data) else {}
     )
@@ -98,9 +99,9 @@ def _test(trainer: JobTrainer, setup: Setup) -> LogLine:
 
 def _keep_other_test_results(folder: Path, predictions: str) -> None:
     if (path := folder / layout.TEST_PREDICTIONS).exists() and path.read_bytes() != predictions.encode():
-        shelf = Shelf(folder)
-        shelf.move(layout.find(folder, layout.TEST_PREDICTIONS, "test_results.json"))
-        get_logger().info(f"The earlier test predictions and their scores are now in {shelf.path}.")
+        archive = RunArchive(folder)
+        archive.move(layout.find(folder, layout.TEST_PREDICTIONS, "test_results.json"))
+        get_logger().info(f"The earlier test predictions and their scores are now in {archive.path}.")
 
 
 def _validation_scores(trainer: JobTrainer, setup: Setup, step: int | None) -> LogLine:

@@ -3,12 +3,13 @@
 from dataclasses import replace
 from pathlib import Path
 
-from ..checkpoints.best import Criterion
-from ..checkpoints.history import evaluations_by_step
-from ..checkpoints.records import RunRecord
+from ..errors import InputError
 from ..logs import get_logger
 from ..models.kinds import Kind
 from ..reporting.records import rounded
+from ..runs.best import Criterion
+from ..runs.history import evaluations_by_step
+from ..runs.records import RunRecord
 from . import keys
 from .earlier import EarlierRun
 from .setup import Setup
@@ -51,7 +52,7 @@ def with_comparable_scores(record: RunRecord, setup: Setup, earlier: EarlierRun,
     if record.validation == today and all(criterion.key in logged.get(step, {}) for step in steps):
         return record
     if steps and (setup.args.fsdp or setup.args.deepspeed):
-        raise ValueError(
+        raise InputError(
             f"The validation or its metric has changed, and the checkpoints in {earlier.path} cannot be scored again "
             "with sharded weights. Restore it, or set load_best_model_at_end: false."
         )
@@ -72,7 +73,7 @@ def choose_step(
         return best, criterion.name
     last = max(weights) if earlier.finished is None else earlier.finished.last_step
     if last not in weights:
-        raise ValueError(
+        raise InputError(
             f"The model in {earlier.path} cannot become the last step's: step {last} has no whole checkpoint."
         )
     return last, None

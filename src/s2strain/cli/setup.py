@@ -10,19 +10,20 @@ from torch import nn
 
 from ..arguments import Seq2SeqTrainingArguments
 from ..backends import choose_backend
-from ..checkpoints.records import weights_checksum
-from ..checkpoints.run_folder import RunFolder
+from ..config.checks import spec_from
+from ..data.formats.chat import share_positions
+from ..data.formats.choice import positions
+from ..data.formats.speech import LANGUAGE, SpeechCollator
 from ..data.sets import ways_to_ask, with_shared_keys, with_some_languages
-from ..formats.chat import share_positions
-from ..formats.choice import positions
-from ..formats.speech import LANGUAGE, SpeechCollator
+from ..errors import InputError
 from ..logs import keep_bars_out_of_logs
 from ..metrics.from_config import SPEECH_METRICS, ConfigMetrics
 from ..metrics.text import TextMetrics
 from ..models.kinds import Kind
 from ..models.loading import ModelSpec, load_config_and_processor, load_generation_config, load_teacher
 from ..models.wrappers import TextProcessor, tokenizer_of
-from ..options import spec_from
+from ..runs.records import weights_checksum
+from ..runs.run_folder import RunFolder
 from ..types import Options
 from .corpora import Corpus, check_sets, checksum_of, datasets_of, find_sources, max_reference
 from .job import JOB_KEYS, Job
@@ -125,7 +126,7 @@ def prepare(values: Values, stand_in: Path | None = None) -> Setup:
     if args.load_best_model_at_end:
         values["load_best_model_at_end"] = True
     if "test" in sources and not args.predict_with_generate:
-        raise ValueError("Predicting on test data needs predict_with_generate. Turn it on, or set do_predict: false.")
+        raise InputError("Predicting on test data needs predict_with_generate. Turn it on, or set do_predict: false.")
     if any(corpus.names_languages for corpora in sources.values() for corpus in corpora.values()):
         args.target_language_from = args.target_language_from or LANGUAGE
     return Setup(values, job, args, config, processor, sources, metrics if args.predict_with_generate else None, limit)

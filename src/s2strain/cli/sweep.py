@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING
 from torch import nn
 
 from ..arguments import Seq2SeqTrainingArguments
-from ..checkpoints.history import eval_key
+from ..errors import InputError, MissingLibraryError
 from ..logs import get_logger
 from ..models.loading import load_model
 from ..reporting.console import say, show
 from ..reporting.records import evaluation_prefix
+from ..runs.history import eval_key
 from ..trainer import Seq2SeqTrainer
 from .config import config_keys, load_config, save_config
 from .job import JOB_KEYS
@@ -47,10 +48,10 @@ def _checked_space(given: Values | None) -> Values:
     }
     for key, values in space.items():
         if key in JOB_KEYS and key not in _MODEL_KEYS:
-            raise ValueError(f"sweep_space: {key} cannot vary. Training arguments can, and {', '.join(_MODEL_KEYS)}.")
+            raise InputError(f"sweep_space: {key} cannot vary. Training arguments can, and {', '.join(_MODEL_KEYS)}.")
         bounded = isinstance(values, dict) and {"low", "high"} <= set(values) <= {"low", "high", "log"}
         if not (isinstance(values, list) and values) and not (bounded and _is_range(values)):
-            raise ValueError(f"sweep_space: {key} must be a list of choices, or {{low: ..., high: ..., log: true}}.")
+            raise InputError(f"sweep_space: {key} must be a list of choices, or {{low: ..., high: ..., log: true}}.")
     return space
 
 
@@ -79,10 +80,10 @@ def _open_study(setup: Setup, space: Values, settings: Values) -> int:
     varying = {*space, "output_dir", "sweep_trials", "sweep_space", "hub_token", "cache_dir", "disable_tqdm"}
     identity = {"space": space, **{key: value for key, value in setup.values.items() if key not in varying}}
     if (found := study.user_attrs.get("format", FORMAT)) != FORMAT:
-        raise ValueError(f"The study in {setup.args.output_dir} has format {found}, not {FORMAT}: upgrade s2strain.")
+        raise InputError(f"The study in {setup.args.output_dir} has format {found}, not {FORMAT}: upgrade s2strain.")
     earlier = study.user_attrs.get("config", identity) if study.trials else identity
     if changed := sorted(key for key in {*earlier, *identity} if earlier.get(key) != identity.get(key)):
-        raise ValueError(
+        raise InputError(
             f"{setup.args.output_dir} holds a study with another {', '.join(changed)}. Choose another output_dir."
         )
     study.set_user_attr("format", FORMAT)
@@ -98,11 +99,11 @@ def main(options: argparse.Namespace) -> None:
     try:
         import optuna
     except ImportError as error:
-        raise ImportError("sweep needs Optuna: pip install optuna") from error
+        raise MissingLibraryError("sweep needs Optuna: pip install optuna") from error
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     values = load_config(options.config, options.flags)
     if make_job(values).xla_launch:
-        raise ValueError("A sweep cannot use xla_launch, as transformers searches only under DDP. Use xla_spmd.")
+        raise InputError("A sweep cannot use xla_launch, as transformers searches only under DDP. Use xla_spmd.")
     space = _checked_space(make_job(values).sweep_space)
     schedule = {"eval_strategy": "steps", "eval_steps": 0.25, "save_strategy": "no", "load_best_model_at_end": False}
     setup = prepare(

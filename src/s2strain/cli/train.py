@@ -10,23 +10,23 @@ from transformers.trainer_utils import SaveStrategy
 
 from ..backends import decided_by_rank_zero
 from ..backends.launch import launch
-from ..checkpoints import layout
-from ..checkpoints.best import Criterion
-from ..checkpoints.history import evaluations_by_step
-from ..checkpoints.layout import step_of
-from ..checkpoints.records import MODEL_INPUT, ModelRecord, RunRecord
-from ..checkpoints.shelf import Shelf
+from ..data.formats.chat import with_trained_part_marked
 from ..data.sets import for_other_data, ways_to_ask
 from ..escaping import printable
 from ..files import replace_file
-from ..formats.chat import with_trained_part_marked
 from ..logs import get_logger, warn
 from ..models.kinds import Kind
 from ..models.saving import save_spellings
 from ..reporting.console import say
 from ..reporting.files import RunFiles
 from ..reporting.records import rounded
-from ..upstream.internals import set_generation_options
+from ..runs import layout
+from ..runs.archive import RunArchive
+from ..runs.best import Criterion
+from ..runs.history import evaluations_by_step
+from ..runs.layout import step_of
+from ..runs.records import MODEL_INPUT, ModelRecord, RunRecord
+from ..upstream.internals import explicit_generation_options
 from . import errors_in_one_line, keys
 from .config import save_config
 from .earlier import EarlierRun
@@ -125,7 +125,7 @@ def _train(setup: Setup, plan: Plan) -> tuple[JobTrainer, int, ModelRecord]:
     trainer = JobTrainer(setup, None, record.generation_defaults)
 
     def begin() -> None:
-        record.generation_defaults = set_generation_options(trainer.base.generation_config)
+        record.generation_defaults = explicit_generation_options(trainer.base.generation_config)
         _store(setup, setup.values, record)
 
     trainer.listener.on_begin = begin
@@ -134,7 +134,7 @@ def _train(setup: Setup, plan: Plan) -> tuple[JobTrainer, int, ModelRecord]:
     save_results(setup, "train", trainer.train(checkpoint).metrics)
     state, criterion = trainer.state, Criterion.of(args)
     saved = ModelRecord(state.global_step, state.global_step, state.epoch)
-    if trainer.patience is not None and trainer.patience.is_spent and state.global_step < state.max_steps:
+    if trainer.patience is not None and trainer.patience.should_stop and state.global_step < state.max_steps:
         saved.spent_patience = trainer.patience.early_stopping_patience_counter
     if args.load_best_model_at_end and state.best_model_checkpoint is not None and criterion is not None:
         saved = replace(saved, step=step_of(Path(state.best_model_checkpoint)), chosen_by=criterion.name)
@@ -202,7 +202,7 @@ def _open_model(setup: Setup, plan: Plan, earlier: EarlierRun) -> tuple[JobTrain
         saved.step, saved.chosen_by = choose_step(record, setup, earlier, weights)
     trainer = JobTrainer(setup, weights[saved.step], record.generation_defaults)
     setup.folder.record = record
-    record.generation_defaults = set_generation_options(trainer.base.generation_config)
+    record.generation_defaults = explicit_generation_options(trainer.base.generation_config)
     config = _config_after_scoring(setup, plan, earlier)
     if lost := [name for name in saved.files or ["tokenizer_config.json"] if not (earlier.path / name).exists()]:
         warn(f"{earlier.path} has lost {', '.join(lost)}. The model is saved again.")
@@ -244,11 +244,11 @@ def _update_model_files(trainer: JobTrainer, setup: Setup, earlier: EarlierRun, 
     """The saved model generates as it was last scored. Scores that were made in another way are set aside."""
     folder = earlier.path
     if set(keys.changed_keys(earlier.config or {}, setup.values)) & set(keys.GENERATION):
-        shelf = Shelf(folder)
-        shelf.move(layout.find(folder, *layout.SCORES, layout.ALL_RESULTS))
-        shelf.copy(layout.find(folder, "generation_config.json", layout.CONFIG))
+        archive = RunArchive(folder)
+        archive.move(layout.find(folder, *layout.SCORES, layout.ALL_RESULTS))
+        archive.copy(layout.find(folder, "generation_config.json", layout.CONFIG))
         get_logger().info(
-            f"The generation options have changed. The earlier ones and their scores are in {shelf.path}."
+            f"The generation options have changed. The earlier ones and their scores are in {archive.path}."
         )
     if setup.args.predict_with_generate and (config := trainer.generation_config_to_save()):
         replace_file(folder / "generation_config.json", [config.to_json_string()])

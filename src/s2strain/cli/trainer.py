@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import GenerationConfig, PreTrainedModel, TrainerCallback
 
-from ..checkpoints.layout import WEIGHTS, find
+from ..errors import DivergenceError, InputError
 from ..evaluation.means import mean_scores
 from ..generation.settings import GenerationSettings, config_to_save
 from ..models.kinds import Kind
@@ -15,6 +15,7 @@ from ..models.loading import load_model
 from ..models.whisper_prompt import replace_prompt
 from ..models.wrappers import base_model
 from ..reporting.trackers import Samples
+from ..runs.layout import WEIGHTS, find
 from ..state import TrainerState
 from ..trainer import Seq2SeqTrainer
 from ..training.divergence import DivergenceWatch
@@ -52,7 +53,7 @@ class JobTrainer(Seq2SeqTrainer):
         self, setup: Setup, trained: Path | None = None, generation_defaults: Mapping[str, object] | None = None
     ) -> None:
         if trained is not None and not find(trained, *WEIGHTS):
-            raise ValueError(
+            raise InputError(
                 f"{trained} holds its weights in shards alone, which only a resume can load. Go on training, or merge "
                 "them into that folder with `accelerate merge-weights` or DeepSpeed's zero_to_fp32.py."
             )
@@ -115,7 +116,7 @@ class JobTrainer(Seq2SeqTrainer):
         due = control.should_log or control.should_evaluate or control.should_save or control.should_training_stop
         if (suspect or due) and (when := self._watch.when_diverged(self.model, step)):
             self._reporter.close_console(self.callback_handler.callbacks)
-            raise FloatingPointError(self._describe_divergence(when))
+            raise DivergenceError(self._describe_divergence(when))
         super()._maybe_log_save_evaluate(tr_loss, grad_norm, *rest, **named)
 
     def _describe_divergence(self, when: str) -> str:

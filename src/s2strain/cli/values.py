@@ -9,8 +9,9 @@ from enum import Enum
 from types import NoneType, UnionType
 from typing import Any
 
-from ..options import did_you_mean
-from .config_text import Entry, Plain, read_value
+from ..config.checks import did_you_mean
+from ..config.text import Entry, Plain, read_value
+from ..errors import InputError
 from .job import JOB_KEYS
 
 Values = dict[str, Any]
@@ -31,7 +32,7 @@ class Keys:
     def own_name(self, key: str, where: str) -> str:
         name = key.strip().lower().replace("-", "_")
         if (name := self.aliases.get(name, name)) not in self.types:
-            raise ValueError(f"{where}: unknown key {key!r}.{did_you_mean(name, [*self.types, *self.aliases])}")
+            raise InputError(f"{where}: unknown key {key!r}.{did_you_mean(name, [*self.types, *self.aliases])}")
         return name
 
     def typed(self, entries: Iterable[tuple[str, Entry]], repeats_allowed: bool) -> Values:
@@ -40,7 +41,7 @@ class Keys:
         for given, (value, where) in entries:
             key = self.own_name(given, where)
             if key in seen and not repeats_allowed:
-                raise ValueError(f"{where}: {key} is set twice; it is also at {seen[key]}.")
+                raise InputError(f"{where}: {key} is set twice; it is also at {seen[key]}.")
             seen[key] = where
             if key == "source_prefix" and isinstance(value, Plain) and value in _NULLS:
                 value = ""
@@ -55,7 +56,7 @@ class Keys:
                     if value is True or value == ""
                     else f"is {repr(value) if isinstance(value, str) else reprlib.repr(value)}"
                 )
-                raise ValueError(f"{where}: {key} must be {error}, but {shown}.") from error
+                raise InputError(f"{where}: {key} must be {error}, but {shown}.") from error
         return values
 
     def read_flags(self, flags: list[str]) -> Values:
@@ -66,7 +67,7 @@ class Keys:
             elif groups:
                 groups[-1].append(word)
             else:
-                raise ValueError(f"Expected a flag such as --key value, but got {word!r}.")
+                raise InputError(f"Expected a flag such as --key value, but got {word!r}.")
         return self.typed([self._entry(flag, words) for flag, *words in groups], repeats_allowed=True)
 
     def _entry(self, flag: str, words: list[str]) -> tuple[str, Entry]:
@@ -117,7 +118,7 @@ def _convert(value: object, annotation: object) -> object:
             return None
         if value == "" and choices == [str]:
             return ""
-        raise ValueError("set")
+        raise InputError("set")
     if isinstance(value, dict) and dict in choices:
         return _guess(value)
     if isinstance(value, list) and list in choices and all(isinstance(item, str) for item in value):
@@ -129,7 +130,7 @@ def _convert(value: object, annotation: object) -> object:
             if isinstance(choice, type) and issubclass(choice, Enum):
                 if (name := value.strip().lower()) in (names := [member.value for member in choice]):
                     return name
-                raise ValueError(f"one of {', '.join(names)}")
+                raise InputError(f"one of {', '.join(names)}")
         if bool in choices and value.strip().lower() in _BOOLEANS:
             return _BOOLEANS[value.strip().lower()]
         if (int in choices or float in choices) and (number := _number(value, whole=float not in choices)) is not None:
@@ -146,7 +147,7 @@ def _convert(value: object, annotation: object) -> object:
         str: "text",
         list: "a list",
     }
-    raise ValueError(" or ".join(wanted[choice] for choice in choices if choice in wanted) or "set in Python")
+    raise InputError(" or ".join(wanted[choice] for choice in choices if choice in wanted) or "set in Python")
 
 
 def _number(text: str, whole: bool) -> float | None:

@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from ..errors import InputError, MissingLibraryError
+
 if TYPE_CHECKING:
     from soundfile import SoundFile
 
@@ -23,7 +25,7 @@ _UNKNOWN_SIZE = 0x7FF00000
 
 def require_libraries() -> None:
     if not all(map(find_spec, ("soundfile", "soxr"))):
-        raise ImportError("Reading audio needs soundfile and soxr: pip install soundfile soxr")
+        raise MissingLibraryError("Reading audio needs soundfile and soxr: pip install soundfile soxr")
 
 
 @dataclass(frozen=True)
@@ -58,20 +60,20 @@ class Clip:
             return cls(str(next((place for place in places if _is_file(place)), places[0]).absolute()), where=where)
         if hasattr(value, "__array__") and rate and (samples := np.asarray(value)).ndim == 1:
             return cls(data=_as_wav(samples, rate), where=where)
-        raise ValueError(
+        raise InputError(
             f"{where}: expected an audio file, or one channel of samples with their sampling_rate, but found "
             f"{reprlib.repr(value)[:60]}."
         )
 
-    def _broken(self, why: object) -> ValueError:
-        return ValueError(f"{self.where}: cannot read {self.path or 'its audio'}: {str(why).rstrip('.')}.")
+    def _broken(self, why: object) -> InputError:
+        return InputError(f"{self.where}: cannot read {self.path or 'its audio'}: {str(why).rstrip('.')}.")
 
     @contextmanager
     def _open(self) -> Iterator["SoundFile"]:
         import soundfile
 
         if self.path is not None and not _is_file(Path(self.path)):
-            raise ValueError(
+            raise InputError(
                 f"{self.where}: there is no audio file {self.path[:300]} (see audio_folder and audio_column)."
             )
         try:

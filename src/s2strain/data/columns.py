@@ -11,10 +11,11 @@ from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
+from ..errors import InputError
+from ..textfiles import MAX_ROW_CHARACTERS, Remarks, check_decoded, too_large
 from ..types import Row
 from .audio import Clip
 from .messages import Message, ends_with_answer, is_conversation, last_question, read_messages, split_answer
-from .text import MAX_ROW_CHARACTERS, Remarks, check_decoded, too_large
 
 _SPEECH_COLUMNS = {
     "source": ("audio", "audio_filepath", "audio_path", "path", "file", "file_name", "source"),
@@ -23,7 +24,7 @@ _SPEECH_COLUMNS = {
 _CHAT_COLUMNS = ("messages", "conversations")
 
 
-class Pair(NamedTuple):
+class Example(NamedTuple):
     source: str
     references: list[str] | None
     """``None`` where the data has no targets."""
@@ -35,11 +36,11 @@ class Pair(NamedTuple):
     """For either, the row."""
 
 
-Pairs = Iterator[Pair | None]
+Examples = Iterator[Example | None]
 """``None`` stands for an empty row."""
 
 
-def checksums(pairs: Iterable[Pair]) -> dict[str, int]:
+def checksums(pairs: Iterable[Example]) -> dict[str, int]:
     """Of the texts alone, whatever file they came from and whatever model reads them."""
     sources = references = 0
     for pair in pairs:
@@ -59,7 +60,7 @@ def find(names: Iterable[str], wanted: str, where: str) -> str | None:
     names = list(names)
     found = [name for name in names if name == wanted] or [name for name in names if _plain(name) == _plain(wanted)]
     if len(found) > 1:
-        raise ValueError(f"{where}: the columns {found} could each be {wanted!r}. Rename all but one.")
+        raise InputError(f"{where}: the columns {found} could each be {wanted!r}. Rename all but one.")
     return found[0] if found else None
 
 
@@ -74,7 +75,7 @@ class AudioColumns:
     def find(self, names: Iterable[str], where: str) -> dict[str, str]:
         found = {key: find(names, self.named.get(key, key), where) for key in (*self.named, *self.usual)}
         if lacking := next((key for key in self.named if found[key] is None), None):
-            raise ValueError(f"{where}: no column {self.named[lacking]!r}. Name the right one with {lacking}_column.")
+            raise InputError(f"{where}: no column {self.named[lacking]!r}. Name the right one with {lacking}_column.")
         return {key: name for key, name in found.items() if name is not None}
 
 
@@ -154,12 +155,12 @@ class Columns:
         """The source's name, then the targets'."""
         names = list(names)
         if (source := self.locate(names, "source", where)) is None:
-            raise ValueError(self.missing(names, "source", where, key))
+            raise InputError(self.missing(names, "source", where, key))
         if self.sources_only:
             return [source]
         if (target := self.locate(names, "target", where)) is None:
             if self.target_required:
-                raise ValueError(self.missing(names, "target", where, key))
+                raise InputError(self.missing(names, "target", where, key))
             # A test set may have no references, so this is no error.
             if "target" not in self.remarks and (self.target or self.target_lang or _near_target(tuple(names))):
                 self.remarks["target"] = f"{self.missing(names, 'target', where, key)} Without it there are no scores."
@@ -170,12 +171,12 @@ class Columns:
                 chosen.append(found)
             # Training needs only the first of several.
             elif self.split != "train":
-                raise ValueError(self.missing(names, "target", where, key, wanted))
+                raise InputError(self.missing(names, "target", where, key, wanted))
         return chosen
 
-    def pair(self, row: object, where: str) -> Pair:
+    def pair(self, row: object, where: str) -> Example:
         if not isinstance(row, Mapping):
-            raise ValueError(f"{where}: expected an object with named fields, but found {reprlib.repr(row)[:40]}.")
+            raise InputError(f"{where}: expected an object with named fields, but found {reprlib.repr(row)[:40]}.")
         if (name := self._conversation_in(row, where)) is not None:
             return self._conversation(row, name, where)
         key, nested = "column", self.locate(row, "source", where) is None
@@ -190,17 +191,17 @@ class Columns:
         )
         return self.of(given, references, where, row)
 
-    def of(self, source: object, references: list[str] | None, where: str, row: Row | None = None) -> Pair:
+    def of(self, source: object, references: list[str] | None, where: str, row: Row | None = None) -> Example:
         """From a row's cells, once they have been found."""
         if self.audio is None or (isinstance(source, str) and not source.strip()):
-            return Pair(str(source), references)
+            return Example(str(source), references)
         spoken = self.audio.find(row or (), where)
         cells = {key: _text((row or {})[name], name, where).strip() or None for key, name in spoken.items()}
         clip = replace(
             Clip.of(source, where, self.audio.folders), language=cells.get("language"), task=cells.get("task")
         )
         name = source.get("path") if isinstance(source, Mapping) else source
-        return Pair(
+        return Example(
             str(name) if isinstance(name, str | Path) else where.rpartition(", ")[2], references, clip=clip, where=where
         )
 
@@ -213,10 +214,10 @@ class Columns:
             return None
         names = (find(row, usual, where) for usual in _CHAT_COLUMNS)
         if (name := next(filter(None, names), None)) is not None and not isinstance(row[name], list | None):
-            raise ValueError(f"{where}: {name!r} must be a list of messages, each with its role and content.")
+            raise InputError(f"{where}: {name!r} must be a list of messages, each with its role and content.")
         return name
 
-    def _conversation(self, row: Row, name: str, where: str) -> Pair:
+    def _conversation(self, row: Row, name: str, where: str) -> Example:
         turns, target = read_messages(row[name] or (), where), self.locate(row, "target", where)
         system = _text(row.get(find(row, "system", where) or ""), "system", where)
         if system.strip() and turns and turns[0]["role"] != "system":
@@ -228,7 +229,7 @@ class Columns:
         else:
             references = _texts(row, [target], where)
         # In test data, conversations with an answer and without one may alternate.
-        return Pair(last_question(turns), references or [], turns, where=where)
+        return Example(last_question(turns), references or [], turns, where=where)
 
 
 def _texts(row: Row, names: list[str], where: str) -> list[str]:
@@ -245,7 +246,7 @@ def _text(value: object, column: str, where: str) -> str:
     if value is None or isinstance(value, bool):
         return "" if value is None else str(value).lower()
     if not isinstance(value, str | int):
-        raise ValueError(
+        raise InputError(
             f"{where}: {column!r} holds a {type(value).__name__}, not text. Each row must be an object of its own, "
             'as pandas writes them with orient="records".'
         )

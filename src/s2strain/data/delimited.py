@@ -6,27 +6,28 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, islice
 
-from .columns import Columns, Pairs
+from ..config.data import ReadingSettings
+from ..errors import InputError
+from ..textfiles import MAX_ROW_CHARACTERS, DataFile, too_large
+from .columns import Columns, Examples
 from .tables import (
     LINES_ABOVE_HEADER,
     Line,
     Records,
-    TableSpec,
     header_or_numbers,
     is_blank,
     named_pairs,
     numbered_pairs,
 )
-from .text import MAX_ROW_CHARACTERS, DataFile, too_large
 
 _DELIMITERS = ",;\t|"
 _QUOTING_KEY = "Set tsv_quoting: false if quotes are text, or true if they wrap cells as in a spreadsheet's export."
 
 
-def top_lines(file: DataFile, spec: TableSpec) -> list[Line]:
+def top_lines(file: DataFile, reading: ReadingSettings) -> list[Line]:
     """The first lines that are not blank, each split at every delimiter that it may have."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
-    marks = spec.delimiter or (_DELIMITERS if file.suffix == ".csv" else "\t,;|")
+    marks = reading.delimiter or (_DELIMITERS if file.suffix == ".csv" else "\t,;|")
     return [
         Line(
             number,
@@ -39,29 +40,29 @@ def top_lines(file: DataFile, spec: TableSpec) -> list[Line]:
     ]
 
 
-def read_delimited(file: DataFile, columns: Columns, spec: TableSpec) -> Pairs:
+def read_delimited(file: DataFile, columns: Columns, reading: ReadingSettings) -> Examples:
     place = f"{file.path}, line"
-    if not (top := top_lines(file, spec)):
-        raise ValueError(f"{file.path} is empty, or starts with {LINES_ABOVE_HEADER} empty lines.")
+    if not (top := top_lines(file, reading)):
+        raise InputError(f"{file.path} is empty, or starts with {LINES_ABOVE_HEADER} empty lines.")
     # Commas in a TSV's rows are no sign of a header.
-    top = [line for line in top if file.suffix != ".tsv" or _may_head_a_tsv(line, top[0], columns, place, spec)]
-    header, numbers = header_or_numbers(top, columns, spec, place), columns.numbers or []
-    mark = header.delimiter if header else spec.delimiter or _only_delimiter(file, max(numbers))
+    top = [line for line in top if file.suffix != ".tsv" or _may_head_a_tsv(line, top[0], columns, place, reading)]
+    header, numbers = header_or_numbers(top, columns, reading, place), columns.numbers or []
+    mark = header.delimiter if header else reading.delimiter or _only_delimiter(file, max(numbers))
     above, written = (header.number, next(islice(file.lines(), header.number - 1, None))) if header else (0, "")
-    quoted = mark != "\t" or spec.tsv_quoting
+    quoted = mark != "\t" or reading.tsv_quoting
     if quoted is None:
         quoted = _is_quoted(file, above, len(header.cells) if header else 0, written.startswith('"'))
     lines = islice(file.lines(), above, None)
     records = _quoted(file, lines, above + 1, mark, f"{mark} " in written) if quoted else _plain(lines, above + 1)
     cure = f"A text with {mark!r} or a line break in it must be in quotes."
     if header is None:
-        yield from numbered_pairs(records, columns, spec, place, cure)
+        yield from numbered_pairs(records, columns, reading, place, cure)
     else:
         yield from named_pairs(records, header, columns, place, cure)
 
 
-def _may_head_a_tsv(line: Line, first: Line, columns: Columns, place: str, spec: TableSpec) -> bool:
-    tabbed = line.delimiter == (spec.delimiter or "\t") or line.number == first.number
+def _may_head_a_tsv(line: Line, first: Line, columns: Columns, place: str, reading: ReadingSettings) -> bool:
+    tabbed = line.delimiter == (reading.delimiter or "\t") or line.number == first.number
     return tabbed or columns.locate(line.cells, "source", f"{place} {line.number}") is not None
 
 
@@ -75,7 +76,7 @@ def _only_delimiter(file: DataFile, last_column: int) -> str:
             records = islice(_quoted(file, file.lines(), 1, mark), LINES_ABOVE_HEADER)
             (widths[mark],) = {len(cells) for _, cells in records if not is_blank(cells)}
     if len(fitting := [mark for mark, width in widths.items() if width > max(last_column, 1)]) > 1:
-        raise ValueError(f"{file.path}, line 1: its cells could end at any of {fitting}. Say which with `delimiter`.")
+        raise InputError(f"{file.path}, line 1: its cells could end at any of {fitting}. Say which with `delimiter`.")
     return fitting[0] if fitting else ","
 
 
@@ -96,7 +97,7 @@ def _quoted(file: DataFile, lines: Iterator[str], first: int, delimiter: str, sp
     except csv.Error as error:
         if "field limit" in str(error):
             raise too_large(f"{file.path}, line {number}") from error
-        raise ValueError(
+        raise InputError(
             f"{file.path}, line {number}: cannot be read as CSV ({error}). A cell with a quote or a line break in it "
             "must be in quotes, with its own quotes doubled." + (f" {_QUOTING_KEY}" if delimiter == "\t" else "")
         ) from error
@@ -166,7 +167,7 @@ def _is_quoted(file: DataFile, above: int, width: int, header_quoted: bool) -> b
             file.remarks["quoting"] = f"{file.path}, line {seen.joins}: a quote joins short lines. {_QUOTING_KEY}"
         return True
     if line := seen.misfit or seen.joins:
-        raise ValueError(f"{file.path}, line {line}: a quote may be text, or may join cells or lines. {_QUOTING_KEY}")
+        raise InputError(f"{file.path}, line {line}: a quote may be text, or may join cells or lines. {_QUOTING_KEY}")
     # Either way the rows are the same but for their quotes.
     quoted = not seen.bare_quotes and bool(seen.escapes or not (width or seen.bare_text))
     if quoted:

@@ -3,7 +3,7 @@
 import random
 from collections.abc import Iterator
 
-from .columns import Pair
+from .columns import Example
 
 _ROWS = {"train": 960, "validation": 64}
 _NAMES = "Anna Ben Carla David Elena Frank Grace Hugo Iris James Kate Leo Maria Nina Oscar Paul Rosa Sam Tina Victor"
@@ -12,11 +12,11 @@ _DAYS = "Monday Tuesday Wednesday Thursday Friday Saturday Sunday"
 _VERBS = {"plane": "flies", "car": "drives", "ship": "sails", "train": "takes the train", "bus": "takes the bus"}
 
 
-def demo_pairs(split: str) -> Iterator[Pair] | None:
+def demo_pairs(split: str) -> Iterator[Example] | None:
     return _pairs(split) if split in _ROWS else None
 
 
-def _pairs(split: str) -> Iterator[Pair]:
+def _pairs(split: str) -> Iterator[Example]:
     rng = random.Random(split)
     for _ in range(_ROWS[split]):
         name, (start, end), way = rng.choice(_NAMES.split()), rng.sample(_CITIES.split(), 2), rng.choice(list(_VERBS))
@@ -28,4 +28,4 @@ def _pairs(split: str) -> Iterator[Pair]:
         if rng.random() < 0.6:
             fields.append(f"day: {(day := rng.choice(_DAYS.split()))}")
             sentence += f" on {day}"
-        yield Pair(", ".join(fields), [f"{sentence}."])
+        yield Example(", ".join(fields), [f"{sentence}."])

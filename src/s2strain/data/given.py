@@ -5,11 +5,12 @@ from pathlib import Path
 
 import numpy as np
 
+from ..errors import InputError
 from .audio import Clip
-from .columns import Pair
+from .columns import Example
 from .messages import is_conversation, last_question, read_messages, split_answer
 
-Input = str | Sequence[Mapping[str, object]] | Path | bytes | np.ndarray | Mapping[str, object] | Pair
+Input = str | Sequence[Mapping[str, object]] | Path | bytes | np.ndarray | Mapping[str, object] | Example
 """A text or a list of messages; for speech, a path, a file's bytes, samples or an audio cell; or a row already read."""
 
 
@@ -23,29 +24,31 @@ def as_python(cell: object) -> object:
 def is_one(given: object, takes_audio: bool) -> bool:
     # Iterating over one gives the names of its columns.
     if hasattr(given, "columns"):
-        raise ValueError(f"Expected inputs, but found a {type(given).__name__}. Pass its column of sources.")
+        raise InputError(f"Expected inputs, but found a {type(given).__name__}. Pass its column of sources.")
     if takes_audio:
         is_samples = getattr(given, "ndim", 0) == 1 and np.asarray(given).dtype.kind == "f"
         return is_samples or isinstance(given, str | Path | bytes | Mapping) or hasattr(given, "get_all_samples")
     if isinstance(given, Mapping):
-        raise ValueError("Expected a text or a list of texts, but found a mapping. Pass its column of sources.")
+        raise InputError("Expected a text or a list of texts, but found a mapping. Pass its column of sources.")
     given = as_python(given)
     return isinstance(given, str) or (is_conversation(given) and bool({"role", "from"} & {*given[0]}))  # type: ignore[index]
 
 
-def as_pairs(given: Iterable[object], rate: int | None) -> Iterator[Pair]:
+def as_pairs(given: Iterable[object], rate: int | None) -> Iterator[Example]:
     """``rate`` is that of bare samples, and ``None`` for a model of text."""
     for number, each in enumerate(map(as_python, given), 1):
         where = f"Row {number}"
-        if isinstance(each, Pair):
+        if isinstance(each, Example):
             yield each
         elif isinstance(each, str) and (rate is None or not each.strip()):
-            yield Pair(each, None)
+            yield Example(each, None)
         elif rate is not None:
             name = each.get("path") if isinstance(each, Mapping) else each
-            yield Pair(str(name) if isinstance(name, str | Path) else where, None, clip=Clip.of(each, where, (), rate))
+            yield Example(
+                str(name) if isinstance(name, str | Path) else where, None, clip=Clip.of(each, where, (), rate)
+            )
         elif isinstance(each, list | tuple) and is_conversation(each):
             turns, _ = split_answer(read_messages(each, where), needs_answer=False)
-            yield Pair(last_question(turns), None, turns, where=where)
+            yield Example(last_question(turns), None, turns, where=where)
         else:
-            raise ValueError(f"{where}: expected text, but found {type(each).__name__}.")
+            raise InputError(f"{where}: expected text, but found {type(each).__name__}.")

@@ -6,28 +6,26 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import fields, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from ..config.data import ReadingSettings
+from ..errors import InputError
 from ..logs import warn
-from .columns import Pair, Pairs
+from ..textfiles import DataFile, check_decoded
+from .columns import Example, Examples
 from .layouts import read_file
 from .shards import find_shards
 from .sources import DataSpec
-from .tables import TableSpec
-from .text import DataFile, check_decoded
 
 STANDARD_INPUT = "-"
-READING_KEYS = (
-    *("encoding", "source_column", "target_column", "audio_folder", "language_column", "task_column"),
-    *(option.name for option in fields(TableSpec)),
-)
-Check = Callable[[Pair], None]
+READING_KEYS = tuple(ReadingSettings.model_fields)
+Check = Callable[[Example], None]
 
 
-class Sources(NamedTuple):
-    texts: Iterator[Pair] | Iterator[str]
+class InputRows(NamedTuple):
+    texts: Iterator[Example] | Iterator[str]
     rows: int | None
     as_typed: bool = False
 
@@ -46,7 +44,7 @@ def input_files(name: str) -> list[str]:
 @contextmanager
 def open_sources(
     name: str, spec: DataSpec, usual_column: str | None, as_typed: bool, check: Check
-) -> Iterator[Sources]:
+) -> Iterator[InputRows]:
     """A file is read through first, so that a bad row ends the job before any work is spent.
 
     Args:
@@ -54,7 +52,7 @@ def open_sources(
         as_typed: Hand on each line of standard input as it comes.
     """
     if name == STANDARD_INPUT and as_typed:
-        yield Sources(_typed_lines(spec.encoding), None, True)
+        yield InputRows(_typed_lines(spec.encoding), None, True)
     elif not is_pipe(name):
         yield _checked(input_files(name), spec, usual_column, check, str)
     else:
@@ -86,12 +84,14 @@ def _typed_lines(encoding: str | None) -> Iterator[str]:
 
 def _checked(
     paths: list[str], spec: DataSpec, usual_column: str | None, check: Check, reword: Callable[[str], str]
-) -> Sources:
+) -> InputRows:
     columns = replace(spec.columns("test"), usual_source=usual_column, sources_only=True)
 
-    def read() -> Pairs:
+    def read() -> Examples:
         for path in paths:
-            yield from read_file(DataFile(path, spec.encoding, columns.remarks), [], columns, spec)
+            yield from read_file(
+                DataFile(path, spec.encoding, columns.remarks), [], columns, ReadingSettings.of(vars(spec))
+            )
 
     count = skipped = 0
     try:
@@ -100,9 +100,9 @@ def _checked(
                 check(pair)
                 count, skipped = count + 1, place - count
     except ValueError as error:
-        raise ValueError(reword(str(error))) from error
+        raise InputError(reword(str(error))) from error
     if skipped:
         warn(f"{skipped:,} empty row(s) of the input are skipped and get no line. A .jsonl output has each source.")
     for remark in columns.remarks.values():
         warn(reword(remark))
-    return Sources((pair for pair in read() if pair is not None), count)
+    return InputRows((pair for pair in read() if pair is not None), count)

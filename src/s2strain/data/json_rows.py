@@ -10,7 +10,8 @@ from typing import NamedTuple
 import ijson
 from ijson.backends.python import EOF, Lexer, parse_value
 
-from .text import MAX_ROW_CHARACTERS, DataFile, too_large
+from ..errors import InputError
+from ..textfiles import MAX_ROW_CHARACTERS, DataFile, too_large
 
 MAX_DEPTH = 500
 _DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str)
@@ -45,15 +46,15 @@ def read_json(file: DataFile) -> Rows:
             raise _broken(file, number, error) from error
 
 
-def _broken(file: DataFile, line: int, error: object) -> ValueError:
-    return ValueError(
+def _broken(file: DataFile, line: int, error: object) -> InputError:
+    return InputError(
         f"{file.path}, line {line}: not JSON ({str(getattr(error, 'msg', error))[:80]}). "
         "The file must hold one object on each line, or one array of objects."
     )
 
 
-def _second_array(file: DataFile, line: int) -> ValueError:
-    return ValueError(f"{file.path}, line {line}: more rows follow the first array. Give each split a file of its own.")
+def _second_array(file: DataFile, line: int) -> InputError:
+    return InputError(f"{file.path}, line {line}: more rows follow the first array. Give each split a file of its own.")
 
 
 def read_events(file: DataFile) -> Iterator[Event]:

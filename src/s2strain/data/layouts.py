@@ -6,12 +6,14 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from itertools import islice, zip_longest
 
+from ..config.data import ReadingSettings
+from ..errors import InputError
+from ..textfiles import DataFile
 from .audio import AUDIO_SUFFIXES, Clip
-from .columns import Columns, Pair, Pairs, find
+from .columns import Columns, Example, Examples, find
 from .delimited import read_delimited, top_lines
 from .json_rows import read_json
-from .tables import LINES_ABOVE_HEADER, TableSpec, find_header
-from .text import DataFile
+from .tables import LINES_ABOVE_HEADER, find_header
 from .workbook import read_workbook
 
 _LAYOUTS = {".json": "JSON", ".jsonl": "JSON", ".ndjson": "JSON", ".csv": "a table", ".tsv": "a table"}
@@ -20,29 +22,29 @@ _AS_TEXT = "If each whole line is a source, set plain_text: true."
 _UNPAIR = "Put the sources and the targets in one file. If each whole line is a text, set plain_text: true."
 
 
-def read_file(file: DataFile, targets: Sequence[DataFile], columns: Columns, spec: TableSpec) -> Pairs:
+def read_file(file: DataFile, targets: Sequence[DataFile], columns: Columns, reading: ReadingSettings) -> Examples:
     if columns.audio and file.suffix in AUDIO_SUFFIXES and not (targets or columns.target_required):
-        return iter([Pair(file.path, None, clip=Clip.of(file.path, "The input"), where=file.path)])
+        return iter([Example(file.path, None, clip=Clip.of(file.path, "The input"), where=file.path)])
     columns = columns.beside(file.path)
     if file.suffix in (".parquet", ".xlsx") and not targets:
-        return _read_parquet(file, columns) if file.suffix == ".parquet" else read_workbook(file, columns, spec)
+        return _read_parquet(file, columns) if file.suffix == ".parquet" else read_workbook(file, columns, reading)
     layout = None if targets else _LAYOUTS.get(file.suffix)
-    layout = layout or (None if spec.plain_text else _layout_by_content(file, columns, spec, bool(targets)))
+    layout = layout or (None if reading.plain_text else _layout_by_content(file, columns, reading, bool(targets)))
     if targets and layout:
-        raise ValueError(f"{file.path} holds {layout}, which cannot be paired with {targets[0].path}. {_UNPAIR}")
-    for target in () if spec.plain_text else targets:
+        raise InputError(f"{file.path} holds {layout}, which cannot be paired with {targets[0].path}. {_UNPAIR}")
+    for target in () if reading.plain_text else targets:
         _check_targets(target, columns)
     if layout == "JSON":
         return (
             None if row is None else columns.pair(row, f"{file.path}, line {line}") for line, row in read_json(file)
         )
     if layout:
-        return read_delimited(file, columns, spec)
-    if columns.sources_only and columns.source is not None and not spec.plain_text:
+        return read_delimited(file, columns, reading)
+    if columns.sources_only and columns.source is not None and not reading.plain_text:
         columns.remarks["lines"] = f"{file.path} has no column {columns.source!r}, so each whole line is a source."
     if targets or not columns.target_required:
         return _read_lines([file, *targets], columns)
-    raise ValueError(
+    raise InputError(
         f"{file.path}: expected .jsonl, .json, .csv, .tsv, .xlsx or .parquet. If it holds sources line by line, name "
         "the targets' file too, with train_target_file or validation_target_file."
     )
@@ -65,12 +67,12 @@ def _check_targets(file: DataFile, columns: Columns) -> None:
     lines, layout = _top(file), _LAYOUTS.get(file.suffix)
     names = _json_keys(lines) if layout == "JSON" else re.split("[,;\t]", lines[0].strip()) if layout and lines else []
     if columns.locate((name.strip('"') for name in names), "target", f"{file.path}, line 1") is not None:
-        raise ValueError(f"{file.path} holds {layout}, not one target on each line. {_UNPAIR}")
+        raise InputError(f"{file.path} holds {layout}, not one target on each line. {_UNPAIR}")
     if file.suffix == ".tsv" and lines and all("\t" in line.strip() for line in lines):
         columns.remarks["tabs"] = f"{file.path}: each whole line is one reference, tabs and all. Use a file for each."
 
 
-def _layout_by_content(file: DataFile, columns: Columns, spec: TableSpec, paired: bool) -> str | None:
+def _layout_by_content(file: DataFile, columns: Columns, reading: ReadingSettings, paired: bool) -> str | None:
     """For a file whose name says nothing, so that a header and references are never taken for sources."""
     lines, place = _top(file), f"{file.path}, line"
     names = _json_keys(lines)
@@ -78,28 +80,28 @@ def _layout_by_content(file: DataFile, columns: Columns, spec: TableSpec, paired
         return "JSON"
     if names and not paired:
         columns.remarks["json"] = f"{file.path} looks like JSON with no source column, so each line is a source."
-    top = top_lines(file, spec)
+    top = top_lines(file, reading)
     header = None if columns.numbers else find_header(top, columns, place)
     if header and columns.source is not None and not paired and header.number == top[0].number and header.cells[1:]:
         return "a table"
     if header and (columns.locate(header.cells, "target", place) or (header.delimiter == "\t" and header.cells[1:])):
         if header.number == top[0].number or columns.target_required:
             return "a table"
-        raise ValueError(f"{place} {header.number} looks like a table's header. Name the file .tsv or .csv. {_AS_TEXT}")
-    tabs = [line.strip().count(spec.delimiter or "\t") for line in lines]
+        raise InputError(f"{place} {header.number} looks like a table's header. Name the file .tsv or .csv. {_AS_TEXT}")
+    tabs = [line.strip().count(reading.delimiter or "\t") for line in lines]
     if paired or not any(tabs):
         return None
     if columns.numbers:
         return "a table"
     if all(tabs):
-        raise ValueError(
+        raise InputError(
             f"{place} {top[0].number} and those after it have cells like a table's. Name its columns, or without a "
             f"header number them: source_column: 0 and target_column: 1. {_AS_TEXT}"
         )
     return None
 
 
-def _read_lines(files: list[DataFile], columns: Columns) -> Pairs:
+def _read_lines(files: list[DataFile], columns: Columns) -> Examples:
     """The sources, then one file for each reference."""
     for number, lines in enumerate(zip_longest(*(file.lines() for file in files)), 1):
         if None not in lines:
@@ -108,16 +110,16 @@ def _read_lines(files: list[DataFile], columns: Columns) -> Pairs:
             )
         elif any(line and line.strip() for line in lines):
             (few, shorter), *_, (many, longer) = sorted((sum(1 for _ in file.lines()), file.path) for file in files)
-            raise ValueError(
+            raise InputError(
                 f"{longer} has {many:,} lines, but {shorter} has only {few:,}. Paired files must match line for line."
             )
 
 
-def numbered_rows(rows: Iterable[object], name: str, columns: Columns) -> Pairs:
+def numbered_rows(rows: Iterable[object], name: str, columns: Columns) -> Examples:
     return (columns.pair(row, f"{name}, row {number}") for number, row in enumerate(rows, 1))
 
 
-def _read_parquet(file: DataFile, columns: Columns) -> Pairs:
+def _read_parquet(file: DataFile, columns: Columns) -> Examples:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
@@ -128,4 +130,4 @@ def _read_parquet(file: DataFile, columns: Columns) -> Pairs:
             batches = table.iter_batches(16 if columns.audio else 128, columns=names, use_threads=False)
             yield from numbered_rows((row for batch in batches for row in batch.to_pylist()), file.path, columns)
     except pa.ArrowException as error:
-        raise ValueError(f"{file.path} is not a whole Parquet file: {error}") from error
+        raise InputError(f"{file.path} is not a whole Parquet file: {error}") from error

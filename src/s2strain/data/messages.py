@@ -3,8 +3,9 @@
 import reprlib
 from collections.abc import Mapping, Sequence
 
-from ..options import did_you_mean
-from .text import MAX_ROW_CHARACTERS, check_decoded, too_large
+from ..config.checks import did_you_mean
+from ..errors import InputError
+from ..textfiles import MAX_ROW_CHARACTERS, check_decoded, too_large
 
 Message = dict[str, str]
 USER, ASSISTANT = "user", "assistant"
@@ -27,19 +28,19 @@ def _message(given: object, where: str) -> Message:
     fields = {str(key).lower(): value for key, value in given.items()} if isinstance(given, Mapping) else {}
     named = fields.get("role") or fields.get("from")
     if not isinstance(named, str) or not {"content", "value"} & {*fields}:
-        raise ValueError(f'{where}: expected {{"role": ..., "content": ...}}, but found {reprlib.repr(given)[:60]}.')
+        raise InputError(f'{where}: expected {{"role": ..., "content": ...}}, but found {reprlib.repr(given)[:60]}.')
     if (role := _ROLES.get(named.strip().lower())) is None:
         known = f" The roles are {', '.join(dict.fromkeys(_ROLES.values()))}."
-        raise ValueError(f"{where}: unknown role {named[:40]!r}.{did_you_mean(named.lower(), _ROLES) or known}")
+        raise InputError(f"{where}: unknown role {named[:40]!r}.{did_you_mean(named.lower(), _ROLES) or known}")
     if fields.get("tool_calls"):
-        raise ValueError(f"{where} has tool_calls, which are not read. Write each call as text in its content.")
+        raise InputError(f"{where} has tool_calls, which are not read. Write each call as text in its content.")
     content = fields.get("content", fields.get("value"))
     parts = content if isinstance(content, list) else [{"text": "" if content is None else content}]
     if not all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in parts):
-        raise ValueError(f"{where}: the content must be text, but is {reprlib.repr(content)[:60]}.")
+        raise InputError(f"{where}: the content must be text, but is {reprlib.repr(content)[:60]}.")
     check_decoded(text := "".join(part["text"] for part in parts), where)
     if (weight := fields.get("weight")) not in (None, 0, 1, "0", "1", "0.0", "1.0"):
-        raise ValueError(f"{where}: the weight must be 0 or 1, but is {reprlib.repr(weight)}.")
+        raise InputError(f"{where}: the weight must be 0 or 1, but is {reprlib.repr(weight)}.")
     untrained = {"weight": "0"} if weight is not None and not float(weight) else {}
     return {"role": role, "content": text.strip() if role == ASSISTANT else text, **untrained}
 

@@ -10,6 +10,7 @@ from typing import TextIO
 
 from fsspec.utils import infer_compression
 
+from ..errors import InputError
 from ..files import replacing
 
 JSON_LINES = (".jsonl", ".ndjson")
@@ -21,19 +22,19 @@ def holds_json_lines(output: str | Path | None) -> bool:
     """Refuses a name that promises another layout than text or JSON Lines."""
     suffix = Path(output or "").suffix.lower()
     if suffix in (*TABLES, *_NO_RESULTS) or infer_compression(str(output)):
-        raise ValueError(f"{output}: predictions are written as text, or as JSON Lines if the name ends in .jsonl.")
+        raise InputError(f"{output}: predictions are written as text, or as JSON Lines if the name ends in .jsonl.")
     return suffix in JSON_LINES
 
 
 def check_output(output: str | Path, inputs: Iterable[str | Path]) -> None:
     path = Path(output)
     if path.is_dir() or str(output).endswith(("/", os.sep)):
-        raise ValueError(f"{output} is a folder. Name a file to write.")
+        raise InputError(f"{output} is a folder. Name a file to write.")
     if path.is_file() and any(Path(name).is_file() and path.samefile(name) for name in inputs):
-        raise ValueError(f"{output} is an input, and is not overwritten. Name another file to write.")
+        raise InputError(f"{output} is an input, and is not overwritten. Name another file to write.")
     nearest = next(folder for folder in path.resolve().parents if folder.exists())
     if not _is_stream(path) and not (nearest.is_dir() and os.access(nearest, os.W_OK)):
-        raise ValueError(f"Cannot write {output}: {nearest} is not a folder that you may write in.")
+        raise InputError(f"Cannot write {output}: {nearest} is not a folder that you may write in.")
 
 
 def _is_stream(path: Path) -> bool:

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, ClassVar
 
 from transformers import PreTrainedTokenizerBase
 
-from .columns import Pair
+from ..errors import InputError
+from .columns import Example
 from .unknown import UnknownTokens
 
 if TYPE_CHECKING:
@@ -21,7 +22,7 @@ _FAULTS_NAMED = 5
 
 
 @dataclass(frozen=True)
-class Tokenising:
+class TokenizerOptions:
     """``keep_all`` keeps rows without a source or a target, so that predictions line up with their file."""
 
     prefix: str
@@ -53,7 +54,7 @@ class Tally:
     def raise_faults(self) -> None:
         if self.faults:
             count = f"{self.faulty:,} rows cannot be used{', among them' * (self.faulty > _FAULTS_NAMED)}: "
-            raise ValueError(count * (self.faulty > 1) + " ".join(self.faults))
+            raise InputError(count * (self.faulty > 1) + " ".join(self.faults))
 
 
 @dataclass
@@ -61,7 +62,7 @@ class RowFormat(ABC):
     """How pairs become a model's columns."""
 
     tokenizer: PreTrainedTokenizerBase
-    how: Tokenising
+    options: TokenizerOptions
 
     unchecked: ClassVar[tuple[str, ...]] = ()
     """Columns that may differ between copies of the same rows."""
@@ -69,19 +70,19 @@ class RowFormat(ABC):
     @property
     def identity(self) -> object:
         """Changes when the same pairs would give other rows."""
-        return type(self).__name__, self.how, _describe(self.tokenizer)
+        return type(self).__name__, self.options, _describe(self.tokenizer)
 
-    def check(self, pair: Pair) -> None:  # noqa: B027
+    def check(self, pair: Example) -> None:  # noqa: B027
         """Raises if the pair cannot be used, where that is cheap to know."""
 
-    def accepts(self, pair: Pair, tally: Tally) -> bool:
+    def accepts(self, pair: Example, tally: Tally) -> bool:
         return True
 
     def is_current(self, dataset: "Dataset", passed_over: dict[str, int]) -> bool:
         return True
 
     @abstractmethod
-    def columns(self, pairs: list[Pair], tally: Tally) -> Cells: ...
+    def columns(self, pairs: list[Example], tally: Tally) -> Cells: ...
 
 
 def _describe(tokenizer: PreTrainedTokenizerBase) -> object:
@@ -97,6 +98,6 @@ def _describe(tokenizer: PreTrainedTokenizerBase) -> object:
     )
 
 
-def size_of(pair: Pair) -> int:
+def size_of(pair: Example) -> int:
     texts = (pair.source, *(pair.references or ()), *(turn["content"] for turn in pair.turns or ()))
     return sum(map(len, texts)) + len((pair.clip and pair.clip.data) or b"")

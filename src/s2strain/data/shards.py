@@ -6,7 +6,8 @@ from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
-from .text import DataFile
+from ..errors import InputError, MissingFileError
+from ..textfiles import DataFile
 
 Files = str | list[str] | None
 """Paths, or patterns such as ``train-*.jsonl``."""
@@ -25,7 +26,7 @@ def _matches(name: str) -> list[_Match]:
         return [_Match("", name)]
     if not (paths := [path for path in glob.glob(name, recursive=True) if Path(path).is_file()]):
         hint = f" For the files in that folder, write {Path(name, '*')}." if Path(name).is_dir() else ""
-        raise FileNotFoundError(f"There is no file {name}.{hint}")
+        raise MissingFileError(f"There is no file {name}.{hint}")
     parts = re.compile("(.*)".join(map(re.escape, _WILDCARD.split(name))))
     return sorted(_Match("".join(found.groups()) if (found := parts.fullmatch(path)) else "", path) for path in paths)
 
@@ -47,7 +48,7 @@ def find_shards(files: Files, target_files: Files, split: str) -> list[tuple[str
         return [tuple(match.path for match in (*sources, *every))]
     if any(len(matches) != len(sources) for matches in targets):
         if len(every) != len(sources):
-            raise ValueError(
+            raise InputError(
                 f"{split}_file names {len(sources)} files, but {split}_target_file names {len(every)}. Give one file "
                 "of targets for each, or for several references a list of patterns that each match that many."
             )
@@ -55,7 +56,7 @@ def find_shards(files: Files, target_files: Files, split: str) -> list[tuple[str
     shards = list(zip(sources, *targets, strict=True))
     for source, *own in shards:
         if stray := [target.path for target in own if not _go_together(source, target)]:
-            raise ValueError(
+            raise InputError(
                 f"{source.path} would be paired with {stray[0]}, whose name does not match. Make the wildcards of "
                 f"{split}_file and {split}_target_file stand for the same text, or list both in the same order."
             )

@@ -7,23 +7,29 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from ..config.data import ReadingSettings
+from ..errors import InputError
+from ..textfiles import DataFile, Remarks
 from ..types import Options
-from .columns import AudioColumns, Columns, Pairs
+from .columns import AudioColumns, Columns, Examples
 from .demo import demo_pairs
 from .given import as_python
 from .layouts import numbered_rows, read_file
 from .shards import Files, find_shards, repeated
-from .tables import TableSpec
-from .text import DataFile, Remarks
 
 if TYPE_CHECKING:
     from datasets import Dataset
 
 
 @dataclass(frozen=True)
-class DataSpec(TableSpec):
+class DataSpec:
     """The fields are the config keys of the same names."""
 
+    has_header: bool | None = None
+    delimiter: str | None = None
+    tsv_quoting: bool | None = None
+    sheet: str | None = None
+    plain_text: bool = False
     train_file: Files = None
     validation_file: Files = None
     test_file: Files = None
@@ -55,9 +61,9 @@ class DataSpec(TableSpec):
         return Columns(self.source_column, self.target_column, self.source_lang, self.target_lang, split, audio)
 
 
-class Source(NamedTuple):
+class RowSource(NamedTuple):
     name: str
-    read: Callable[[], Pairs]
+    read: Callable[[], Examples]
     identity: object
     """Changes when the content may have."""
     remarks: Remarks
@@ -70,29 +76,29 @@ def _stamp(path: str) -> tuple[str, str, int, int, int]:
     return Path(path).name, str(Path(path).resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
-def _from_files(spec: DataSpec, split: str, columns: Columns) -> Source:
+def _from_files(spec: DataSpec, split: str, columns: Columns) -> RowSource:
     shards = find_shards(getattr(spec, f"{split}_file"), getattr(spec, f"{split}_target_file"), split)
     if twice := repeated(shards):
         columns.remarks["twice"] = f"{split}_file names {twice} more than once, so its rows are repeated."
-    table = TableSpec(spec.has_header, spec.delimiter, spec.tsv_quoting, spec.sheet, spec.plain_text)
+    table = ReadingSettings.of(vars(spec))
 
-    def read() -> Pairs:
+    def read() -> Examples:
         labelled = None
         for paths in shards:
             file, *targets = (DataFile(path, spec.encoding, columns.remarks) for path in paths)
             for pair in read_file(file, targets, columns, table):
                 if pair is not None and labelled not in (None, labelled := pair.references is not None):
-                    raise ValueError(
+                    raise InputError(
                         f"{file.path}: some rows have a target column and some have none. Give it one name everywhere."
                     )
                 yield pair
 
     name = shards[0][0] + (f" and {len(shards) - 1:,} more" if shards[1:] else "")
     stamps = [[_stamp(path) for path in paths] for paths in shards]
-    return Source(name, read, (stamps, spec.encoding, columns, table), columns.remarks)
+    return RowSource(name, read, (stamps, spec.encoding, columns, table), columns.remarks)
 
 
-def _read_table(table: "Dataset", name: str, columns: Columns) -> Pairs:
+def _read_table(table: "Dataset", name: str, columns: Columns) -> Examples:
     # As stored, since `datasets` would decode sound with a library of its own.
     batches = table.select_columns(columns.needed(table.column_names, name)).with_format("arrow").iter(16)
     return numbered_rows((row for batch in batches for row in batch.to_pylist()), name, columns)
@@ -102,13 +108,13 @@ def _with_python_cells(row: object) -> object:
     return {name: as_python(cell) for name, cell in row.items()} if isinstance(row, Mapping) else row
 
 
-def from_rows(rows: Iterable[object], name: str, columns: Columns) -> Source:
+def from_rows(rows: Iterable[object], name: str, columns: Columns) -> RowSource:
     """For rows in memory, of which only the content can tell whether they are known."""
     from datasets import Dataset
     from pandas import DataFrame
 
     if isinstance(rows, Mapping):
-        raise ValueError(f"{name} is a mapping, with {list(rows)[:5]}. Pass one split, or a list of rows.")
+        raise InputError(f"{name} is a mapping, with {list(rows)[:5]}. Pass one split, or a list of rows.")
     if isinstance(rows, DataFrame):
         rows = rows.to_dict("records")
     if not isinstance(rows, Dataset):
@@ -121,7 +127,7 @@ def from_rows(rows: Iterable[object], name: str, columns: Columns) -> Source:
     digest = hashlib.sha256()
     for pair in read():
         digest.update(repr(pair).encode())
-    return Source(name, read, digest.hexdigest(), columns.remarks)
+    return RowSource(name, read, digest.hexdigest(), columns.remarks)
 
 
 def _audio_folder_tables(folder: Path) -> dict[str, str]:
@@ -130,7 +136,7 @@ def _audio_folder_tables(folder: Path) -> dict[str, str]:
     return {"train" if path.parent == folder else path.parent.name: str(path) for path in found}
 
 
-def find_source(spec: DataSpec, split: str) -> Source | None:
+def find_source(spec: DataSpec, split: str) -> RowSource | None:
     """``split`` is "train", "validation" or "test"."""
     columns = spec.columns(split)
     if getattr(spec, f"{split}_file") is not None:
@@ -144,14 +150,14 @@ def find_source(spec: DataSpec, split: str) -> Source | None:
         try:
             splits = datasets.load_dataset(spec.dataset_name, spec.dataset_config_name, cache_dir=spec.cache_dir)
         except datasets.exceptions.DatasetGenerationError as error:
-            raise ValueError(f"dataset_name: cannot load {spec.dataset_name}. {error.__cause__ or error}") from error
+            raise InputError(f"dataset_name: cannot load {spec.dataset_name}. {error.__cause__ or error}") from error
         if (table := splits.get(split, splits.get("dev") if split == "validation" else None)) is None:
             return None
         name = f"{spec.dataset_name} ({split})"
 
         read = partial(_read_table, table, name, columns)
-        return Source(name, read, (table.cache_files or id(table), columns), columns.remarks)
+        return RowSource(name, read, (table.cache_files or id(table), columns), columns.remarks)
     if spec.demo_data and (pairs := demo_pairs(split)) is not None:
         made = list(pairs)
-        return Source(f"demo data ({split})", lambda: iter(made), made, {})
+        return RowSource(f"demo data ({split})", lambda: iter(made), made, {})
     return None

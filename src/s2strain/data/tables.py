@@ -1,27 +1,17 @@
 """From a table's rows of cells to pairs: the header, or columns by number."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from itertools import zip_longest
 from typing import NamedTuple
 
-from .columns import Columns, Pair, Pairs
-from .text import MAX_ROW_CHARACTERS, too_large
+from ..config.data import ReadingSettings
+from ..errors import InputError
+from ..textfiles import MAX_ROW_CHARACTERS, too_large
+from .columns import Columns, Example, Examples
 
 LINES_ABOVE_HEADER = 30
 Records = Iterator[tuple[int, list[str]]]
 """Each row's cells, with the number of its first line."""
-
-
-@dataclass(frozen=True)
-class TableSpec:
-    """The fields are the config keys of the same names."""
-
-    has_header: bool | None = None
-    delimiter: str | None = None
-    tsv_quoting: bool | None = None
-    sheet: str | None = None
-    plain_text: bool = False
 
 
 class Line(NamedTuple):
@@ -51,11 +41,11 @@ def find_header(top: list[Line], columns: Columns, place: str) -> Line | None:
     return next(whole, named[0] if named else None)
 
 
-def header_or_numbers(top: list[Line], columns: Columns, spec: TableSpec, place: str) -> Line | None:
+def header_or_numbers(top: list[Line], columns: Columns, reading: ReadingSettings, place: str) -> Line | None:
     """``None`` where columns go by number. ``top`` has no blank lines, and ``place`` is the like of "a.csv, line"."""
     if (numbers := columns.numbers) is None:
-        if spec.has_header is False:
-            raise ValueError(f"{place} 1: without a header, source_column and target_column must be numbers, from 0.")
+        if reading.has_header is False:
+            raise InputError(f"{place} 1: without a header, source_column and target_column must be numbers, from 0.")
         if (header := find_header(top, columns, place)) is not None:
             above = [line for line in top if line.number < header.number and line.delimiter == header.delimiter]
             if rows := [line for line in above if 1 < _filled(header) <= _filled(line)]:
@@ -64,12 +54,12 @@ def header_or_numbers(top: list[Line], columns: Columns, spec: TableSpec, place:
                 )
             return header
         shown = next((line for line in top if len(line.cells) > 1), top[0])
-        raise ValueError(
+        raise InputError(
             columns.missing(shown.cells, "source", f"{place} {shown.number}")
             + " If the file has no header, give numbers: source_column: 0 and target_column: 1."
         )
     # Numbers are names too: pandas writes the header 0,1, and a column may be called 2024.
-    header = None if spec.has_header is False else find_header(top, columns, place)
+    header = None if reading.has_header is False else find_header(top, columns, place)
     if header is not None and max(numbers) >= max(len(line.cells) for line in top):
         return header
     if (
@@ -79,21 +69,21 @@ def header_or_numbers(top: list[Line], columns: Columns, spec: TableSpec, place:
         # A lone number beside text is rather the first row's id.
         and (len(numbers) > 1 or columns.target is not None or "".join(header.cells).replace(" ", "").isdigit())
     ):
-        if spec.has_header is None:
+        if reading.has_header is None:
             columns.remarks["header"] = (
                 f"{place} {header.number} is read as a header. If it is a row, set has_header: false."
             )
         return header
     if len(numbers) == 1 and columns.target_required:
-        raise ValueError(f"{place} 1: source_column is a number, so give target_column as a number too.")
+        raise InputError(f"{place} 1: source_column is a number, so give target_column as a number too.")
     return None
 
 
-def _pair(cells: list[str], places: list[int], where: str, columns: Columns, names: Sequence[str] = ()) -> Pair:
+def _pair(cells: list[str], places: list[int], where: str, columns: Columns, names: Sequence[str] = ()) -> Example:
     source, *targets = texts = [cells[place] for place in places]
     for text in texts:
         if isinstance(text, Unreadable):
-            raise ValueError(f"{where}: {text}")
+            raise InputError(f"{where}: {text}")
         if len(text) > MAX_ROW_CHARACTERS:
             raise too_large(where)
     return columns.of(
@@ -101,7 +91,7 @@ def _pair(cells: list[str], places: list[int], where: str, columns: Columns, nam
     )
 
 
-def named_pairs(records: Records, header: Line, columns: Columns, place: str, cure: str) -> Pairs:
+def named_pairs(records: Records, header: Line, columns: Columns, place: str, cure: str) -> Examples:
     """``records`` are those below the header. A row may lack cells that are not used."""
     names = header.cells
     places = [names.index(name) for name in columns.choose(names, f"{place} {header.number}")]
@@ -111,12 +101,12 @@ def named_pairs(records: Records, header: Line, columns: Columns, place: str, cu
             yield None
         elif len(cells) <= max(places) or (cure and not is_blank(cells[width:])):
             advice = cure if len(cells) > width else "Is a cell missing, or does a text have a line break?"
-            raise ValueError(f"{place} {number}: {len(cells)} cell(s), but the header has {width}. {advice}")
+            raise InputError(f"{place} {number}: {len(cells)} cell(s), but the header has {width}. {advice}")
         else:
             yield _pair(cells, places, f"{place} {number}", columns, names)
 
 
-def numbered_pairs(records: Records, columns: Columns, spec: TableSpec, place: str, cure: str) -> Pairs:
+def numbered_pairs(records: Records, columns: Columns, reading: ReadingSettings, place: str, cure: str) -> Examples:
     """With no header to go by, every row must be as wide as the first. ``cure`` is empty where cells cannot slip."""
     width, places = 0, columns.numbers or []
     for number, cells in records:
@@ -125,14 +115,14 @@ def numbered_pairs(records: Records, columns: Columns, spec: TableSpec, place: s
             continue
         is_first, width = not width, width or len(cells)
         if width <= max(places):
-            raise ValueError(
+            raise InputError(
                 f"{place} {number}: there is no column {max(places)} among {width}. Numbers start at 0. "
                 "Remove any title above the rows, or set `delimiter` if the cells are split wrongly."
             )
         if cure and (len(cells) < width or not is_blank(cells[width:])):
-            raise ValueError(f"{place} {number}: {len(cells)} cell(s), but the first row has {width}. {cure}")
+            raise InputError(f"{place} {number}: {len(cells)} cell(s), but the first row has {width}. {cure}")
         is_header = is_first and {cells[at].strip().casefold() for at in places[:2]} == {"source", "target"}
-        if not (is_first and (is_header if spec.has_header is None else spec.has_header)):
+        if not (is_first and (is_header if reading.has_header is None else reading.has_header)):
             yield _pair(cells, places, f"{place} {number}", columns)
         elif columns.headers and cells != columns.headers[0]:
             columns.remarks["headers"] = (

@@ -15,11 +15,12 @@ import pyarrow as pa
 from filelock import FileLock
 from tqdm import tqdm
 
+from ..errors import InputError
 from ..files import replace_file, replacing
 from ..logs import get_logger, warn
-from .columns import Pair
+from .columns import Example
 from .row_format import RowFormat, Tally, size_of
-from .sources import Source
+from .sources import RowSource
 from .token_ids import groups
 from .unknown import REPORTED
 
@@ -55,7 +56,7 @@ class _Notes(NamedTuple):
     passed_over: dict[str, int]
 
 
-def load_tokenised(source: Source, row_format: RowFormat, cache_dir: str | None) -> Tokenised:
+def load_tokenised(source: RowSource, row_format: RowFormat, cache_dir: str | None) -> Tokenised:
     key = hashlib.sha256(repr((_CACHE_VERSION, source.identity, row_format.identity)).encode()).hexdigest()[:32]
     path = Path(cache_dir or datasets.config.HF_DATASETS_CACHE, "s2strain", f"{key}.arrow")
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -64,7 +65,7 @@ def load_tokenised(source: Source, row_format: RowFormat, cache_dir: str | None)
         try:
             dataset, notes = _open(path)
             if not row_format.is_current(dataset, notes.passed_over):
-                raise ValueError(f"{path} is out of date.")
+                raise InputError(f"{path} is out of date.")
         except (OSError, ValueError, TypeError):
             with replacing(path) as draft:
                 written = _write(source, row_format, draft)
@@ -84,11 +85,11 @@ def _open(path: Path) -> tuple[datasets.Dataset, _Notes]:
     notes = _Notes(**json.loads(path.with_suffix(".json").read_bytes()))
     # A file that ends after one of its blocks would open, with rows missing.
     if path.stat().st_size != notes.size:
-        raise ValueError(f"{path} is cut short.")
+        raise InputError(f"{path} is cut short.")
     return datasets.Dataset.from_file(str(path)), notes
 
 
-def _usable(source: Source, keep_all: bool, counts: Counter[str]) -> Iterator[Pair]:
+def _usable(source: RowSource, keep_all: bool, counts: Counter[str]) -> Iterator[Example]:
     for pair in source.read():
         if pair is None:
             counts["empty row(s) or repeated header(s) skipped"] += 1
@@ -103,9 +104,9 @@ def _usable(source: Source, keep_all: bool, counts: Counter[str]) -> Iterator[Pa
             yield pair._replace(references=references)
 
 
-def _batch(chunk: list[Pair], row_format: RowFormat, tally: Tally) -> pa.RecordBatch:
+def _batch(chunk: list[Example], row_format: RowFormat, tally: Tally) -> pa.RecordBatch:
     columns = dict(row_format.columns(chunk, tally))
-    if row_format.how.keep_texts:
+    if row_format.options.keep_texts:
         references = [pair.references for pair in chunk if pair.references]
         columns["source"] = [pair.source for pair in chunk]
         columns |= {"references": references} if references else {}
@@ -121,8 +122,8 @@ def _add_to_checksum(checksum: int, batch: pa.RecordBatch) -> int:
     return checksum
 
 
-def _write(source: Source, row_format: RowFormat, path: Path) -> _Notes:
-    tally, how = Tally(), row_format.how
+def _write(source: RowSource, row_format: RowFormat, path: Path) -> _Notes:
+    tally, how = Tally(), row_format.options
     counts, unknown = tally.counts, tally.unknown
     pairs = islice(
         (pair for pair in _usable(source, how.keep_all, counts) if row_format.accepts(pair, tally)), how.max_rows
@@ -143,7 +144,7 @@ def _write(source: Source, row_format: RowFormat, path: Path) -> _Notes:
         tally.raise_faults()
         if writer is None:
             skipped = "; ".join(f"{count:,} {what}" for what, count in counts.items())
-            raise ValueError(f"{source.name} has no usable rows{f' ({skipped})' if skipped else ''}.")
+            raise InputError(f"{source.name} has no usable rows{f' ({skipped})' if skipped else ''}.")
         writer.close()
     shares = ", ".join(f"{tokens.share} of {side}s" for side, tokens in unknown.items() if tokens.total)
     warnings = [*source.remarks.values(), *(tokens.warning(source.name, side) for side, tokens in unknown.items())]

@@ -11,12 +11,14 @@ from decimal import ROUND_HALF_UP, Context, Decimal
 from itertools import islice
 from typing import TYPE_CHECKING, cast
 
-from .columns import Columns, Pairs
+from ..config.data import ReadingSettings
+from ..errors import InputError, MissingLibraryError
+from ..textfiles import DataFile
+from .columns import Columns, Examples
 from .tables import (
     LINES_ABOVE_HEADER,
     Line,
     Records,
-    TableSpec,
     Unreadable,
     find_header,
     header_or_numbers,
@@ -24,7 +26,6 @@ from .tables import (
     named_pairs,
     numbered_pairs,
 )
-from .text import DataFile
 
 if TYPE_CHECKING:
     from openpyxl import Workbook
@@ -44,11 +45,11 @@ def _opened(file: DataFile, results: bool) -> Iterator["Workbook"]:
     try:
         import openpyxl
     except ImportError as error:
-        raise ImportError(f"Reading {file.path} needs openpyxl: pip install openpyxl") from error
+        raise MissingLibraryError(f"Reading {file.path} needs openpyxl: pip install openpyxl") from error
     try:
         with file.open_bytes() as stream:
             if sum(member.file_size for member in zipfile.ZipFile(stream).infolist()) > MAX_UNPACKED_BYTES:
-                raise ValueError(f"{file.path} unpacks to more than 1 GiB, which is the limit. Save it as CSV (UTF-8).")
+                raise InputError(f"{file.path} unpacks to more than 1 GiB, which is the limit. Save it as CSV (UTF-8).")
             # It warns of styles and charts that it would not save again.
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
@@ -56,7 +57,7 @@ def _opened(file: DataFile, results: bool) -> Iterator["Workbook"]:
             with closing(book):
                 yield book
     except (zipfile.BadZipFile, zlib.error, KeyError, SyntaxError) as error:
-        raise ValueError(f"{file.path} is not a whole .xlsx workbook, or has a password: {error}") from error
+        raise InputError(f"{file.path} is not a whole .xlsx workbook, or has a password: {error}") from error
 
 
 def _shown(cell: "ReadOnlyCell") -> str:
@@ -114,34 +115,34 @@ def _records(file: DataFile, book: "Workbook", name: str, above: int = 0, width:
             yield number, cells + [""] * (width - len(cells))
 
 
-def read_workbook(file: DataFile, columns: Columns, spec: TableSpec) -> Pairs:
+def read_workbook(file: DataFile, columns: Columns, reading: ReadingSettings) -> Examples:
     with _opened(file, False) as book:
         names = [sheet.title for sheet in book.worksheets]
-        if spec.sheet is not None and spec.sheet not in names:
-            raise ValueError(f"{file.path} has no sheet {spec.sheet!r}, only {names}.")
+        if reading.sheet is not None and reading.sheet not in names:
+            raise InputError(f"{file.path} has no sheet {reading.sheet!r}, only {names}.")
         tops = {}
         visible = [sheet.title for sheet in book.worksheets if sheet.sheet_state == "visible"]
-        for name in visible if spec.sheet is None else [spec.sheet]:
+        for name in visible if reading.sheet is None else [reading.sheet]:
             first_rows = islice(_records(file, book, name), LINES_ABOVE_HEADER)
             if top := [Line(number, cells) for number, cells in first_rows if not is_blank(cells)]:
                 tops[name] = top
         if not tops:
-            raise ValueError(f"{file.path} is empty, or starts with {LINES_ABOVE_HEADER} empty rows.")
+            raise InputError(f"{file.path} is empty, or starts with {LINES_ABOVE_HEADER} empty rows.")
         headed = [name for name, top in tops.items() if find_header(top, columns, f"{file.path}, row")]
         fitting = list(tops) if columns.numbers else headed or list(tops)[:1]
         own = [name for name in visible if name.strip().casefold() in _SHEETS_OF[columns.split]]
         name, *others = [name for name in own if name in fitting] or fitting
         if others:
-            raise ValueError(
+            raise InputError(
                 f"{file.path}: the rows could be in any of {[name, *others]}. Say which with `sheet`, or for one sheet "
                 "for each split, call them train, validation and test."
             )
         if own and name not in own:
             columns.remarks["sheet"] = f"{file.path}: the {columns.split} rows are from sheet {name!r}, not {own[0]!r}."
         place = f"{file.path}, sheet {name!r}, row"
-        if (header := header_or_numbers(tops[name], columns, spec, place)) is None:
+        if (header := header_or_numbers(tops[name], columns, reading, place)) is None:
             width = max(len(line.cells) for line in tops[name])
-            yield from numbered_pairs(_records(file, book, name, 0, width), columns, spec, place, "")
+            yield from numbered_pairs(_records(file, book, name, 0, width), columns, reading, place, "")
         else:
             records = _records(file, book, name, header.number, len(header.cells))
             yield from named_pairs(records, header, columns, place, "")

@@ -12,6 +12,7 @@ from transformers.trainer_utils import EvalLoopOutput
 
 from ..batching.batcher import Batcher
 from ..batching.lengths import Lengths, is_arrow
+from ..errors import InputError
 from ..generation.generator import Generated, Generator
 from ..generation.languages import Languages
 from ..generation.settings import GenerationSettings
@@ -30,7 +31,7 @@ from .results import Result, join
 from .schedule import EvalBatch, EvalSet, EvalSharder, Schedule, foreign_schedule, indexed_schedule, streamed_schedule
 from .scoring import ComputeMetrics
 from .sequences import with_sequences
-from .step import Outcome, Scorer, StepOutput
+from .step import BatchScorer, Outcome, StepOutput
 from .texts import EvalTexts, name_among
 from .workers import Workers
 
@@ -54,7 +55,7 @@ class _BatchInProgress:
 
 
 @dataclass(frozen=True)
-class Setup:
+class EvalSetup:
     """What an evaluation takes from the trainer, as that stands when it begins.
 
     Args:
@@ -81,7 +82,7 @@ class Evaluation:
         subset: Score only this many rows, the same ones each time.
     """
 
-    setup: Setup
+    setup: EvalSetup
     log_once: LogOnce
     workers: Workers
     data: EvalSet | None
@@ -182,7 +183,7 @@ class Evaluation:
         self._generator = dict(options), generator
         return generator
 
-    def step(self, scorer: Scorer, inputs: dict[str, Nested], loss_only: bool, options: Options) -> StepOutput:
+    def step(self, scorer: BatchScorer, inputs: dict[str, Nested], loss_only: bool, options: Options) -> StepOutput:
         if loss_only or not self.args.predict_with_generate:
             outcome = scorer.teacher_forced(inputs, loss_only)
         else:
@@ -205,7 +206,7 @@ class Evaluation:
             # Rows that pad a batch to its bucket are copies of the first.
             return known + known[:1] * (len(next(iter(inputs.values()))) - len(known))
         if values is None:
-            raise ValueError(f"target_language_from={source!r}, but the batch has only {', '.join(inputs)}.")
+            raise InputError(f"target_language_from={source!r}, but the batch has only {', '.join(inputs)}.")
         return [self._languages.of_value(value) for value in values]
 
     def schedule(self, loader: Loader, options: Options) -> Schedule:
@@ -256,7 +257,7 @@ class Evaluation:
         reshard(self.model)
         results = [result for share in self.backend.gather(own) for result in share]
         if not results:
-            raise ValueError("The evaluation data gave no rows. Check its file and any filter applied to it.")
+            raise InputError("The evaluation data gave no rows. Check its file and any filter applied to it.")
         whole = self._join(results)
         shown = whole if args.eval_do_concat_batches else scoring.as_batches([self._join([one]) for one in results])
         self.texts, self.scores = (texts := self._texts(whole)), shown.scores
@@ -313,13 +314,13 @@ class Evaluation:
             self._check_options(settings)
         if isinstance(compute_metrics := self.setup.compute_metrics, TextMetrics) and not self.loss_only:
             if not self.generates:
-                raise ValueError("TextMetrics scores generated text: set predict_with_generate=True.")
+                raise InputError("TextMetrics scores generated text: set predict_with_generate=True.")
             list_for_set(compute_metrics.references, self.prefix, self._set_name)
 
     def _check_options(self, settings: GenerationSettings) -> None:
         languages, config = settings.options.get("language"), settings.config
         if isinstance(languages, list | tuple) and len(set(languages)) > 1 and not self._sharder().in_order:
-            raise ValueError(
+            raise InputError(
                 "A list of languages cannot follow rows that are sorted into batches. Put each row's language in a "
                 "column, and name that as target_language_from."
             )

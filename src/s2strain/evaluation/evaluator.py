@@ -13,7 +13,7 @@ from transformers.trainer_utils import EvalLoopOutput, PredictionOutput
 from ..arguments import Seq2SeqTrainingArguments
 from ..logs import LogOnce
 from ..types import Inputs, Loader, LogLine, Options, Rows
-from .evaluation import Evaluation, Setup
+from .evaluation import EvalSetup, Evaluation
 from .schedule import CountedLoader, EvalSet
 from .step import StepOutput
 from .workers import Workers
@@ -56,16 +56,16 @@ class Evaluator:
         """Of the last evaluation's sequences."""
         self._sets: WeakKeyDictionary[Loader, EvalSet] = WeakKeyDictionary()
 
-    def new(self, setup: Setup, loader: Loader | None, loss_only: bool, prefix: str = "eval") -> Evaluation:
+    def new(self, setup: EvalSetup, loader: Loader | None, loss_only: bool, prefix: str = "eval") -> Evaluation:
         data = next((data for known, data in self._sets.items() if known is loader), None)
         return self._evaluation(setup, data, loss_only, prefix)
 
-    def _evaluation(self, setup: Setup, data: EvalSet | None, loss_only: bool, prefix: str) -> Evaluation:
+    def _evaluation(self, setup: EvalSetup, data: EvalSet | None, loss_only: bool, prefix: str) -> Evaluation:
         subset = self._args.eval_subset_size if self.purpose.scheduled else None
         workers = self._workers.setdefault(prefix, Workers(self._args, persistent=prefix.startswith("eval")))
         return Evaluation(setup, self._log_once, workers, data, loss_only, subset, prefix)
 
-    def rehearse(self, setup: Setup, sets: dict[str, Rows]) -> None:
+    def rehearse(self, setup: EvalSetup, sets: dict[str, Rows]) -> None:
         """Find the faults that would otherwise show at the first evaluation, perhaps hours in."""
         collator = setup.batcher.collator
         for prefix, rows in sets.items():

@@ -38,7 +38,7 @@ class Outcome(NamedTuple):
 
 
 @dataclass
-class Scorer:
+class BatchScorer:
     """
     Args:
         stock_loss: The user has no loss of their own, so ``compute_loss`` need not be called.

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ..backends import Backend, SingleDevice
 from ..batching.collate import count_rows, take_rows
 from ..batching.lengths import Lengths
+from ..errors import InputError
 from ..logs import LogOnce
 from ..models import Language, NotApplicable, adapter_for
 from ..models.whisper import Whisper
@@ -141,7 +142,7 @@ class Generator:
         if len(groups) == 1:
             return self._generate(inputs, next(iter(groups)), for_loss)
         if self.sharded:
-            raise ValueError("With sharded weights, a batch must hold one target language: let the trainer batch them.")
+            raise InputError("With sharded weights, a batch must hold one target language: let the trainer batch them.")
         size = count_rows(inputs)
         return self._in_parts(
             [(rows, self._generate(take_rows(inputs, rows.tolist(), size), key, False)) for key, rows in groups.items()]
@@ -219,7 +220,7 @@ class Generator:
         """Each row's own, so that a long prompt does not cut its neighbours' answers short."""
         lengths, room = prompts["attention_mask"].sum(1).cpu().numpy(), self.adapter.position_limit or sys.maxsize
         if lengths.max() >= room:
-            raise ValueError(
+            raise InputError(
                 f"A prompt of {lengths.max()} tokens leaves no room in the model's {room} positions: truncate it."
             )
         limits = np.minimum(room - lengths, settings.limit or room)

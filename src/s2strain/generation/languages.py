@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
+from ..errors import InputError
 from ..models import Language, ModelAdapter
 from ..types import IGNORED, Nested, Row
 
@@ -19,7 +20,7 @@ class Languages:
 
     def of_row(self, row: Row) -> Language:
         if row.get(self.source) is None:
-            raise ValueError(
+            raise InputError(
                 f"target_language_from={self.source!r}, but a row has no value under that name; it has "
                 f"{', '.join(map(repr, row))}. For rows without labels, name a column that holds the language."
             )
@@ -30,11 +31,11 @@ class Languages:
         if self.source == "labels":
             labels = [token for token in value if token != IGNORED]
             if not (language := self.adapter.language_in_labels(labels)):
-                raise ValueError(
+                raise InputError(
                     f"target_language_from='labels', but a row's labels hold no language token: {labels[:4]}."
                 )
         elif not (language := self.adapter.language_named(value, self.tokenizer)):
-            raise ValueError(f"The tokenizer has no language {value!r} (column {self.source!r}). Use one of its codes.")
+            raise InputError(f"The tokenizer has no language {value!r} (column {self.source!r}). Use one of its codes.")
         return language
 
 

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from torch import nn
 from transformers import GenerationConfig
 
+from ..config.checks import check_count, check_names
+from ..errors import InputError
 from ..models import adapter_for
-from ..options import check_count, check_names
 from ..types import Options
 from ..upstream.internals import as_generation_config
 from .settings import GenerationSettings
@@ -38,9 +39,9 @@ def generation_layers(model: nn.Module, given: Options) -> list[Options]:
         if name in _COUNTS and value is not None:
             check_count(name, value, _COUNTS[name])
         if name in _NUMBERS and (isinstance(value, bool) or not isinstance(value, int | float | None)):
-            raise ValueError(f"{name} must be a number, but is {value!r}.")
+            raise InputError(f"{name} must be a number, but is {value!r}.")
         if name == "do_sample" and not isinstance(value, bool | None):
-            raise ValueError(f"{name} must be true or false, but is {value!r}.")
+            raise InputError(f"{name} must be true or false, but is {value!r}.")
     # Upstream's processors refuse a whole number.
     options |= {name: float(options[name]) for name in _NUMBERS if options.get(name) is not None}
     return [{"generation_config": as_generation_config(options.pop("generation_config", None))}, options]
@@ -51,10 +52,10 @@ def checked_settings(model: nn.Module, layers: Sequence[Options]) -> GenerationS
     settings = GenerationSettings.resolve(model, *layers)
     config, room = settings.config, adapter_for(model).position_limit
     if not config.do_sample and (idle := [name for name in _OF_SAMPLING if layers[-1].get(name) is not None]):
-        raise ValueError(f"{idle[0]} has no effect without sampling. Set do_sample too.")
+        raise InputError(f"{idle[0]} has no effect without sampling. Set do_sample too.")
     if not config.do_sample and (config.num_return_sequences or 1) > (config.num_beams or 1):
         count = config.num_return_sequences
-        raise ValueError(f"num_return_sequences={count} needs num_beams={count} or more, or do_sample.")
+        raise InputError(f"num_return_sequences={count} needs num_beams={count} or more, or do_sample.")
     if settings.limit is None:
         return settings.with_options({"max_new_tokens": settings.limit_for(model, None)})
     if room is not None and settings.limit > (most := room - settings.prompt_tokens - settings.hidden_prompt_tokens):

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from ..errors import InputError
 from ..types import IGNORED, Inputs
 
 
@@ -45,7 +46,7 @@ def left_padded_prompts(inputs: Inputs, pad_token_id: int, with_answers: bool) -
         prompt = prompt & ((inputs["labels"] != IGNORED).cumsum(1) == 0)
     sizes = prompt.sum(1).tolist()
     if min(sizes) == 0:
-        raise ValueError(
+        raise InputError(
             "A row has no prompt to generate from. For a decoder-only model, set the labels to -100 over the prompt, "
             "or turn predict_with_generate off."
         )

@@ -12,7 +12,7 @@ from ..batching.lengths import Lengths
 from ..models import adapter_for
 from ..models.base import token_ids
 from ..types import Nested, Options
-from ..upstream.internals import set_generation_options
+from ..upstream.internals import explicit_generation_options
 from ..upstream.patches import with_generation_config
 
 _RIVALS = (("max_length", "max_new_tokens"), ("min_length", "min_new_tokens"))
@@ -80,7 +80,7 @@ class GenerationSettings:
             options = {name: value for name, value in layer.items() if value is not None or name not in _UNSET_BY_NONE}
             if (given := options.pop("generation_config", None)) is not None:
                 # It may have entries of its own, such as Whisper's tables.
-                own = set_generation_options(given)
+                own = explicit_generation_options(given)
                 vars(config).update({name: value for name, value in own.items() if not hasattr(config, name)})
                 config = merge_config(config, own)
             config, passed = merge_config(config, options), {**passed, **options}
@@ -118,7 +118,7 @@ class GenerationSettings:
 
     def describe(self) -> Options:
         """What a score depends on, as far as JSON can hold it."""
-        options = {**set_generation_options(self.config), **self.options, "max_new_tokens": self.limit}
+        options = {**explicit_generation_options(self.config), **self.options, "max_new_tokens": self.limit}
         options |= {"seed": self.seed} if self.config.do_sample else {}
         unshown = ("max_length", "lang_to_id", "task_to_id", "alignment_heads", "use_cache")
         return {
@@ -141,7 +141,7 @@ def merged_options(*layers: Options) -> dict[str, object]:
     merged: dict[str, object] = {}
     for layer in layers:
         given = {name: value for name, value in layer.items() if value is not None or name not in _UNSET_BY_NONE}
-        inner = set_generation_options(given["generation_config"]) if "generation_config" in given else {}
+        inner = explicit_generation_options(given["generation_config"]) if "generation_config" in given else {}
         displaced = {*inner, *(name for rivals in _RIVALS if {*given, *inner} & {*rivals} for name in rivals)}
         merged = {name: value for name, value in merged.items() if name not in displaced} | given
     return merged
@@ -151,7 +151,7 @@ def generation_config_over_models(model: nn.Module, config: GenerationConfig | N
     """Within the block, the model's own ``generate`` follows ``config`` too."""
     if config is None or not (adapter := adapter_for(model)).can_generate:
         return nullcontext()
-    merged = merge_config(adapter.model.generation_config, set_generation_options(config))
+    merged = merge_config(adapter.model.generation_config, explicit_generation_options(config))
     return with_generation_config(adapter.model, merged)
 
 

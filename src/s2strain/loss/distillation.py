@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers.trainer_pt_utils import LabelSmoother
 
+from ..errors import InputError
 from ..models import NotApplicable, adapter_for
 from ..models.wrappers import is_sharded
 from ..types import IGNORED, Inputs, Nested
@@ -19,22 +20,22 @@ from .objective import Loss, Objective
 
 def check_teacher(teacher: nn.Module, student: nn.Module) -> None:
     if not isinstance(teacher, nn.Module):
-        raise ValueError(f"teacher must be a model, but is a {type(teacher).__name__}. Load it with from_pretrained.")
+        raise InputError(f"teacher must be a model, but is a {type(teacher).__name__}. Load it with from_pretrained.")
     theirs, ours = adapter_for(teacher), adapter_for(student)
     if not (theirs.can_generate and ours.can_generate) or theirs.decoder_only != ours.decoder_only:
-        raise ValueError("The teacher and the model must both be encoder-decoders, or both decoder-only models.")
+        raise InputError("The teacher and the model must both be encoder-decoders, or both decoder-only models.")
     if is_sharded(teacher):
-        raise ValueError("The teacher's weights are sharded, as ZeRO-3 does on loading. Each rank needs them whole.")
+        raise InputError("The teacher's weights are sharded, as ZeRO-3 does on loading. Each rank needs them whole.")
     for key in ("vocab_size", "eos_token_id") if theirs.is_encoder_decoder else ("vocab_size",):
         own, other = (getattr(each.model.config.get_text_config(), key, None) for each in (theirs, ours))
         if own != other and None not in (own, other):
-            raise ValueError(
+            raise InputError(
                 f"The teacher has another vocabulary than the model: its {key} is {own}, not {other}. "
                 "Distil from its predictions instead."
             )
     trained = {id(weight) for weight in student.parameters() if weight.requires_grad}
     if any(id(weight) in trained for weight in teacher.parameters()):
-        raise ValueError("The teacher shares weights that the model trains. Give it a copy of its own.")
+        raise InputError("The teacher shares weights that the model trains. Give it a copy of its own.")
 
 
 @dataclass
@@ -55,7 +56,7 @@ class Distillation:
     ) -> tuple[Loss, dict[str, Tensor | float]]:
         """As ``Objective.mean_loss``, with the two terms to log."""
         if inputs.get("labels") is None:
-            raise ValueError("Distillation needs labels, which say where the teacher and the model are compared.")
+            raise InputError("Distillation needs labels, which say where the teacher and the model are compared.")
         own = adapter_for(model)
         labels, given = targets_of(own, inputs["labels"]), own.with_positions(own.in_own_precision(inputs))
         if not need_outputs and (adapter := self.objective.lean_adapter(model, given, smoother)):

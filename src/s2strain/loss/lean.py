@@ -8,6 +8,7 @@ from accelerate.utils.memory import should_reduce_batch_size
 from torch import Tensor, nn
 
 from ..batching.collate import count_rows, take_rows
+from ..errors import InputError
 from ..models import LayeredAdapter, ModelAdapter, NotApplicable, adapter_for
 from ..models.eligibility import check_plain_forward
 from ..models.wrappers import has_user_hooks, is_overridden, unwrap
@@ -104,7 +105,7 @@ def lean_loss(
 
     def head(hidden: Tensor) -> Tensor:
         if hidden.shape[:-1] != inputs["labels"].shape:
-            raise ValueError(
+            raise InputError(
                 f"The labels have shape {tuple(inputs['labels'].shape)}, but the model predicts "
                 f"{tuple(hidden.shape[:-1])} tokens. A decoder-only model needs one label for each input token."
             )

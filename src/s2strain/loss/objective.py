@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers.trainer_pt_utils import LabelSmoother
 
+from ..errors import InputError
 from ..logs import LogOnce
 from ..models import ModelAdapter, NotApplicable, adapter_for
 from ..models.wrappers import base_model, is_overridden
@@ -54,7 +55,7 @@ class Objective:
             smoothed = smoother({"logits": logits}, inputs["labels"], shift_labels=self.decoder_only)
             return Loss(smoothed, self._of_tokens(model, inputs, outputs), outputs)
         if named and outputs.get("loss") is None:
-            raise ValueError(
+            raise InputError(
                 f"The model returned no loss, only {', '.join(outputs)}. It was given {', '.join(inputs)}: "
                 "add the targets as a 'labels' column."
             )

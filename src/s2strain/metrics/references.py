@@ -8,6 +8,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from ..errors import InputError
 from ..logs import LogOnce
 
 Reference = str | Sequence[str] | None
@@ -64,7 +65,7 @@ def texts_of(reference: Reference) -> list[str]:
     """A blank is no reference: as the shortest one, it would switch off BLEU's brevity penalty."""
     texts = [reference] if isinstance(reference, str) or _is_missing(reference) else reference
     if not isinstance(texts, Iterable) or not all(isinstance(text, str) or _is_missing(text) for text in texts):
-        raise ValueError(f"A row has no reference text, but {reference!r}. A reference is a string or a list of them.")
+        raise InputError(f"A row has no reference text, but {reference!r}. A reference is a string or a list of them.")
     return [text for text in texts if isinstance(text, str) and text.strip()]
 
 
@@ -104,7 +105,7 @@ def check_order(references: References, labels: Sequence[str], prefix: str) -> N
     ]
     if len(strays) > 1:
         other = next(row for row, own in enumerate(texts) if plain[strays[0]] in own)
-        raise ValueError(
+        raise InputError(
             f"The references from {references.origin} are in another order than the {prefix} rows: row {strays[0]} has "
             f"the label {labels[strays[0]][:80]!r}, which is the reference of row {other}. Do not shuffle the "
             "evaluation data, or keep each row's references in its own 'references' column."
@@ -116,7 +117,7 @@ def _key_for(given: Mapping[str, object], prefix: str, set_name: str | None) -> 
         return set_name
     name = max((name for name in given if f"_{prefix}".endswith(f"_{name}")), key=len, default=None)
     if name is None:
-        raise ValueError(f"TextMetrics has references for {', '.join(given)}, and none for {prefix}.")
+        raise InputError(f"TextMetrics has references for {', '.join(given)}, and none for {prefix}.")
     return name
 
 
@@ -129,7 +130,7 @@ def list_for_set(given: GivenReferences | None, prefix: str, set_name: str | Non
 
 def check_count(references: int, rows: int, prefix: str) -> None:
     if references != rows:
-        raise ValueError(
+        raise InputError(
             f"TextMetrics has {references} references, but the {prefix} set has {rows} rows. "
             "To score several sets, keep the references in a column of each."
         )
@@ -137,7 +138,7 @@ def check_count(references: int, rows: int, prefix: str) -> None:
 
 def check_column(name: str, columns: Sequence[str]) -> None:
     if name not in columns:
-        raise ValueError(
+        raise InputError(
             f"The references are to be in the column {name!r}, but the data set has {list(columns)}. "
             "Keep that column when tokenising; the trainer hides it from the model."
         )
@@ -191,7 +192,7 @@ class ReferenceChooser:
     @staticmethod
     def _from_column(name: str, rows: ScoredRows) -> References:
         if rows.own_loader:
-            raise ValueError(f"{_OWN_LOADER}, so the column {name!r} cannot be read. Let the trainer make the loader.")
+            raise InputError(f"{_OWN_LOADER}, so the column {name!r} cannot be read. Let the trainer make the loader.")
         check_column(name, rows.column_names())
         return References(rows.column(name), f"the column {name!r}")
 
@@ -239,5 +240,5 @@ class ReferenceChooser:
         cause = f"The list of references that TextMetrics has is another set's, not the {prefix} set's"
         cure = "To use a list for this set, name both: references={'news': [...]} and metric_key_prefix='news'."
         if not has_own:
-            raise ValueError(f"{cause}, whose rows have no references or labels of their own. {cure}")
+            raise InputError(f"{cause}, whose rows have no references or labels of their own. {cure}")
         self.log_once.warn(f"{cause}, so its rows are scored against their own. {cure}")

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
 
+from ..errors import InputError, MissingLibraryError
 from ..upstream.sacrebleu_statistics import row_statistics, score_of
 from .bootstrap import RowStatistics
 
@@ -147,13 +148,13 @@ def rouge(
 
 def error_rate(key: str) -> Scorer:
     if find_spec("jiwer") is None:
-        raise ImportError(f"The metric {key} needs jiwer: pip install jiwer")
+        raise MissingLibraryError(f"The metric {key} needs jiwer: pip install jiwer")
 
     def score(predictions: Sequence[str], references: References, language: str | None) -> Scores:
         import jiwer
 
         if any(len(row) > 1 for row in references):
-            raise ValueError(f"{key} is defined for one reference a row, but some rows have several.")
+            raise InputError(f"{key} is defined for one reference a row, but some rows have several.")
         align = jiwer.process_words if key == "wer" else jiwer.process_characters
         found = align([row[0] for row in references], list(predictions))
         errors = [
@@ -178,7 +179,7 @@ def from_evaluate(module: EvaluateModule) -> Scorer:
 
     def score(predictions: Sequence[str], references: References, language: str | None) -> Scores:
         if not takes_lists and any(len(row) > 1 for row in references):
-            raise ValueError(f"{module.name} takes one reference a row, but some rows have several.")
+            raise InputError(f"{module.name} takes one reference a row, but some rows have several.")
         given = [list(row) if takes_lists else row[0] for row in references]
         result = module.compute(predictions=list(predictions), references=given)
         named = result if isinstance(result, dict) else {"score": result}

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
+from ..errors import InputError
 from ..logs import LogOnce
 from ..types import Nested
 from . import bootstrap, paired, scorers
@@ -66,7 +67,7 @@ class TextMetrics:
         groups = (given if isinstance(given, list | tuple) else [given] for given in metrics)
         chosen = cast(list[Metric], [metric for group in groups for metric in group])
         if not chosen:
-            raise ValueError(f"Name at least one metric: {', '.join(NAMES)}.")
+            raise InputError(f"Name at least one metric: {', '.join(NAMES)}.")
         functions = [_scorer(metric, use_stemmer) for metric in chosen]
         self.tokenizer, self.references = tokenizer, references
         self.target_lang, self.normalize, self.confidence = target_lang, normalize, confidence
@@ -100,22 +101,22 @@ class TextMetrics:
             sources: Shown with the ``shown_rows`` rows that gained most, and those that lost most.
         """
         if not isinstance(systems, Mapping) or not systems or any(isinstance(own, str) for own in systems.values()):
-            raise ValueError("Give the systems as a dict of lists of texts: {'base': [...], 'new': [...]}.")
+            raise InputError("Give the systems as a dict of lists of texts: {'base': [...], 'new': [...]}.")
         if shown_rows < 0:
-            raise ValueError(f"shown_rows must be 0 or more, but is {shown_rows}.")
+            raise InputError(f"shown_rows must be 0 or more, but is {shown_rows}.")
         texts, references = {name: list(own) for name, own in systems.items()}, list(references)
         given = None if sources is None else list(sources)
         for name, own in (*texts.items(), *([] if given is None else [("sources", given)])):
             if len(own) != len(references):
-                raise ValueError(f"{name} has {len(own):,} rows, but the references have {len(references):,}.")
+                raise InputError(f"{name} has {len(own):,} rows, but the references have {len(references):,}.")
             if (row := next((row for row, text in enumerate(own, 1) if not isinstance(text, str)), 0)) > 0:
-                raise ValueError(f"{name}, row {row}: expected text, but found {own[row - 1]!r}.")
+                raise InputError(f"{name}, row {row}: expected text, but found {own[row - 1]!r}.")
         scored = {name: self._score_rows(own, references) for name, own in texts.items()}
         (first, (scores, kept)), *others = scored.items()
         if not kept:
-            raise ValueError("No row has a reference, so there is nothing to score.")
+            raise InputError("No row has a reference, so there is nothing to score.")
         if lacking := [name for name, own in scores.items() if own.statistics is None]:
-            raise ValueError(f"{lacking[0]} gives no figures for each row to resample. Use {', '.join(NAMES)}.")
+            raise InputError(f"{lacking[0]} gives no figures for each row to resample. Use {', '.join(NAMES)}.")
         statistics = {name: _statistics(own) for name, (own, _) in scored.items()}
 
         def describe(name: str, place: int, effect: float) -> RowChange:
@@ -160,7 +161,7 @@ class TextMetrics:
         self, predictions: Sequence[str], references: Sequence[Reference]
     ) -> tuple[dict[str, float], dict[str, str]]:
         if len(predictions) != len(references) or not len(predictions):
-            raise ValueError(f"There are {len(predictions)} predictions and {len(references)} references.")
+            raise InputError(f"There are {len(predictions)} predictions and {len(references)} references.")
         scores, kept = self._score_rows(predictions, references)
         values = {key: value for own in scores.values() for key, value in own.values.items()}
         signatures = {}
@@ -182,13 +183,13 @@ class TextMetrics:
         texts = given or ROWS_BEING_SCORED.get()
         tokenizer = self.tokenizer or (texts.tokenizer if texts else None)
         if tokenizer is None:
-            raise ValueError("TextMetrics needs a tokenizer: pass tokenizer=, or processing_class= to the trainer.")
+            raise InputError("TextMetrics needs a tokenizer: pass tokenizer=, or processing_class= to the trainer.")
         ids, label_ids = prediction.predictions, prediction.label_ids
         if texts is not None and texts.answers is not None and (given or ids is texts.result.predictions):
             ids = texts.answers
         ids, label_ids = _rows_of(ids), _rows_of(label_ids)
         if isinstance(ids, tuple) or np.asarray(ids[0]).dtype.kind != "i":
-            raise ValueError("TextMetrics got logits instead of generated ids: set predict_with_generate=True.")
+            raise InputError("TextMetrics got logits instead of generated ids: set predict_with_generate=True.")
         labels = None if label_ids is None else decode(tokenizer, label_ids)
         texts = texts if texts is not None and texts.sequences == len(ids) else None
         references = (
@@ -212,7 +213,7 @@ class TextMetrics:
 
     def _of_unknown_rows(self, labels: list[str] | None) -> References | None:
         if isinstance(self.references, str | Mapping):
-            raise ValueError(
+            raise InputError(
                 "References by column or by set need s2strain's trainer, and all the rows that it gave "
                 "compute_metrics. Pass them as a list."
             )
@@ -243,5 +244,5 @@ def _scorer(metric: Metric, use_stemmer: bool) -> scorers.Scorer:
         "rouge": partial(scorers.rouge, use_stemmer=use_stemmer),
     }
     if name not in known:
-        raise ValueError(f"Unknown metric {metric!r}. Choose from {', '.join(NAMES)}, or pass evaluate.load(...).")
+        raise InputError(f"Unknown metric {metric!r}. Choose from {', '.join(NAMES)}, or pass evaluate.load(...).")
     return known[name]

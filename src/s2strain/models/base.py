@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from ..errors import InputError
 from ..types import IGNORED, Inputs
 
 if TYPE_CHECKING:
@@ -127,7 +128,7 @@ class ModelAdapter:
 
 def language_token(tokenizer: PreTrainedTokenizerBase | None, code: str) -> int | None:
     if tokenizer is None:
-        raise ValueError(f"Looking up the language {code!r} needs a tokenizer: pass processing_class.")
+        raise InputError(f"Looking up the language {code!r} needs a tokenizer: pass processing_class.")
     token = getattr(tokenizer, "lang_code_to_id", {}).get(code)
     token = tokenizer.convert_tokens_to_ids(code) if token is None else token
     return token if isinstance(token, int) and token != tokenizer.unk_token_id else None

@@ -5,6 +5,7 @@ from typing import cast
 from jinja2 import TemplateError
 from transformers import GenerationConfig, PreTrainedTokenizerBase
 
+from ..errors import InputError
 from .base import token_ids
 
 Turns = list[dict[str, str]]
@@ -21,7 +22,7 @@ _CONTEXT = 200
 def ready_for_chat(tokenizer: PreTrainedTokenizerBase) -> None:
     """What is added here is saved with the tokenizer, so that plain transformers prompts the model in the same way."""
     if tokenizer.eos_token is None or not tokenizer.is_fast:
-        raise ValueError("A decoder-only model needs a fast tokenizer with an eos_token. Name one with tokenizer_name.")
+        raise InputError("A decoder-only model needs a fast tokenizer with an eos_token. Name one with tokenizer_name.")
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
     if not tokenizer.chat_template:
@@ -45,7 +46,7 @@ class ChatTemplate:
         try:
             return cast(str, self._tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=asks))
         except TemplateError as error:
-            raise ValueError(f"{where or 'A row'}: the model's chat template refuses it: {error}") from error
+            raise InputError(f"{where or 'A row'}: the model's chat template refuses it: {error}") from error
 
     def prompt(self, turns: Turns, where: str = "") -> str:
         return self._render(turns, True, where)

@@ -5,6 +5,8 @@ from enum import Enum
 import transformers
 from transformers import PreTrainedConfig
 
+from ..errors import InputError
+
 
 class Kind(Enum):
     """Each value names the class that loads it."""
@@ -26,7 +28,7 @@ class Kind(Enum):
         is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", 0)
         if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not (is_encoder or config.is_encoder_decoder):
             return cls.CHAT
-        raise ValueError(
+        raise InputError(
             f"{name} is a {config.model_type} model; this takes text encoder-decoders, decoder-only models and Whisper."
         )
 

@@ -12,7 +12,8 @@ import transformers
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from ..options import did_you_mean
+from ..config.checks import did_you_mean
+from ..errors import InputError, MissingFileError, MissingLibraryError
 from ..types import Options
 from . import adapter_for
 from .base import Model, language_token
@@ -83,7 +84,7 @@ def load_config_and_processor(spec: ModelSpec) -> tuple[PreTrainedConfig, TextPr
     """All that is needed to check the data, and quick beside the weights."""
     name = spec.model_name_or_path
     if not Path(name).is_dir() and (name.startswith((".", "/", "~")) or name.count("/") > 1):
-        raise FileNotFoundError(f"model_name_or_path: there is no folder {name}.")
+        raise MissingFileError(f"model_name_or_path: there is no folder {name}.")
     with _naming(name):
         config = transformers.AutoConfig.from_pretrained(spec.base_name, **spec.hub_options)
     kind = Kind.of(config, name)
@@ -98,12 +99,12 @@ def load_config_and_processor(spec: ModelSpec) -> tuple[PreTrainedConfig, TextPr
     if kind is Kind.CHAT:
         ready_for_chat(tokenizer_of(processor))
         if spec.freeze_encoder:
-            raise ValueError(f"{name} has no encoder to freeze. Drop freeze_encoder.")
+            raise InputError(f"{name} has no encoder to freeze. Drop freeze_encoder.")
     check_whisper_keys(kind, vars(spec), name)
     _with_dropout(config, spec)
     if spec.student:
         if spec.lora_r is not None or spec.lora_folder:
-            raise ValueError(
+            raise InputError(
                 "A student cannot have LoRA, since its adapter would fit no saved model. Drop one of them."
             )
         student_config(config, **spec.student)
@@ -116,7 +117,7 @@ def _naming(name: str) -> Iterator[None]:
         yield
     except (OSError, ValueError) as error:
         reason = str(error).strip().splitlines()[0]
-        raise ValueError(f"model_name_or_path: cannot load {name!r} from a folder or from the Hub. {reason}") from error
+        raise InputError(f"model_name_or_path: cannot load {name!r} from a folder or from the Hub. {reason}") from error
 
 
 def load_generation_config(spec: ModelSpec) -> transformers.GenerationConfig | None:
@@ -127,13 +128,13 @@ def load_generation_config(spec: ModelSpec) -> transformers.GenerationConfig | N
 
 def check_whisper_keys(kind: Kind, keys: Options, name: str) -> None:
     if kind is not Kind.SPEECH and (keys.get("language") or keys.get("task")):
-        raise ValueError(f"language and task are for Whisper. For {name}, use source_prefix or target_lang.")
+        raise InputError(f"language and task are for Whisper. For {name}, use source_prefix or target_lang.")
 
 
 def set_languages(processor: TextProcessor, keys: Options, name: str) -> None:
     for key, attribute in (("source_lang", "src_lang"), ("target_lang", "tgt_lang")):
         if (code := keys.get(key)) is None:
-            raise ValueError(f"{name} is multilingual: set source_lang and target_lang to its language codes.")
+            raise InputError(f"{name} is multilingual: set source_lang and target_lang to its language codes.")
         _token_id(tokenizer_of(processor), key, code)
         setattr(processor, attribute, code)
 
@@ -141,7 +142,7 @@ def set_languages(processor: TextProcessor, keys: Options, name: str) -> None:
 def _token_id(tokenizer: PreTrainedTokenizerBase, key: str, token: str) -> int:
     if (found := language_token(tokenizer, token)) is None:
         near = did_you_mean(token, [code for code in tokenizer.all_special_tokens if code.startswith(f"{token}_")], 0)
-        raise ValueError(f"{key}: the tokenizer has no token or language code {token!r}.{near}")
+        raise InputError(f"{key}: the tokenizer has no token or language code {token!r}.{near}")
     return found
 
 
@@ -151,7 +152,7 @@ def _with_dropout(config: PreTrainedConfig, spec: ModelSpec) -> PreTrainedConfig
         if (value := getattr(spec, key)) is not None:
             names = ("dropout", "dropout_rate") if key == "dropout" else (key,)
             if (name := next((name for name in names if hasattr(config, name)), None)) is None:
-                raise ValueError(f"{config.model_type} models have no {key} of their own. Drop that key.")
+                raise InputError(f"{config.model_type} models have no {key} of their own. Drop that key.")
             setattr(config, name, float(value))
     return config
 
@@ -216,9 +217,9 @@ def load_teacher(name: str, student: ModelSpec, tokenizer: PreTrainedTokenizerBa
     try:
         config, own = load_config_and_processor(spec)
     except (ValueError, FileNotFoundError) as error:
-        raise ValueError(str(error).replace("model_name_or_path:", "teacher:")) from error
+        raise InputError(str(error).replace("model_name_or_path:", "teacher:")) from error
     if tokenizer_of(own).get_vocab() != tokenizer.get_vocab():
-        raise ValueError(
+        raise InputError(
             f"The teacher {name} has another vocabulary than the model. Distil from its predictions instead."
         )
     return load_model(spec, config, own)
@@ -228,11 +229,11 @@ def _with_lora(model: PreTrainedModel, spec: ModelSpec, kind: Kind, trained: Pat
     try:
         import peft
     except ImportError as error:
-        raise ImportError("LoRA needs peft: pip install peft") from error
+        raise MissingLibraryError("LoRA needs peft: pip install peft") from error
     if trained is not None:
         loaded = peft.PeftModel.from_pretrained(model, str(trained), is_trainable=True)
         if spec.lora_r not in (None, rank := getattr(loaded.active_peft_config, "r", None)):
-            raise ValueError(f"lora_r is {spec.lora_r}, but the adapter in {trained} has rank {rank}. Drop that key.")
+            raise InputError(f"lora_r is {spec.lora_r}, but the adapter in {trained} has rank {rank}. Drop that key.")
         return loaded
     assert spec.lora_r is not None
     config = peft.LoraConfig(

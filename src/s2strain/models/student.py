@@ -7,7 +7,8 @@ from typing import TypeVar
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from ..options import check_count
+from ..config.checks import check_count
+from ..errors import InputError
 from ..upstream import patches
 from .base import ADAPTERS, ModelAdapter
 from .wrappers import is_sharded
@@ -21,13 +22,13 @@ def student_config(
 ) -> tuple[PreTrainedConfig, dict[str, list[int]]]:
     """With the teacher's layers that the encoder and the decoder keep."""
     if not (keys := ADAPTERS.get(config.model_type, ModelAdapter).depth_keys):
-        raise ValueError(f"Students can be made of the T5, BART and Whisper families, but not of {config.model_type}.")
+        raise InputError(f"Students can be made of the T5, BART and Whisper families, but not of {config.model_type}.")
     config, kept = copy.deepcopy(config), {}
     for side, wanted in (("encoder", encoder_layers), ("decoder", decoder_layers)):
         depth = getattr(config, keys[side])
         check_count(f"The student's number of {side} layers", count := depth if wanted is None else wanted)
         if count > depth:
-            raise ValueError(f"The student is to have {count} {side} layers, but the model has only {depth}.")
+            raise InputError(f"The student is to have {count} {side} layers, but the model has only {depth}.")
         kept[side] = [place * (depth - 1) // max(count - 1, 1) for place in range(count)]
         setattr(config, keys[side], int(count))
     return config, kept
@@ -44,7 +45,7 @@ def make_student(teacher: Teacher, *, encoder_layers: int | None = None, decoder
     """
     is_plain = isinstance(teacher, PreTrainedModel) and not getattr(teacher, "peft_config", None)
     if not is_plain or getattr(teacher, "is_quantized", False) or is_sharded(teacher):
-        raise ValueError(
+        raise InputError(
             "A student is made of a plain model: not wrapped, quantised or sharded, and any adapter merged."
         )
     config, kept = student_config(teacher.config, encoder_layers, decoder_layers)

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from transformers import GenerationConfig
 from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
-from ..options import did_you_mean
+from ..config.checks import did_you_mean
+from ..errors import InputError
 
 TRANSCRIBE = "transcribe"
 
@@ -29,7 +30,7 @@ class WhisperPrompt:
     def of(cls, config: GenerationConfig) -> "WhisperPrompt":
         own = vars(config)
         if "no_timestamps_token_id" not in own:
-            raise ValueError(
+            raise InputError(
                 "This Whisper's generation_config.json is missing or outdated. Copy that of its base model over it."
             )
         tables = own if own.get("is_multilingual") else {}
@@ -40,12 +41,12 @@ class WhisperPrompt:
         code, task = language and language_code(language), (task or TRANSCRIBE).strip().lower()
         if not self.languages:
             if code not in (None, "en") or task != TRANSCRIBE:
-                raise ValueError("This Whisper only transcribes English. Drop language and task, or choose another.")
+                raise InputError("This Whisper only transcribes English. Drop language and task, or choose another.")
             return {}
         if code and f"<|{code}|>" not in self.languages:
-            raise ValueError(f"Whisper has no language {language!r}.{did_you_mean(code, TO_LANGUAGE_CODE)}")
+            raise InputError(f"Whisper has no language {language!r}.{did_you_mean(code, TO_LANGUAGE_CODE)}")
         if task not in self.tasks:
-            raise ValueError(f"The task must be {' or '.join(self.tasks)}, but is {task!r}.")
+            raise InputError(f"The task must be {' or '.join(self.tasks)}, but is {task!r}.")
         return {**({"language": code} if code else {}), "task": task}
 
     def ids(self, options: dict[str, str]) -> list[int]:

@@ -9,9 +9,9 @@ from transformers import PrinterCallback, ProgressCallback, TrainerControl
 from transformers.trainer_utils import has_length
 
 from ..arguments import Seq2SeqTrainingArguments as Arguments
-from ..checkpoints.history import is_closing
 from ..escaping import printable
 from ..logs import fitted
+from ..runs.history import is_closing
 from ..state import TrainerState
 from ..training.throughput import CORPUS_TOKENS, THROUGHPUT_KEYS
 from ..types import LogLine

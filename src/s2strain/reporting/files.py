@@ -8,12 +8,13 @@ from itertools import count
 from pathlib import Path
 from typing import cast
 
-from ..checkpoints.history import is_closing, read_history
-from ..checkpoints.layout import HISTORY, METRICS, PREDICTIONS
-from ..checkpoints.shelf import Shelf
+from ..errors import InputError
 from ..escaping import to_json
 from ..files import replace_file
 from ..logs import get_logger, warn
+from ..runs.archive import RunArchive
+from ..runs.history import is_closing, read_history
+from ..runs.layout import HISTORY, METRICS, PREDICTIONS
 from ..types import LogLine, TextRecord
 from .records import evaluation_prefix
 from .summary_file import SummaryFile
@@ -32,13 +33,15 @@ class RunFiles:
         self._opened = False
         self._only_own_evaluations = False
 
-    def start(self, history: list[LogLine], best: LogLine | None, step: int, resumed: bool, shelf: Shelf) -> None:
+    def start(
+        self, history: list[LogLine], best: LogLine | None, step: int, resumed: bool, archive: RunArchive
+    ) -> None:
         """Begin a call of ``train`` with the history of its state. What that displaces is moved aside, not deleted."""
         self.best_scoring = self._stored_scoring_of(best)
         if self._only_own_evaluations and not resumed:
             history = read_history(self.folder)
         else:
-            self._set_aside(history, step, resumed, shelf)
+            self._set_aside(history, step, resumed, archive)
         self._opened, self._only_own_evaluations = True, False
         self._load(history, best)
         replace_file(self.folder / HISTORY, (to_json(record) + "\n" for record in history))
@@ -75,11 +78,11 @@ class RunFiles:
             if (self.folder / METRICS).exists():
                 stored = json.loads((self.folder / METRICS).read_bytes())
                 if stored["format"] != FORMAT:
-                    raise ValueError("another format")
+                    raise InputError("another format")
                 best, self.scoring = stored["best"], stored.get("scoring", {}) | self.scoring
                 self.best_scoring = stored.get("best_scoring")
         except (ValueError, KeyError, TypeError):
-            self._set_aside([], 0, False, Shelf(self.folder))
+            self._set_aside([], 0, False, RunArchive(self.folder))
             history, best = [], None
         self._load(history, best)
         replace_file(self.folder / HISTORY, (to_json(record) + "\n" for record in history))
@@ -108,7 +111,7 @@ class RunFiles:
         lines = "".join(f'  "{key}": {to_json(value)},\n' for key, value in head.items())
         self._summary.write(f'{{\n{lines}  "evaluations": [')
 
-    def _set_aside(self, history: list[LogLine], step: int, resumed: bool, shelf: Shelf) -> None:
+    def _set_aside(self, history: list[LogLine], step: int, resumed: bool, archive: RunArchive) -> None:
         displaced = [
             path
             for path in sorted((self.folder / PREDICTIONS).glob("*-step-*.jsonl"))
@@ -119,9 +122,9 @@ class RunFiles:
         # A history that the new one begins with loses nothing by being rewritten.
         if not (log.exists() and kept.startswith(log.read_bytes())):
             displaced += [path for path in (log, self.folder / METRICS) if path.exists()]
-        announced = shelf.used
-        shelf.move(displaced)
+        announced = archive.used
+        archive.move(displaced)
         if displaced and not announced and resumed:
-            get_logger().info(f"The logs go on from step {step}. They are kept as they were in {shelf.path}.")
+            get_logger().info(f"The logs go on from step {step}. They are kept as they were in {archive.path}.")
         elif displaced and not announced:
-            warn(f"{self.folder} held the logs of an earlier run. They are now in {shelf.path}.")
+            warn(f"{self.folder} held the logs of an earlier run. They are now in {archive.path}.")

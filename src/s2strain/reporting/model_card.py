@@ -1,6 +1,6 @@
 """The log as upstream's model card should see it, since that makes a column of every key."""
 
-from ..checkpoints.history import is_closing
+from ..runs.history import is_closing
 from ..state import TrainerState
 from ..types import LogLine
 

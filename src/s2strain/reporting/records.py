@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from ..checkpoints.history import eval_key, is_finite
+from ..runs.history import eval_key, is_finite
 from ..types import LogLine
 
 if TYPE_CHECKING:

@@ -16,10 +16,11 @@ from transformers.integrations import TensorBoardCallback, WandbCallback
 
 from ..arguments import Seq2SeqTrainingArguments as Arguments
 from ..backends import Backend
-from ..checkpoints.history import closing_line, is_closing
-from ..checkpoints.shelf import Shelf
+from ..errors import InputError
 from ..escaping import printable
 from ..logs import LogOnce, get_logger, warn
+from ..runs.archive import RunArchive
+from ..runs.history import closing_line, is_closing
 from ..state import TrainerState
 from ..training.run import TrainingRun
 from ..training.throughput import ThroughputMeter, padding_ratio
@@ -79,7 +80,7 @@ class Reporter:
         self._not_from_training = 0
         self._earlier_closing: LogLine | None = None
 
-    def start(self, run: TrainingRun, shelf: Shelf) -> None:
+    def start(self, run: TrainingRun, archive: RunArchive) -> None:
         state, resumed = run.state, run.resumed_from is not None
         if self.files.folder != run.folder.path:
             self.files = RunFiles(run.folder.path)
@@ -89,7 +90,7 @@ class Reporter:
         state.log_history = rounded(state.log_history, digits)
         if self._args.should_save:
             best = rounded(state.best_evaluation, digits)
-            self.files.start(state.log_history, best, state.global_step, resumed, shelf)
+            self.files.start(state.log_history, best, state.global_step, resumed, archive)
         self._earlier_closing = closing_line(state.log_history)
         if run.trains:
             get_logger().info(_opening_line(self._args, run))
@@ -131,7 +132,7 @@ class Reporter:
                 logs["epoch"] = state.epoch
             if self._args.include_num_input_tokens_seen != "no":
                 logs["num_input_tokens_seen"] = state.num_input_tokens_seen
-            logs = {**logs, **self._that_hold({"tokens_seen": state.tokens_seen}, state)}
+            logs = {**logs, **self._without_unknown_counts({"tokens_seen": state.tokens_seen}, state)}
             # As upstream does, leave out the evaluation before the first step: it has no checkpoint.
             contends = scheduled and state.global_step > self._first_step
             if contends and is_new_best(logs, state.best_evaluation, self._args):
@@ -140,19 +141,19 @@ class Reporter:
         elif self._repeats_closing(logs, state) and self._earlier_closing is not None:
             logs.update({key: value for key, value in self._earlier_closing.items() if key != "step"})
         elif is_closing(logs) and self.meter is not None:
-            logs.update(self._that_hold(self.meter.summary(), state))
+            logs.update(self._without_unknown_counts(self.meter.summary(), state))
             # Upstream multiplies steps by a batch size, which short batches and token budgets make untrue.
             logs["train_samples_per_second"] = self.meter.total.rows / max(logs["train_runtime"], 1e-9)
         elif "loss" in logs and self._window is not None:
             (window, finite_share), self._window = self._window, None
             logs["loss"] = logs["loss"] / finite_share if finite_share > 1e-6 else math.nan
-            logs.update(self._that_hold(window, state), **{FLOS_SERIES: state.total_flos})
+            logs.update(self._without_unknown_counts(window, state), **{FLOS_SERIES: state.total_flos})
             if (compilations := self._backend.compilations()) is not None:
                 logs["xla_compilations"] = compilations
                 self._watch_compilations(compilations)
         return logs
 
-    def _that_hold(self, figures: LogLine, state: TrainerState) -> LogLine:
+    def _without_unknown_counts(self, figures: LogLine, state: TrainerState) -> LogLine:
         counted = self.has_tokens or state.tokens_seen
         return {key: value for key, value in figures.items() if counted or key not in _TOKEN_KEYS}
 
@@ -188,7 +189,7 @@ class Reporter:
 
     def wants_texts(self, callbacks: list[TrainerCallback], tokenizer: PreTrainedTokenizerBase | None) -> bool:
         if self._args.save_predictions and tokenizer is None:
-            raise ValueError("save_predictions needs a tokenizer to write text: pass processing_class to the trainer.")
+            raise InputError("save_predictions needs a tokenizer to write text: pass processing_class to the trainer.")
         tracked = any(hasattr(callback, "on_samples") for callback in callbacks)
         return tokenizer is not None and (self._args.save_predictions or tracked)
 

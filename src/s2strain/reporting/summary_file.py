@@ -5,8 +5,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from ..checkpoints.layout import METRICS, SPARE_METRICS
 from ..files import replacing
+from ..runs.layout import METRICS, SPARE_METRICS
 
 _TAIL = b"\n  ]\n}\n"
 _SMALL = 2**14

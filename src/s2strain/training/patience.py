@@ -2,7 +2,7 @@
 
 from transformers import EarlyStoppingCallback, TrainerControl, TrainingArguments
 
-from ..checkpoints.history import eval_key, evaluations_by_step
+from ..runs.history import eval_key, evaluations_by_step
 from ..state import TrainerState
 from ..types import LogLine
 
@@ -11,7 +11,7 @@ class Patience(EarlyStoppingCallback):
     """Ends training after ``early_stopping_patience`` evaluations that are no better than the best before them."""
 
     @property
-    def is_spent(self) -> bool:
+    def should_stop(self) -> bool:
         return self.early_stopping_patience_counter >= self.early_stopping_patience
 
     def on_train_begin(self, *args: object, **kwargs: object) -> None:
@@ -25,7 +25,7 @@ class Patience(EarlyStoppingCallback):
             return
         best = state.best_evaluation["step"] if state.best_evaluation else state.global_step
         self.early_stopping_patience_counter = sum(step > best for step in evaluations_by_step(state.log_history))
-        if self.is_spent:
+        if self.should_stop:
             control.should_training_stop = True
             # As at a run's last step, so that it can go on with more patience.
             control.should_save = args.save_strategy != "no"

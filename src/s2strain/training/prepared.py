@@ -9,17 +9,17 @@ from transformers import (
 
 from ..arguments import Seq2SeqTrainingArguments
 from ..batching.mixture import is_mixture
-from ..checkpoints.records import InputRecord
+from ..data.formats.recognition import kind_of
+from ..data.formats.speech import LANGUAGE, SpeechCollator
 from ..data.provenance import provenance_of
 from ..data.sets import HOW_TO_ASK, agreed_keys
-from ..formats.recognition import kind_of
-from ..formats.speech import LANGUAGE, SpeechCollator
 from ..logs import LogOnce, warn
 from ..models import adapter_for
 from ..models.kinds import Kind
 from ..models.loading import set_up_generation
 from ..models.whisper_prompt import WhisperPrompt, replace_prompt
 from ..models.wrappers import base_model
+from ..runs.records import InputRecord
 from ..types import Collator, Options
 
 

@@ -14,6 +14,7 @@ from transformers import EarlyStoppingCallback, TrainerCallback, TrainingArgumen
 from transformers.optimization import GreedyLR
 from transformers.trainer_callback import ExportableState
 
+from ..errors import InputError
 from ..logs import get_logger, warn
 from ..state import TrainerState
 from ..types import Options
@@ -92,7 +93,7 @@ def keeping_settings(
                     group["lr"] = settings[key]
             group[key] = settings[key]
     if changes and not known:
-        raise ValueError(
+        raise InputError(
             "learning_rate was {} and is {}, but ".format(*changes["learning_rate"])
             + f"the state of {type(scheduler).__name__} cannot follow that. Restore it, or load the checkpoint's "
             "weights and start a new run."

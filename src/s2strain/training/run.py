@@ -11,14 +11,14 @@ from transformers.trainer_utils import has_length
 from ..arguments import Seq2SeqTrainingArguments
 from ..backends import Backend
 from ..batching.batcher import Batcher, BatchLimits
-from ..checkpoints.run_folder import RunFolder
-from ..checkpoints.shelf import Shelf
-from ..checkpoints.signals import StopSignal
 from ..models.wrappers import base_model
+from ..runs.archive import RunArchive
+from ..runs.run_folder import RunFolder
+from ..runs.signals import StopSignal
 from ..state import TrainerState
 from ..types import Inputs, Loader, Options, Rows
 from . import resume
-from .step import Count, Step, with_item_count
+from .step import ItemCount, OptimizerStep, with_item_count
 from .step_loader import Order, StepLoader, describe_batches, find_order
 from .throughput import ThroughputMeter
 
@@ -35,7 +35,7 @@ class TrainingRun:
         self._args, self._backend, self.folder = args, backend, folder
         self.stop = StopSignal(backend)
         self.order: Order = None
-        self.step: Step | None = None
+        self.step: OptimizerStep | None = None
         """From when its batches are taken until its last backward pass."""
         self.resumed_from: Path | None = None
         self.trains = True
@@ -89,7 +89,7 @@ class TrainingRun:
         # Resumed at its last step, upstream would take one more.
         return start if self.trains else (state.num_train_epochs, 0)
 
-    def begin(self, model: nn.Module) -> Shelf:
+    def begin(self, model: nn.Module) -> RunArchive:
         """Only now, when nothing is left that could refuse the run, do files change."""
         self.meter = ThroughputMeter(self.state, self._backend, self.loader.mix.names if self.loader.mix else ())
         source = getattr(base_model(model), "name_or_path", "")
@@ -105,7 +105,7 @@ class TrainingRun:
 
     # A step
 
-    def next_step(self, batches: Iterator[Inputs], wanted: int) -> Step | None:
+    def next_step(self, batches: Iterator[Inputs], wanted: int) -> OptimizerStep | None:
         self.meter.run()
         self.step = self.loader.take(batches, wanted, self.stop.received)
         self.state.data_position = self.loader.position
@@ -113,8 +113,8 @@ class TrainingRun:
 
     @contextmanager
     def weighing(
-        self, compute_loss: Callable[..., Tensor], step_count: Count, divides_by_step: bool, is_ours: bool
-    ) -> Iterator[tuple[Callable[..., Tensor], Count]]:
+        self, compute_loss: Callable[..., Tensor], step_count: ItemCount, divides_by_step: bool, is_ours: bool
+    ) -> Iterator[tuple[Callable[..., Tensor], ItemCount]]:
         """Yields a ``compute_loss`` that returns the micro-batch's share of the step, and the count to pass it.
 
         ``is_ours`` if it is the trainer's own, which has no use for a count.
@@ -165,7 +165,7 @@ class TrainingRun:
             return grad_norm
         return float(grad_norm) / (float(self._last_step_weight) or 1)
 
-    def as_share(self, loss: Tensor, count: Count, is_mean: bool) -> Tensor:
+    def as_share(self, loss: Tensor, count: ItemCount, is_mean: bool) -> Tensor:
         """A ``training_step`` written from scratch passes the whole step's count, and expects its share of the step."""
         if self.step is None or self.step.trainer_weighs or count is None:
             return loss

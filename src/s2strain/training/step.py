@@ -12,7 +12,7 @@ from ..batching.collate import BatchStats
 from ..types import Inputs
 
 T = TypeVar("T")
-Count = Tensor | int | None
+ItemCount = Tensor | int | None
 """Upstream's ``num_items_in_batch``."""
 # The collective adds integers, so step weights travel in these fractions of 1.
 _WEIGHT_UNIT = 2**20
@@ -91,7 +91,7 @@ def real_stats(batches: list[MicroBatch]) -> BatchStats:
 
 
 @dataclass
-class Step:
+class OptimizerStep:
     """One optimizer step on one rank.
 
     Args:

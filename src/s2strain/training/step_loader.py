@@ -15,10 +15,11 @@ from ..batching.mixture import Mix, is_mixture
 from ..batching.mixture_sampler import MixtureSampler
 from ..batching.sampler import DistributedSortishSampler
 from ..batching.stream import SortishStream
+from ..errors import InputError
 from ..logs import warn
 from ..state import DataPosition
 from ..types import Inputs, Loader, Rows
-from .step import MicroBatch, Step, StepTotals, real_stats
+from .step import MicroBatch, OptimizerStep, StepTotals, real_stats
 
 Order = DistributedSortishSampler | SortishStream | None
 
@@ -113,7 +114,7 @@ class StepLoader:
             if saved["settings"].get(name) != value
         ]
         if changes:
-            raise ValueError(
+            raise InputError(
                 f"Resuming would repeat or skip data, because {'; '.join(changes)}. Restore that, or set "
                 "ignore_data_skip=True to go on regardless, from the start of an epoch."
             )
@@ -130,7 +131,7 @@ class StepLoader:
         if self._order is not None:
             self._order.set_epoch(epoch)
 
-    def take(self, batches: Iterator[Inputs], wanted: int, stop_requested: bool) -> Step | None:
+    def take(self, batches: Iterator[Inputs], wanted: int, stop_requested: bool) -> OptimizerStep | None:
         """The next step, or ``None`` at the end of the data."""
         if self._exhausted:
             return None
@@ -140,7 +141,7 @@ class StepLoader:
             taken = self._agree_on_stream(self._order, taken, wanted, totals.read())
         if not taken:
             if self._epoch == self._batches == 0:
-                raise ValueError("The training data gave no rows. Check its source and any filter applied to it.")
+                raise InputError("The training data gave no rows. Check its source and any filter applied to it.")
             self._exhausted = True
             return None
         return self._step(taken, totals)
@@ -179,7 +180,7 @@ class StepLoader:
     ) -> list[MicroBatch]:
         """All ranks take a whole step for as long as one of them has data."""
         if self._is_shared(stream) and totals.stream_checksum != self._checksum * stream.ranks:
-            raise ValueError(
+            raise InputError(
                 "The ranks read different rows from the training stream. Each must see the same stream (seed its "
                 "shuffle), or its own share from datasets.distributed.split_dataset_by_node."
             )
@@ -188,14 +189,14 @@ class StepLoader:
         if taken:
             self._filler = MicroBatch(dict(taken[-1].inputs), taken[-1].stats, is_filler=True)
         if self._filler is None:
-            raise ValueError("This rank's share of the training stream has no rows left: use fewer ranks.")
+            raise InputError("This rank's share of the training stream has no rows left: use fewer ranks.")
         if not self._is_shared(stream):
             self._batches += wanted - len(taken)
         return taken + [self._filler._replace(inputs=dict(self._filler.inputs)) for _ in range(wanted - len(taken))]
 
-    def _step(self, taken: list[MicroBatch], totals: StepTotals) -> Step:
+    def _step(self, taken: list[MicroBatch], totals: StepTotals) -> OptimizerStep:
         ranks = self._backend.world_size if self._args.average_tokens_across_devices else 1
         terms = totals.global_loss_terms if ranks > 1 else real_stats(taken).loss_terms
         num_items = self._backend.scalar(max(terms, 1)) if isinstance(terms, int) else terms.clamp(min=1)
         weighs = _sorts(self._order) and self._args.weigh_steps_by_tokens
-        return Step(taken, totals, terms, ranks, num_items, totals.mean_step_weight if weighs else None)
+        return OptimizerStep(taken, totals, terms, ranks, num_items, totals.mean_step_weight if weighs else None)

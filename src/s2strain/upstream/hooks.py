@@ -12,6 +12,8 @@ from importlib import import_module
 from importlib.metadata import version
 from types import CodeType
 
+from ..errors import MissingLibraryError
+
 TESTED = {
     "transformers": "5.17 to 5.27",
     "accelerate": "1.16",
@@ -143,7 +145,7 @@ def check_hooks() -> None:
     for hook in (*HOOKS, *(hook for hook in HOOKS_IF_IMPORTED if hook.owner.partition(":")[0] in sys.modules)):
         if (fault := _fault(hook)) is not None:
             library = hook.owner.partition(":")[0].partition(".")[0]
-            raise ImportError(
+            raise MissingLibraryError(
                 f"s2strain relies on {hook.owner.replace(':', '.')}.{hook.name}, which {fault} in the installed "
                 f"{library} {version(library)}. It is tested with {library} {TESTED[library]}: install such a "
                 "version, or upgrade s2strain."

@@ -102,7 +102,7 @@ def t5_distance_buckets(attention: "T5Attention", distances: Tensor) -> Tensor:
     )
 
 
-def set_generation_options(config: GenerationConfig) -> dict[str, object]:
+def explicit_generation_options(config: GenerationConfig) -> dict[str, object]:
     """The options that someone set on a ``GenerationConfig``; the others are ``None``."""
     return {
         name: value

@@ -1,0 +1,210 @@
+"""The keys that say where rows are, how they are read, and how a model is asked."""
+
+from collections.abc import Iterable
+from typing import Annotated
+
+from pydantic import ConfigDict, Field, ValidationInfo, field_validator, model_validator
+
+from ..errors import InputError
+from .keys import Effect, Key, Settings, Trait
+
+Files = str | list[str] | None
+"""Paths, or patterns such as ``train-*.jsonl``."""
+AtLeastOne = Field(ge=1)
+DEFAULT_MAX_SOURCE_LENGTH = 1024
+DEFAULT_MAX_TARGET_LENGTH = 128
+
+
+def _reading(help: str, *aliases: str) -> Key:
+    return Key(help, Effect.READING, aliases=aliases)
+
+
+def _asking(help: str) -> Key:
+    return Key(help, Effect.BATCHES, Trait.OF_MODEL)
+
+
+def _scoring(help: str) -> Key:
+    return Key(help, Effect.SCORING)
+
+
+def _refuse_empty_list(value: object, info: ValidationInfo) -> object:
+    if value == []:
+        raise InputError(f"{info.field_name} is an empty list. Name at least one, or set it to null.")
+    return value
+
+
+class PromptSettings(Settings):
+    """What tells a model which task an input is for. ``None`` is unknown or not set, and an empty prefix is none."""
+
+    source_prefix: Annotated[str | None, _asking("Put before each source, as T5 expects.")] = None
+    source_lang: Annotated[str | None, _asking("For 'translation' rows and multilingual tokenizers.")] = None
+    target_lang: Annotated[str | None, _asking("As source_lang; also chooses the metrics' tokenisers.")] = None
+    language: Annotated[str | None, _asking("For Whisper: what is spoken, such as en or French.")] = None
+    task: Annotated[str | None, _asking("For Whisper: transcribe (the default), or translate into English.")] = None
+
+    @property
+    def prefix(self) -> str:
+        return self.source_prefix or ""
+
+    def over(self, weaker: "PromptSettings") -> "PromptSettings":
+        return weaker.updated(self.known())
+
+    @classmethod
+    def shared_by(cls, prompts: Iterable["PromptSettings"]) -> "PromptSettings":
+        """What all of them agree on."""
+        first, *others = [prompt.known() for prompt in prompts] or [{}]
+        return cls.of({key: value for key, value in first.items() if all(own.get(key) == value for own in others)})
+
+    def ambiguous_keys(self, corpora: Iterable["PromptSettings"], has_language_codes: bool) -> list[str]:
+        """The keys in which the corpora differ, which the model needs, and which these settings do not settle."""
+        needed = ["source_prefix"]
+        if has_language_codes:
+            needed += ["source_lang", "target_lang"]
+        corpora = list(corpora)
+        differing = [key for key in needed if len({getattr(own, key) or None for own in corpora}) > 1]
+        return [key for key in differing if getattr(self, key) is None]
+
+    def with_some_languages(self, corpora: Iterable["PromptSettings"]) -> "PromptSettings":
+        """A multilingual tokenizer cannot be loaded without any, so the first corpus's stand in."""
+        first = next(iter(corpora), self)
+        return self.over(PromptSettings(source_lang=first.source_lang, target_lang=first.target_lang))
+
+
+class LengthSettings(Settings):
+    max_source_length: Annotated[int, AtLeastOne, _asking("In tokens; longer sources are truncated.")] = (
+        DEFAULT_MAX_SOURCE_LENGTH
+    )
+    max_target_length: Annotated[
+        int,
+        AtLeastOne,
+        Key(
+            "In tokens; longer targets are truncated. Whisper has all its positions, and skips longer ones.",
+            Effect.BATCHES,
+            Trait.OF_MODEL | Trait.ON_CARD,
+        ),
+    ] = DEFAULT_MAX_TARGET_LENGTH
+    val_max_target_length: Annotated[
+        int | None,
+        AtLeastOne,
+        Key("For validation and test. Default: max_target_length.", Effect.SCORING, Trait.OF_SCORING),
+    ] = None
+
+
+class ColumnSettings(Settings):
+    # A column may be given by its number.
+    model_config = ConfigDict(coerce_numbers_to_str=True)
+
+    source_column: Annotated[
+        str | None,
+        _reading("A name, or a number from 0. Default: source, messages or audio.", "text_column", "audio_column"),
+    ] = None
+    target_column: Annotated[
+        str | list[str] | None,
+        _reading(
+            "As source_column; a list for several references. Default: target.", "summary_column", "transcript_column"
+        ),
+    ] = None
+    language_column: Annotated[
+        str | None, _reading("Gives each row's language. Default: language, unless that key is set.")
+    ] = None
+    task_column: Annotated[str | None, _reading("As language_column.")] = None
+
+    _named = field_validator("target_column")(_refuse_empty_list)
+
+
+class ReadingSettings(ColumnSettings):
+    encoding: Annotated[str | None, _reading("Of text files. Default: UTF-8, UTF-16 or Windows-1252, as found.")] = None
+    has_header: Annotated[
+        bool | None, _reading("Whether a table whose columns are given by number starts with a header.")
+    ] = None
+    delimiter: Annotated[str | None, _reading("Between a table's cells: one character, or tab. Default: as found.")] = (
+        None
+    )
+    tsv_quoting: Annotated[
+        bool | None, _reading("Whether quotes in a TSV wrap cells or are text. Default: as the file shows.")
+    ] = None
+    sheet: Annotated[
+        str | None, _reading("Of a workbook. Default: the one that has the columns, or the split's name.")
+    ] = None
+    plain_text: Annotated[bool, _reading("Read text files line by line even if they look like a table or JSON.")] = (
+        False
+    )
+    audio_folder: Annotated[
+        str | None, _reading("Where paths of clips begin. Default: the data file's folder, or this one.")
+    ] = None
+
+    @field_validator("delimiter")
+    @classmethod
+    def _one_character(cls, given: str | None) -> str | None:
+        if given in ("tab", r"\t"):
+            return "\t"
+        if given is not None and (len(given) != 1 or given in '" \r\n'):
+            raise InputError(f"delimiter must be one character such as ; or the word tab, but is {given!r}.")
+        return given
+
+
+class DatasetSettings(Settings):
+    dataset_name: Annotated[
+        str | None, _reading("A data set on the Hub or in a folder, for the splits without a file.")
+    ] = None
+    dataset_config_name: Annotated[str | None, _reading("Its configuration.")] = None
+
+
+class FileSettings(DatasetSettings):
+    train_file: Annotated[
+        Files,
+        _reading(
+            ".jsonl, .json, .csv, .tsv, .xlsx or .parquet; or sources line by line. Also .gz, a pattern or a list."
+        ),
+    ] = None
+    validation_file: Annotated[Files, _scoring("As train_file.")] = None
+    test_file: Annotated[Files, _scoring("As train_file; references are optional.")] = None
+    train_target_file: Annotated[Files, _reading("Targets line by line, beside train_file.")] = None
+    validation_target_file: Annotated[Files, _scoring("Beside validation_file; a list for several references.")] = None
+    test_target_file: Annotated[Files, _scoring("As validation_target_file, beside test_file.")] = None
+    train_sets: Annotated[
+        dict[str, dict[str, object]] | None,
+        _reading("Instead of train_file, corpora to mix: name: {file: ..., source_prefix: ..., target_lang: ...}."),
+    ] = None
+    validation_sets: Annotated[
+        dict[str, dict[str, object]] | None, _scoring("As train_sets. Each is scored, and so is their mean.")
+    ] = None
+    demo_data: Annotated[bool, _reading("Use made-up travel bookings instead of files.")] = False
+    max_train_samples: Annotated[
+        int | None, AtLeastOne, Key("Use only the first rows.", Effect.READING, Trait.ON_CARD)
+    ] = None
+    max_eval_samples: Annotated[int | None, AtLeastOne, _scoring("Use only the first rows.")] = None
+    max_predict_samples: Annotated[int | None, AtLeastOne, _scoring("Use only the first rows.")] = None
+
+    _named = field_validator("*")(_refuse_empty_list)
+
+    @model_validator(mode="after")
+    def _one_source_for_each_split(self) -> "FileSettings":
+        for split in ("train", "validation", "test"):
+            files = getattr(self, f"{split}_file")
+            if getattr(self, f"{split}_target_file") and not files:
+                raise InputError(f"{split}_target_file needs {split}_file, with the sources line by line.")
+            if files and self.sets(split):
+                raise InputError(f"{split}_file and {split}_sets are both set. Make that file one of the sets.")
+        return self
+
+    def sets(self, split: str) -> dict[str, dict[str, object]]:
+        return getattr(self, f"{split}_sets", None) or {}
+
+    def max_rows(self, split: str) -> int | None:
+        limits = {"train": self.max_train_samples, "validation": self.max_eval_samples}
+        return limits.get(split, self.max_predict_samples)
+
+
+class SetSettings(DatasetSettings):
+    """Where the rows of one of train_sets or validation_sets are. It may set a prompt and how to read them too."""
+
+    file: Files = None
+    target_file: Files = None
+    max_samples: Annotated[int | None, AtLeastOne] = None
+
+    @model_validator(mode="after")
+    def _one_source(self) -> "SetSettings":
+        if bool(self.file) == bool(self.dataset_name):
+            raise InputError("give either file or dataset_name.")
+        return self

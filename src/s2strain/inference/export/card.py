@@ -1,0 +1,125 @@
+"""The model card. It gives no path of the machine, and quotes no row of the data."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from huggingface_hub import EvalResult, ModelCard, ModelCardData
+
+from ...arguments import Seq2SeqTrainingArguments
+from ...data.sets import HOW_TO_ASK
+from ...escaping import markdown_table, markdown_text, to_json
+from ...models.kinds import Kind
+from ...types import Options
+from .snippet import snippet
+
+_TRAINING = (
+    *("learning_rate", "lr_scheduler_type", "warmup_steps", "weight_decay", "optim", "num_train_epochs", "max_steps"),
+    *("per_device_train_batch_size", "max_tokens_per_batch", "gradient_accumulation_steps", "sortish_sampler"),
+    *("label_smoothing_factor", "dropout", "freeze_encoder", "freeze_embeds", "lora_r", "lora_alpha", "lora_dropout"),
+    *("lora_target_modules", "max_train_samples", "max_target_length", "bf16", "fp16", "seed"),
+    *("student_encoder_layers", "student_decoder_layers", "distill_weight", "distill_temperature"),
+    *("early_stopping_patience", "dataset_weights", "sampling_temperature"),
+)
+_LANGUAGES = ("source_lang", "target_lang", "language")
+
+
+def shown(score: float) -> str:
+    """As in a run's result files. Rounding those again could move the last digit."""
+    return f"{score:.5g}"
+
+
+class SplitScores(NamedTuple):
+    split: str
+    data: str
+    rows: int | None
+    values: dict[str, float]
+    signatures: list[str]
+    name: str = ""
+    """Of the set, if there are several."""
+
+
+@dataclass(frozen=True)
+class Card:
+    """
+    Args:
+        base: The model that was fine-tuned, which is on the Hub if ``base_on_hub``.
+        weights: Words for which ones these are.
+        config: The run's.
+        settings: Those that the outputs depend on.
+        example: The prefix and languages for the snippet, if the settings leave them open.
+        corpora: Of a mixture, each one's prefix and languages.
+    """
+
+    name: str
+    base: str | None
+    base_on_hub: bool
+    weights: str
+    data: str | None
+    config: Options
+    settings: Options
+    example: Options
+    kind: Kind
+    has_language_codes: bool
+    corpora: dict[str, dict[str, str]]
+    scores: list[SplitScores]
+
+    def save(self, path: Path) -> None:
+        ModelCard(f"---\n{self._metadata().to_yaml()}\n---\n\n{self._text()}\n").save(path)
+
+    def _metadata(self) -> ModelCardData:
+        # The Hub takes ISO codes alone, with which mBART's en_XX and NLLB's eng_Latn begin.
+        named = (own.get(key) or "" for own in (self.settings, *self.corpora.values()) for key in _LANGUAGES)
+        languages = list(dict.fromkeys(code[0] for name in named if (code := re.match(r"[a-z]{2,3}(?![a-z])", name))))
+        prefix = self.settings.get("source_prefix", "").lower()
+        task = "translation" if len(languages) > 1 or prefix.startswith("translate") else None
+        task = task or ("summarization" if prefix.startswith("summari") else None)
+        task = "automatic-speech-recognition" if self.kind is Kind.SPEECH else task
+        results = [
+            EvalResult(task or "text-generation", own.data, own.data, key, float(shown(value)), dataset_split=own.split)
+            for own in self.scores
+            for key, value in own.values.items()
+        ]
+        dataset = self.config.get("dataset_name")
+        return ModelCardData(
+            base_model=self.base if self.base_on_hub else None,
+            datasets=[dataset] if dataset and self.data == f"{dataset} (train)" else None,
+            eval_results=results or None,
+            language=languages or None,
+            library_name="transformers",
+            model_name=self.name,
+            tags=[*([task] if task else []), "s2strain"],
+        )
+
+    def _text(self) -> str:
+        origin = f"{self.base or 'A model'}{f', fine-tuned on {self.data}' if self.data else ''}. {self.weights}"
+        code = snippet(self.name, self.kind, {**self.settings, **self.example}, self.has_language_codes)
+        parts = [
+            f"# {markdown_text(self.name)}",
+            markdown_text(origin.strip()),
+            "## Use",
+            f"```python\n{code}\n```",
+        ]
+        if asking := [key for key in HOW_TO_ASK if any(key in own for own in self.corpora.values())]:
+            rows = [[name, *(to_json(own.get(key, "")) for key in asking)] for name, own in self.corpora.items()]
+            parts += ["## Corpora", markdown_table(["corpus", *asking], rows)]
+        if self.scores:
+            rows = [
+                [own.split, own.data, f"{own.rows:,}" if own.rows else "", key, shown(value)]
+                for own in self.scores
+                for key, value in own.values.items()
+            ]
+            signatures = dict.fromkeys(signature for own in self.scores for signature in own.signatures)
+            parts += ["## Scores", markdown_table(["split", "data", "rows", "metric", "score"], rows)]
+            parts.append("\n".join(f"- {markdown_text(signature)}" for signature in signatures))
+        training = {key: self.config[key] for key in _TRAINING if self.config.get(key) is not None}
+        if teacher := self.config.get("teacher"):
+            defaults = {
+                key: getattr(Seq2SeqTrainingArguments, key) for key in ("distill_weight", "distill_temperature")
+            }
+            training = {"teacher": Path(teacher).name, **defaults, **training}
+        for title, settings in (("Generation", self.settings), ("Training", training)):
+            if rows := [[key, to_json(value)] for key, value in settings.items() if value not in (None, "")]:
+                parts += [f"## {title}", markdown_table(["setting", "value"], rows)]
+        return "\n\n".join(parts)

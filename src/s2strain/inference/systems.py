@@ -1,0 +1,243 @@
+"""Compare systems whose predictions are in files or in runs' folders."""
+
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ..config.checks import check_names, spec_from
+from ..data.columns import Example, checksums
+from ..data.inputs import READING_KEYS
+from ..data.json_rows import read_json
+from ..data.outputs import JSON_LINES, TABLES
+from ..data.sources import DataSpec, find_source
+from ..errors import InputError
+from ..logs import warn
+from ..metrics.comparison import Comparison
+from ..metrics.from_config import SPEECH_METRICS, ConfigMetrics
+from ..runs import layout
+from ..runs.stored_run import StoredRun
+from ..textfiles import DataFile
+from ..types import Options
+
+Name = str | Path
+_PREDICTED = re.compile(r'{"source": ".*", "prediction": "')
+
+
+@dataclass
+class _System:
+    """``checksums`` are those of the rows that it was given, as far as they are known."""
+
+    name: str
+    texts: list[str]
+    run: StoredRun | None = None
+    checksums: dict[str, int] = field(default_factory=dict)
+    sources: list[str] | None = None
+
+
+@dataclass
+class _References:
+    name: str
+    rows: list[list[str]]
+    sources: list[str] | None = None
+    spoken: bool = False
+
+
+def compare_systems(
+    systems: Sequence[Name],
+    references: Name | Sequence[Name] | None = None,
+    *,
+    metrics: str | Sequence[str] | None = None,
+    target_lang: str | None = None,
+    use_stemmer: bool | None = None,
+    shown_rows: int = 3,
+    **reading: object,
+) -> Comparison:
+    """``TextMetrics.compare`` for files and runs. The first system is the baseline.
+
+    Args:
+        systems: Each a text file with one prediction on each line, a ``.jsonl`` file from ``Predictor``, or a run's
+            folder, which stands for its test predictions.
+        references: A text file for each reference, or one data file with sources and targets. By default the runs'
+            test data.
+        metrics, target_lang, use_stemmer: By default the first run's, or else those of ``s2strain train``.
+        reading: The config keys that say how to read the references, such as ``target_column`` and ``encoding``.
+
+    Raises:
+        ValueError: The systems differ in their number of rows, or were given different test data.
+    """
+    check_names(reading, [*READING_KEYS, "source_lang"])
+    if not (names := _listed(systems)):
+        raise InputError("Name at least one system.")
+    if twice := next((name for name in names if names.count(name) > 1), None):
+        raise InputError(f"{twice} is named twice.")
+    found = list(map(_read_system, names))
+    runs = [system.run for system in found if system.run is not None]
+    config = (runs[0].config or runs[0].results("test").get("test_scoring", {}).get("keys", {})) if runs else {}
+    _check_same_data(found, "sources")
+    keys = {
+        "target_lang": target_lang or config.get("target_lang"),
+        "source_lang": config.get("source_lang"),
+        **reading,
+    }
+    gold = _read_references(_listed(references), runs, keys) if references else _references_of_runs(found, reading)
+    given = {"metrics": metrics, "target_lang": target_lang, "use_stemmer": use_stemmer, "confidence": False}
+    given = {key: value for key, value in given.items() if value is not None}
+    defaults = {"metrics": SPEECH_METRICS} if gold.spoken else {}
+    scorer = ConfigMetrics({**defaults, **config, **given}, runs[0].path if runs else None)
+    count = _common_count(found, gold)
+    _check_references(found, gold)
+    sources = gold.sources or next((system.sources for system in found if system.sources), None)
+    texts = {system.name: system.texts[:count] for system in found}
+    for row in (row for run in runs for row in run.results("test").get("test_scoring", {}).get("skipped_rows", ())):
+        gold.rows[row - 1] = []
+    return scorer.compare(texts, gold.rows[:count], sources=sources and sources[:count], shown_rows=shown_rows)
+
+
+def _listed(names: Name | Sequence[Name]) -> list[str]:
+    return [str(names)] if isinstance(names, Name) else list(map(str, names))
+
+
+def _lines(path: Name, encoding: object = None) -> list[str]:
+    file = DataFile(str(path), str(encoding) if encoding else None)
+    lines = [line[:-1] for line in file.lines()]
+    for remark in file.remarks.values():
+        warn(remark)
+    return lines
+
+
+def _read_system(name: str) -> _System:
+    if Path(name).is_dir():
+        return _read_run(name, StoredRun(Path(name)))
+    # `predict --jsonl` writes JSON Lines under any name.
+    if (file := DataFile(name)).suffix not in (*JSON_LINES, *TABLES) and not _PREDICTED.match(next(file.lines(), "")):
+        return _System(name, _lines(name))
+    if file.suffix in TABLES:
+        raise InputError(f"{name}: a system is a text file with one prediction on each line, a .jsonl file, or a run.")
+    texts, sources = [], []
+    for line, row in read_json(file):
+        if row is not None:
+            if not isinstance(row, dict) or not isinstance(text := row.get("prediction"), str):
+                raise InputError(f'{name}, line {line}: expected text under "prediction", as s2strain predict writes.')
+            texts.append(text)
+            sources.append(row.get("source"))
+    known = [source for source in sources if isinstance(source, str)]
+    if len(known) < len(texts):
+        return _System(name, texts)
+    return _System(name, texts, None, {"sources": _checksums(known, None)["sources"]}, known)
+
+
+def _read_run(name: str, run: StoredRun) -> _System:
+    if not (path := run.path / layout.TEST_PREDICTIONS).is_file():
+        cure = "Train it again with a test_file, which trains nothing more" if run.finished else "Let it finish"
+        cure = f"{cure}, or compare" if run.config else "Compare"
+        raise InputError(f"{name} has no test predictions ({path.name}). {cure} a file from `s2strain predict`.")
+    if not (stored := run.results("test").get("test_scoring", {}).get("checksums")):
+        # Release 0.1.0 stored none, so the data as it is today must stand for it.
+        try:
+            stored = checksums(rows) if (rows := run.rows("test")) else {}
+        except (ValueError, OSError):
+            stored = {}
+        if not stored:
+            warn(f"Cannot tell which test data {name} was given, so only its number of rows is checked.")
+    return _System(name, _lines(path, "utf-8"), run, stored)
+
+
+def _checksums(sources: Sequence[str] | None, references: Sequence[list[str]] | None) -> dict[str, int]:
+    count = len(sources or references or ())
+    return checksums(map(Example, sources or [""] * count, references or [[]] * count))
+
+
+def _check_same_data(systems: list[_System], side: str) -> None:
+    known = [system for system in systems if side in system.checksums]
+    for other in known[1:]:
+        if other.checksums[side] != known[0].checksums[side]:
+            cure = "Give them the same." if side == "sources" else "Name the references to use."
+            described = (f"{each.name} ({len(each.texts):,} rows{_of_data(each)})" for each in (known[0], other))
+            raise InputError(f"{' and '.join(described)} had different test data: the {side} differ. {cure}")
+
+
+def _of_data(system: _System) -> str:
+    return f" of {name}" if system.run and (name := system.run.data_name("test")) else ""
+
+
+def _of_pairs(name: str, pairs: list[Example]) -> _References:
+    return _References(
+        name,
+        [pair.references or [] for pair in pairs],
+        [pair.source for pair in pairs],
+        any(pair.clip for pair in pairs),
+    )
+
+
+def _references_of_runs(systems: list[_System], reading: Options) -> _References:
+    _check_same_data(systems, "references")
+    why = "None of the systems is a trained run that names its test data."
+    for system in systems:
+        try:
+            pairs = system.run and system.run.rows("test", **reading)
+        except (ValueError, OSError) as error:
+            why = f"The test data of {system.name} cannot be read. {error}"
+            continue
+        if pairs and checksums(pairs) != (system.checksums or checksums(pairs)):
+            why = f"The test data of {system.name} has changed since it was tested."
+        elif pairs and not any(pair.references for pair in pairs):
+            why = f"The test data of {system.name} has no references."
+        elif pairs:
+            return _of_pairs(f"the test data of {system.name}", pairs)
+    raise InputError(f"{why} Name the references with --references.")
+
+
+def _read_references(names: list[str], runs: list[StoredRun], keys: Options) -> _References:
+    is_data = DataFile(names[0]).suffix in (*JSON_LINES, *TABLES) and not keys.get("plain_text")
+    if len(names) == 1 and (is_data or keys.get("target_column") is not None):
+        own = next(filter(None, (run.keys_for(names[0]) for run in runs)), {})
+        keys = {**{key: own[key] for key in READING_KEYS if key in own}, **keys, "validation_file": names[0]}
+        try:
+            return _read_data_file(keys)
+        except ValueError as error:
+            with suppress(ValueError):
+                return _read_data_file({**keys, "takes_audio": True})
+            raise error from None
+    if is_data:
+        raise InputError(f"{names[0]} is a data file, and must hold all the references: list them as target_column.")
+    streams = [_System(name, _lines(name, keys.get("encoding"))) for name in names]
+    count = _common_count(streams[1:], _References(names[0], [[text] for text in streams[0].texts]))
+    count = max(count, min(len(stream.texts) for stream in streams))
+    return _References(names[0], [[stream.texts[row] for stream in streams] for row in range(count)])
+
+
+def _read_data_file(keys: Options) -> _References:
+    source = find_source(spec_from(DataSpec, keys), "validation")
+    assert source is not None
+    pairs = [pair for pair in source.read() if pair is not None]
+    for remark in source.remarks.values():
+        warn(remark)
+    return _of_pairs(source.name, pairs)
+
+
+def _common_count(systems: list[_System], references: _References) -> int:
+    """Editors add blank lines at the end, and these count only where another file has text."""
+    texts = {references.name: list(map("".join, references.rows))} | {each.name: each.texts for each in systems}
+    filled = {
+        name: next((row for row in range(len(own), 0, -1) if own[row - 1].strip()), 0) for name, own in texts.items()
+    }
+    longest, shortest = max(filled, key=filled.__getitem__), min(texts, key=lambda name: len(texts[name]))
+    if len(texts[shortest]) < filled[longest]:
+        raise InputError(
+            f"{longest} has {filled[longest]:,} rows, but {shortest} has {len(texts[shortest]):,}. They must match "
+            "row for row."
+        )
+    return filled[longest]
+
+
+def _check_references(systems: list[_System], references: _References) -> None:
+    for system in systems:
+        rows = len(system.texts)
+        given = _checksums(references.sources and references.sources[:rows], references.rows[:rows])
+        if references.sources and system.checksums.get("sources", given["sources"]) != given["sources"]:
+            raise InputError(f"{system.name} was given other sources than those in {references.name}.")
+        blank = _checksums([""] * rows, None)["references"]
+        if system.checksums.get("references", blank) not in (blank, given["references"]):
+            warn(f"{system.name} was tested against other references than {references.name}.")

@@ -1,0 +1,116 @@
+"""Kills real training processes and resumes them. They are forked from this one, which imports only once.
+
+Usage: interrupt.py FOLDER KILLS. Prints what happened as JSON.
+"""
+
+import json
+import os
+import random
+import signal
+import sys
+import threading
+import traceback
+from pathlib import Path
+
+import torch
+import toys
+import transformers as hf
+from toys import free_port
+
+import s2strain
+from s2strain.runs.integrity import find_flaw
+from s2strain.runs.layout import list_checkpoints
+
+ROWS = toys.rows(37)
+STEPS = 16
+
+
+class Killer(hf.TrainerCallback):
+    """Signals its own process a moment after some step begins or, to hit the save, ends."""
+
+    def __init__(self, event, step, delay, number):
+        self.event, self.step, self.delay, self.number = event, step, delay, number
+
+    def fire(self, event, step):
+        if (event, step) == (self.event, self.step) and self.delay:
+            threading.Timer(self.delay, os.kill, (os.getpid(), self.number)).start()
+        elif (event, step) == (self.event, self.step):
+            # The group that `job` made for this rank, loader workers included, as a scheduler would.
+            os.killpg(os.getpid(), self.number)
+
+    def on_step_begin(self, args, state, control, **kwargs):
+        self.fire("begin", state.global_step + 1)
+
+    def on_step_end(self, args, state, control, **kwargs):
+        self.fire("end", state.global_step)
+
+
+def train(folder, killer, **options):
+    settings = {"max_steps": STEPS, "learning_rate": 1e-2, "per_device_train_batch_size": 3, "logging_steps": 1}
+    settings |= {"sortish_sampler": True, "save_strategy": "steps", "save_steps": 2, "save_total_limit": 1, **options}
+    net = toys.model(dropout=0.2, layers=1)
+    run = toys.trainer(net, ROWS, output_dir=folder, callbacks=[killer] if killer else [], **settings)
+    run.train(bool(list_checkpoints(folder)))
+    if run.is_world_process_zero():
+        torch.save((net.state_dict(), run.state.tokens_seen), f"{folder}/final.pt")
+
+
+def job(folder, killer=None, ranks=1, **options):
+    """The exit code of each rank; the last rank gets the signal."""
+    port, children = free_port(), []
+    for rank in range(ranks):
+        if (pid := os.fork()) == 0:
+            try:
+                os.setpgrp()
+                os.dup2(2, 1)
+                if ranks > 1:
+                    place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
+                    os.environ.update({name: str(value) for name, value in place.items()})
+                    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+                signal.alarm(120)
+                train(folder, killer if rank == ranks - 1 else None, **options)
+                os._exit(0)
+            except BaseException:
+                traceback.print_exc()
+                os._exit(1)
+        children.append(pid)
+    return [os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) for pid in children]
+
+
+def same_end(folder, reference):
+    (weights, tokens), (expected, expected_tokens) = (torch.load(f"{each}/final.pt") for each in (folder, reference))
+    history = [json.loads(line) for line in Path(folder, "log_history.jsonl").read_text().splitlines()]
+    steps = [line["step"] for line in history if "loss" in line]
+    same = all(torch.equal(weights[name], expected[name]) for name in expected)
+    return same and tokens == expected_tokens and steps == list(range(1, STEPS + 1))
+
+
+def main(kills):
+    report = {"kills": [], "terms": []}
+    for ranks in (1, 2):
+        assert job(f"whole{ranks}", ranks=ranks) == [0] * ranks
+    for number in range(kills):
+        rng, folder, ranks = random.Random(number), f"kill{number}", 2 if number % 4 == 3 else 1
+        moment = ("begin", rng.randint(1, 11)) if number % 3 == 2 else ("end", 2 * rng.randint(1, 5))
+        killed = job(folder, Killer(*moment, rng.uniform(0.002, 0.03), signal.SIGKILL), ranks)
+        mid_save = Path(folder, "_staging").exists()
+        whole = all(find_flaw(path) is None for path in list_checkpoints(folder))
+        finished = job(folder, ranks=ranks) == [0] * ranks and same_end(folder, f"whole{ranks}")
+        report["kills"].append(
+            {"killed": killed[-1] == -signal.SIGKILL, "mid_save": mid_save, "ok": whole and finished}
+        )
+    for number, (ranks, step, workers) in enumerate([(1, 4, 0), (1, 12, 1), (2, 4, 0), (2, STEPS, 0)]):
+        folder, options = f"term{number}", {"save_steps": 100, "dataloader_num_workers": workers}
+        codes = job(folder, Killer("begin", step, 0, signal.SIGTERM), ranks, **options)
+        left = sorted(
+            path.name for path in Path(folder).iterdir() if path.name.startswith(("checkpoint", "final", "_"))
+        )
+        finished = job(folder, ranks=ranks, **options) == [0] * ranks and same_end(folder, f"whole{ranks}")
+        report["terms"].append([codes, left, finished])
+    return report
+
+
+if __name__ == "__main__":
+    os.chdir(sys.argv[1])
+    assert s2strain.Seq2SeqTrainer and toys.model()
+    print(json.dumps(main(int(sys.argv[2]))))
