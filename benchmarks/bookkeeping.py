@@ -16,6 +16,7 @@ from training import Watch
 import s2strain
 from s2strain.reporting.files import RunFiles
 from s2strain.runs.archive import RunArchive
+from s2strain.runs.migrate import with_kinds
 
 
 class Idle(torch.nn.Module):
@@ -39,10 +40,11 @@ def seconds_per_log(step):
     """With a log every 10 steps and an evaluation every 500."""
     line = dict.fromkeys(("loss", "grad_norm", "learning_rate", "tokens_seen", "tokens_per_second", "epoch"), 1234.5)
     evaluation = {f"eval_{key}": 12.345 for key in ("loss", "bleu", "chrf", "perplexity", "gen_len", "runtime")}
-    history = [{**(line if at % 500 else evaluation), "step": at} for at in range(10, step, 10)]
+    state = s2strain.TrainerState(global_step=step)
+    state.log_history = with_kinds([{**(line if at % 500 else evaluation), "step": at} for at in range(10, step, 10)])
     with tempfile.TemporaryDirectory() as folder:
         files = RunFiles(folder)
-        files.start(history, None, step, True, RunArchive(files.folder))
+        files.start(state, None, True, RunArchive(files.folder))
         began = common.now()
         for _ in range(300):
             files.add({**line, "step": step}, None)

@@ -12,6 +12,8 @@ import transformers as hf
 from safetensors.torch import load_file
 
 from s2strain import cli
+from s2strain.jobs import config_file
+from s2strain.key_table import key_types
 
 CONFIG = """
 model_name_or_path: model
@@ -61,6 +63,10 @@ def create():
 
 def s2strain(command):
     cli.main(command.split())
+
+
+def load_config(path, flags):
+    return config_file.load_config(path, key_types().read_flags(flags))
 
 
 class Killed(BaseException):

@@ -8,9 +8,11 @@ if TYPE_CHECKING:
     from .arguments import Seq2SeqTrainingArguments
     from .batching.sampler import DistributedSortishSampler, SortishSampler
     from .data.formats.speech import SpeechCollator
+    from .errors import UserError
     from .inference.export.exporter import Export, export_model
     from .inference.predictor import Predictor
     from .inference.systems import compare_systems
+    from .jobs.run import JobResult, run_job
     from .logs import get_logger
     from .metrics import TextMetrics
     from .metrics.comparison import Comparison
@@ -26,6 +28,7 @@ __all__ = [
     "Comparison",
     "DistributedSortishSampler",
     "Export",
+    "JobResult",
     "Prediction",
     "Predictor",
     "Seq2SeqTrainer",
@@ -34,12 +37,14 @@ __all__ = [
     "SpeechCollator",
     "TextMetrics",
     "TrainerState",
+    "UserError",
     "compare_systems",
     "export_model",
     "get_logger",
     "init_wandb",
     "make_student",
     "prepare_data",
+    "run_job",
 ]
 
 # Resolved on first use, so that `s2strain --help` does not wait for torch.
@@ -47,6 +52,7 @@ _HOMES = {
     "Comparison": "metrics.comparison",
     "DistributedSortishSampler": "batching.sampler",
     "Export": "inference.export.exporter",
+    "JobResult": "jobs.run",
     "Prediction": "reporting.predictions",
     "Predictor": "inference.predictor",
     "Seq2SeqTrainer": "trainer",
@@ -55,12 +61,14 @@ _HOMES = {
     "SpeechCollator": "data.formats.speech",
     "TextMetrics": "metrics",
     "TrainerState": "state",
+    "UserError": "errors",
     "compare_systems": "inference.systems",
     "export_model": "inference.export.exporter",
     "get_logger": "logs",
     "init_wandb": "reporting.trackers",
     "make_student": "models.student",
     "prepare_data": "preparation",
+    "run_job": "jobs.run",
 }
 
 

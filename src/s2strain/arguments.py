@@ -14,7 +14,8 @@ from transformers.utils import is_torch_xla_available
 
 from .backends import enable_spmd
 from .backends.launch import end_job_if_rank_fails
-from .config.checks import check_mixing
+from .config.checks import check_count, check_mixing
+from .config.keys import Effect, Key, Trait
 from .errors import InputError
 from .logs import warn
 from .metrics.direction import lower_is_better
@@ -23,8 +24,34 @@ from .old_spellings import translate_old_spellings
 T = TypeVar("T")
 
 
-def _option(default: T, description: str) -> T:
-    return field(default=default, metadata={"help": description})
+class OptionHelp(str):
+    """``HfArgumentParser`` passes all of a field's metadata to argparse, so the declaration travels with the help."""
+
+    key: Key
+
+
+def _option(default: T, effect: Effect, description: str, traits: Trait = Trait.NONE) -> T:
+    text = OptionHelp(description)
+    text.key = Key(description, effect, traits)
+    return field(default=default, metadata={"help": text})
+
+
+class _Secret(str):
+    """Pickles as ``None``. Upstream pickles the arguments into every checkpoint, and uploads them with the model."""
+
+    def __reduce_ex__(self, protocol: object) -> tuple[type, tuple[()]]:
+        return type(None), ()
+
+    def __copy__(self) -> "_Secret":
+        return self
+
+    def __deepcopy__(self, memo: object) -> "_Secret":
+        return self
+
+
+def hide_token(args: transformers.TrainingArguments) -> None:
+    if isinstance(args.hub_token, str):
+        args.hub_token = _Secret(args.hub_token)
 
 
 @dataclass
@@ -43,46 +70,89 @@ class Seq2SeqTrainingArguments(transformers.Seq2SeqTrainingArguments):
         output_dir: str = ""
 
     greater_is_better: bool | None = _option(
-        None, "Whether metric_for_best_model should rise. Default: yes, except for losses, perplexity and error rates."
+        None,
+        Effect.SELECTION,
+        "Whether metric_for_best_model should rise. Default: yes, except for losses, perplexity and error rates.",
+        Trait.OF_SCORING,
     )
     max_tokens_per_batch: int | None = _option(
-        None, "Cap on padded source plus padded target tokens in one device's batch. Implies sortish_sampler."
+        None,
+        Effect.BATCHES,
+        "Cap on padded source plus padded target tokens in one device's batch. Implies sortish_sampler.",
+        Trait.ON_CARD,
     )
-    sortish_buffer_size: int = _option(10_000, "Rows of a streamed data set that are held and sorted at a time.")
+    sortish_buffer_size: int = _option(
+        10_000, Effect.BATCHES, "Rows of a streamed data set that are held and sorted at a time."
+    )
     weigh_steps_by_tokens: bool = _option(
-        True, "With sortish batches, scale each step's gradient by its target tokens over those of the average step."
+        True,
+        Effect.TUNING,
+        "With sortish batches, scale each step's gradient by its target tokens over those of the average step.",
     )
     dataset_weights: dict[str, float] | str | None = _option(  # noqa: RUF009
-        None, "For a dict of corpora as train_dataset: each one's share of the rows, by its name. As a flag, JSON."
+        None,
+        Effect.BATCHES,
+        "For a dict of corpora as train_dataset: each one's share of the rows, by its name. As a flag, JSON.",
+        Trait.ON_CARD,
     )
     sampling_temperature: float | None = _option(
-        None, "Instead of dataset_weights: shares go by rows to the power of 1 / this. Default: 1, by their sizes."
+        None,
+        Effect.BATCHES,
+        "Instead of dataset_weights: shares go by rows to the power of 1 / this. Default: 1, by their sizes.",
+        Trait.ON_CARD,
     )
-    lean_loss: bool = _option(True, "Compute the loss in chunks at real label positions, where the model allows it.")
-    distill_weight: float = _option(0.5, "With a teacher, the share of the loss that is the divergence from it.")
-    distill_temperature: float = _option(2.0, "Divides the teacher's and the model's logits in that divergence.")
-    fast_decoding: bool = _option(True, "Generate with the fast decoder where it applies. False calls model.generate.")
-    cuda_graphs: bool = _option(True, "On CUDA, the fast decoder captures its step as a graph and replays it.")
+    lean_loss: bool = _option(
+        True, Effect.HARMLESS, "Compute the loss in chunks at real label positions, where the model allows it."
+    )
+    distill_weight: float = _option(
+        0.5, Effect.TUNING, "With a teacher, the share of the loss that is the divergence from it.", Trait.ON_CARD
+    )
+    distill_temperature: float = _option(
+        2.0, Effect.TUNING, "Divides the teacher's and the model's logits in that divergence.", Trait.ON_CARD
+    )
+    fast_decoding: bool = _option(
+        True, Effect.HARMLESS, "Generate with the fast decoder where it applies. False calls model.generate."
+    )
+    cuda_graphs: bool = _option(
+        True, Effect.HARMLESS, "On CUDA, the fast decoder captures its step as a graph and replays it."
+    )
     gather_for_eval: bool | None = _option(
-        None, "Evaluate sharded weights through a whole copy on each rank. Default: if it fits in memory."
+        None,
+        Effect.HARMLESS,
+        "Evaluate sharded weights through a whole copy on each rank. Default: if it fits in memory.",
     )
     target_language_from: str | None = _option(
-        None, "Where each row's target language is when generating: 'labels', or the name of a column."
+        None,
+        Effect.SCORING,
+        "Where each row's target language is when generating: 'labels', or the name of a column.",
+        Trait.DECIDES_SCORES,
     )
     eval_subset_size: int | None = _option(
-        None, "Rows in the fixed subset that is scored during training. evaluate() scores all rows."
+        None,
+        Effect.SCORING,
+        "Rows in the fixed subset that is scored during training. evaluate() scores all rows.",
+        Trait.DECIDES_SCORES,
     )
-    save_predictions: bool = _option(False, "Write each evaluation's texts to output_dir/predictions as JSON Lines.")
-    metric_digits: int = _option(5, "Significant digits on the console and in the files that people read.")
-    xla_buckets: int = _option(4, "How many batch shapes XLA compiles for, at most.")
-    xla_spmd: bool = _option(False, "Drive all XLA devices from this one process, with SPMD data parallelism.")
+    save_predictions: bool = _option(
+        False, Effect.HARMLESS, "Write each evaluation's texts to output_dir/predictions as JSON Lines."
+    )
+    log_samples: int = _option(0, Effect.HARMLESS, "Rows whose texts go to W&B and TensorBoard at each evaluation.")
+    metric_digits: int = _option(
+        5, Effect.HARMLESS, "Significant digits on the console and in the files that people read."
+    )
+    xla_buckets: int = _option(4, Effect.BATCHES, "How many batch shapes XLA compiles for, at most.")
+    xla_spmd: bool = _option(
+        False, Effect.BATCHES, "Drive all XLA devices from this one process, with SPMD data parallelism."
+    )
 
-    evaluation_strategy: str | None = _option(None, "Old spelling of eval_strategy.")
-    evaluate_during_training: bool = _option(False, "Old spelling of eval_strategy='steps'.")
-    group_by_length: bool = _option(False, "Old spelling of train_sampling_strategy='group_by_length'.")
-    warmup_ratio: float | None = _option(None, "Old spelling of warmup_steps below 1.")
-    label_smoothing: float | None = _option(None, "Old spelling of label_smoothing_factor.")
-    overwrite_output_dir: bool = _option(False, "No longer needed: a used output_dir is never refused.")
+    evaluation_strategy: str | None = _option(None, Effect.HARMLESS, "Old spelling of eval_strategy.")
+    evaluate_during_training: bool = _option(False, Effect.HARMLESS, "Old spelling of eval_strategy='steps'.")
+    group_by_length: bool = _option(False, Effect.BATCHES, "Old spelling of train_sampling_strategy='group_by_length'.")
+    warmup_ratio: float | None = _option(None, Effect.TUNING, "Old spelling of warmup_steps below 1.")
+    label_smoothing: float | None = _option(None, Effect.TUNING, "Old spelling of label_smoothing_factor.")
+    overwrite_output_dir: bool = _option(
+        False, Effect.HARMLESS, "No longer needed: a used output_dir is never refused."
+    )
 
     def __post_init__(self) -> None:
         translate_old_spellings(self)
@@ -110,6 +180,7 @@ def complete_arguments(given: transformers.TrainingArguments) -> Seq2SeqTraining
         if not hasattr(args, option.name):
             setattr(args, option.name, option.default)
     _validate(args)
+    hide_token(args)
     if args.max_tokens_per_batch is not None:
         args.sortish_sampler = True
     if args.deepspeed_plugin is not None:
@@ -142,9 +213,9 @@ _AT_LEAST_ONE = (
 
 def _validate(args: Seq2SeqTrainingArguments) -> None:
     for name in _AT_LEAST_ONE:
-        value = getattr(args, name)
-        if value is not None and (isinstance(value, bool) or not hasattr(value, "__index__") or value < 1):
-            raise InputError(f"{name} must be a whole number of at least 1, but is {value!r}.")
+        if getattr(args, name) is not None:
+            check_count(name, getattr(args, name))
+    check_count("log_samples", args.log_samples, least=0)
     if not 0 <= args.label_smoothing_factor < 1:
         raise InputError(
             f"label_smoothing_factor must be at least 0 and below 1, but is {args.label_smoothing_factor}."

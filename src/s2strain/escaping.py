@@ -4,10 +4,12 @@ import json
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Literal
 
 # Control characters, line separators, and the marks that reverse the direction of text.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _MARKUP = re.compile(r"[\\`*_\[\]<>|&~$#]")
+Alignment = Literal["left", "right"]
 
 
 def printable(text: str) -> str:
@@ -20,7 +22,9 @@ def _finite(value: object) -> object:
         return {key: _finite(item) for key, item in value.items()}
     if isinstance(value, list):
         return [_finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return value
 
 
 def to_json(value: object) -> str:
@@ -32,6 +36,17 @@ def to_json(value: object) -> str:
 def one_line(text: str) -> str:
     """For a file that pairs with others line by line."""
     return " ".join(text.splitlines())
+
+
+def text_table(header: Sequence[str], rows: Iterable[Sequence[str]], alignments: Sequence[Alignment]) -> str:
+    """For a terminal. ``header`` may be empty, and ``alignments`` has one entry for each column."""
+    from tabulate import tabulate
+
+    # The header goes in as a row, since tabulate would pad it.
+    lines = [list(map(printable, cells)) for cells in (header, *rows) if cells]
+    if not lines:
+        return ""
+    return tabulate(lines, tablefmt="plain", colalign=alignments, disable_numparse=True)
 
 
 def markdown_text(text: str) -> str:

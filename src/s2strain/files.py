@@ -1,56 +1,144 @@
-"""The one atomic write, and the numbered JSON files that use it."""
+"""Writing, copying and locking, also on file systems that lack parts of POSIX."""
 
-import json
+import errno
+import glob
 import os
-import threading
+import shutil
+import uuid
+import zlib
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import ClassVar, TypeVar
 
-from .errors import InputError
+from filelock import FileLock
 
-S = TypeVar("S", bound="Stored")
+from .errors import StorageError, UserError
+
+# What Lustre, NFS, SMB and mounted buckets answer to a call that they do not have.
+_UNSUPPORTED = {errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOTSUP, errno.EINVAL}
+
+
+@contextmanager
+def writing(described: object, outcome: str = "") -> Iterator[None]:
+    """Turns a failed write into one line. ``outcome`` says what is left."""
+    try:
+        yield
+    except (UserError, BrokenPipeError):
+        raise
+    except Exception as error:
+        # torch, safetensors and tokenizers each report the system's error as one of their own.
+        is_of_system = any(words in str(error) for words in ("os error", "inline_container.cc", "iostream error"))
+        if not (is_of_system or isinstance(error, OSError)):
+            raise
+        message = f"Could not write {described}: {error}. Check the disk's free space and permissions. {outcome}"
+        raise StorageError(message.strip()) from error
+
+
+def draft_of(path: Path) -> Path:
+    """A hidden name beside ``path`` that no other writer has."""
+    return path.with_name(f"{_draft_stem(path)}.{uuid.uuid4().hex[:12]}.draft")
+
+
+def _draft_stem(path: Path) -> str:
+    # The whole name could make the draft's too long.
+    return f".{path.name[:40]}.{zlib.crc32(os.fsencode(path.name)):08x}"
+
+
+def remove_drafts(path: Path) -> None:
+    """Those that killed jobs left. A job that is still writing one has been overtaken."""
+    for draft in path.parent.glob(f"{glob.escape(_draft_stem(path))}.*.draft"):
+        if draft.is_dir():
+            shutil.rmtree(draft, ignore_errors=True)
+        else:
+            with suppress(OSError):
+                draft.unlink()
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a draft to write, which then takes the place of ``path``. A reader never sees a part of either."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{os.getpid()}.{threading.get_native_id()}")
+    draft = draft_of(path)
     try:
+        # Private until it gets the permissions of the file that it replaces.
+        draft.touch(0o600 if path.exists() else 0o666, exist_ok=False)
         yield draft
-        draft.replace(path)
+        try:
+            move_over(draft, path)
+        except FileNotFoundError:
+            # Unless another writer of the same file came first, and removed this draft.
+            if not path.exists():
+                raise
     finally:
         draft.unlink(missing_ok=True)
+    remove_drafts(path)
+
+
+def move_over(draft: Path, path: Path) -> None:
+    """Whoever could not read the file at ``path`` cannot read its successor."""
+    if path.is_file():
+        copy_permissions(path, draft)
+    draft.replace(path)
+
+
+def copy_permissions(source: Path, target: Path) -> None:
+    """As far as the file system and the user's rights allow."""
+    status = source.stat()
+    if hasattr(os, "chown"):
+        with suppress(OSError):
+            os.chown(target, -1, status.st_gid)
+    with suppress(OSError):
+        shutil.copymode(source, target)
 
 
 def replace_file(path: Path, parts: Iterable[str]) -> None:
-    with replacing(path) as draft, draft.open("w", encoding="utf-8", newline="\n") as file:
+    with writing(path), replacing(path) as draft, draft.open("w", encoding="utf-8", newline="\n") as file:
         file.writelines(parts)
 
 
-@dataclass
-class Stored:
-    """A dataclass that is kept in a folder as one JSON file with a format number."""
+def copy(source: Path, target: Path) -> None:
+    """A file, or a folder into one that may exist. ``shutil``'s own fail where permissions cannot be set."""
+    if source.is_dir():
+        target.mkdir(parents=True, exist_ok=True)
+        for path in source.iterdir():
+            copy(path, target / path.name)
+        return
+    with replacing(target) as draft:
+        shutil.copyfile(source, draft)
+        copy_permissions(source, draft)
 
-    FILE_NAME: ClassVar[str]
-    FORMAT: ClassVar[int]
 
-    @classmethod
-    def read(cls: type[S], folder: Path) -> S | None:
-        path = folder / cls.FILE_NAME
-        if not path.exists():
-            return None
-        try:
-            values = json.loads(path.read_bytes())
-            if (found := values.pop("format")) == cls.FORMAT:
-                return cls(**values)
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise InputError(f"{path} is damaged ({error!r}). Restore it or delete it.") from error
-        raise InputError(f"{path} has format {found}, and this is format {cls.FORMAT}: upgrade s2strain.")
+def sync(path: Path) -> None:
+    """To the disk, where the file system can be asked for that."""
+    try:
+        # Windows syncs only what is open for writing.
+        descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+    except (FileNotFoundError, PermissionError):
+        # Nor can it open folders.
+        return
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED and not path.is_dir():
+            raise
+    finally:
+        os.close(descriptor)
 
-    def write(self, folder: Path) -> None:
-        text = json.dumps({"format": self.FORMAT, **asdict(self)}, indent=2, ensure_ascii=False)
-        replace_file(folder / self.FILE_NAME, [text, "\n"])
+
+@contextmanager
+def locked(path: Path, seconds: float = -1) -> Iterator[FileLock | None]:
+    """Waits for at most ``seconds``. Yields ``None`` on a file system without locks. A thread may take it again."""
+    # A lock that is only a file would outlive a killed job.
+    lock = FileLock(path, is_singleton=True, fallback_to_soft=False)
+    try:
+        lock.acquire(timeout=seconds)
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:
+            raise
+    if not lock.is_locked:
+        yield None
+        return
+    try:
+        yield lock
+    finally:
+        lock.release()

@@ -6,6 +6,8 @@ import re
 import shutil
 import sys
 import textwrap
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TextIO
 
 _ROOT = "s2strain"
@@ -139,12 +141,19 @@ class LogOnce:
             warn(message)
 
 
-def keep_bars_out_of_logs() -> None:
+@contextmanager
+def without_bars_in_logs() -> Iterator[None]:
     """transformers draws its progress bars on every rank, and into files too."""
-    if not sys.stderr.isatty() or current_rank() != 0:
-        import transformers
+    from transformers.utils import logging as upstream
 
-        transformers.logging.disable_progress_bar()
+    hides = upstream.is_progress_bar_enabled() and (not sys.stderr.isatty() or current_rank() != 0)
+    if hides:
+        upstream.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if hides:
+            upstream.enable_progress_bar()
 
 
 def set_up_logging(log_level: str) -> None:

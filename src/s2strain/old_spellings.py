@@ -25,9 +25,11 @@ def translate_old_spellings(args: "Seq2SeqTrainingArguments") -> None:
     if args.warmup_ratio is not None and not 0 <= args.warmup_ratio <= 1:
         raise InputError(f"warmup_ratio must lie between 0 and 1, but is {args.warmup_ratio}.")
     for old, (new, default, translate) in RENAMED.items():
-        if (given := getattr(args, old)) is None or given is False:
+        given = getattr(args, old)
+        if given is None or given is False:
             continue
-        value, current = translate(given), getattr(args, new)
+        value = translate(given)
+        current = getattr(args, new)
         if value != default and current not in (default, value):
             raise InputError(f"{old}={given!r} contradicts {new}={current!r}. Keep only {new}.")
         warn(f"{old} is an old spelling: write {new}={value!r}.")

@@ -1,7 +1,7 @@
 """``TrainerState`` with token and sample counters."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TypedDict
 
@@ -23,6 +23,8 @@ _STORED = (
     "best_evaluation",
     "wandb_run_id",
 )
+# Where a file lacks one of these, it is not known.
+_OPTIONAL = ("corpus_tokens_seen", "run_id", "lineage", "best_criterion")
 
 
 class DataPosition(TypedDict):
@@ -38,12 +40,16 @@ class TrainerState(transformers.TrainerState):
     They are not dataclass fields, which keeps trainer_state.json as stock reads it.
 
     Attributes:
+        run_id: Stays the same through resumes in one folder. The run's checkpoints, logs and models carry it.
         source_tokens_seen, target_tokens_seen: Real tokens trained on, without padding.
         corpus_tokens_seen: In a mixture, each corpus's part of ``tokens_seen``.
         samples_seen: Rows trained on.
         samples_per_second, tokens_per_second: Over the last logging window, without evaluation and saving.
     """
 
+    run_id: str | None = None
+    # The calls of `train` that led to this step: each one's `id`, and the step that it began at as `after_step`.
+    lineage: Sequence[LogLine] = ()
     source_tokens_seen: int = 0
     target_tokens_seen: int = 0
     # Replaced, never changed in place.
@@ -55,7 +61,11 @@ class TrainerState(transformers.TrainerState):
     data_position: DataPosition | None = None
     # The best evaluation's log line at full precision.
     best_evaluation: LogLine | None = None
+    # The log key that `best_metric` is of, and whether it should rise.
+    best_criterion: tuple[str, bool] | None = None
     wandb_run_id: str | None = None
+    # For `on_log`, whose signature has no place for a line's kind and an evaluation's prefix.
+    line_being_logged: tuple[str, str] | None = None
 
     @property
     def tokens_seen(self) -> int:
@@ -71,7 +81,7 @@ class TrainerState(transformers.TrainerState):
 
     def save_to_json(self, json_path: str) -> None:
         stored = {"format": FORMAT, "global_step": self.global_step, **{name: getattr(self, name) for name in _STORED}}
-        stored |= {"corpus_tokens_seen": self.corpus_tokens_seen} if self.corpus_tokens_seen else {}
+        stored |= {name: getattr(self, name) for name in _OPTIONAL if getattr(self, name)}
         Path(json_path).with_name(FILE_NAME).write_text(json.dumps(stored, indent=2) + "\n", encoding="utf-8")
         super().save_to_json(json_path)
 
@@ -95,8 +105,7 @@ class TrainerState(transformers.TrainerState):
                 )
             # At another step, it was left behind when stock wrote over the folder.
             if stored["global_step"] == self.global_step:
-                for name in _STORED:
+                for name in (*_STORED, *(stored.keys() & _OPTIONAL)):
                     setattr(self, name, stored[name])
-                self.corpus_tokens_seen = stored.get("corpus_tokens_seen", {})
         except (json.JSONDecodeError, KeyError, TypeError) as error:
             raise InputError(f"{path} is damaged ({error!r}). Delete it to resume with the counters at 0.") from error

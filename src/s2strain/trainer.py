@@ -25,6 +25,8 @@ from .batching.batcher import Batcher
 from .batching.checks import check_data, missing_column, warn_of_unknown_labels
 from .batching.lengths import GivenLengths, is_arrow
 from .batching.mixture import is_mixture
+from .config.keys import Values
+from .config.model import ModelUsage
 from .data.formats.recognition import has_clips
 from .errors import InputError
 from .evaluation.evaluation import EvalSetup
@@ -34,8 +36,8 @@ from .evaluation.means import MEAN, mean_scores, names_a_mean
 from .evaluation.schedule import EvalSet
 from .evaluation.scoring import ComputeMetrics, search_objective, timings
 from .evaluation.step import BatchScorer, LossFunction, StepOutput
-from .generation.settings import config_to_save, generation_config_over_models, merged_options
-from .logs import LogOnce, set_up_logging, warn
+from .generation.settings import config_to_save, generation_config_over_models, merged_options, storable_options
+from .logs import LogOnce, say, set_up_logging, warn
 from .loss.distillation import Distillation, check_teacher
 from .loss.objective import Objective
 from .loss.precision import float32_logits
@@ -44,18 +46,20 @@ from .metrics.scorers import EvaluateModule
 from .models import adapter_for
 from .models.saving import ready_to_save, without_tied_keys
 from .models.wrappers import Processor, find_tokenizer, is_sharded
-from .reporting.console import metrics_table, say
+from .reporting.console import metrics_table
 from .reporting.model_card import history_for_card
 from .reporting.records import rounded
-from .reporting.reporter import Reporter, replace_callbacks
-from .runs.layout import EARLIER_RUNS
+from .reporting.reporter import Reporter
+from .runs.history import LineKind
 from .runs.run_folder import RunFolder
+from .runs.uploads import Uploads
 from .state import TrainerState
 from .training import preflight, prepared, resume, search
-from .training.divergence import weights_are_finite
 from .training.run import TrainingRun
 from .training.search import Trial
 from .training.step import ItemCount, with_item_count
+from .training.validation import describe_validation
+from .training.weights import HeldWeights
 from .types import Collator, Inputs, Loader, LogLine, Options, Rows
 from .upstream import engines, patches
 from .upstream.engine_checkpoints import loading_all_of_a_checkpoint, saves_modules_under_fsdp1, saving_whole_weights
@@ -124,15 +128,19 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
             processing_class = tokenizer if processing_class is None else processing_class
         if hasattr(compute_metrics, "compute") and not callable(compute_metrics):
             compute_metrics = TextMetrics(cast(EvaluateModule, compute_metrics))
-        self.generation_kwargs, self.train_lengths = dict(generation_kwargs or {}), train_lengths
+        self.generation_kwargs = dict(generation_kwargs or {})
+        self.train_lengths = train_lengths
         if teacher is not None and compute_loss_func is not None:
             raise InputError("teacher and compute_loss_func both decide the loss. Drop one of them.")
         # Not `teacher`, which subclasses from distillation tutorials set for a loss of their own.
         self._teacher = teacher
         self._backend = choose_backend(args, lambda: self.accelerator.autocast())
         self._log_once = LogOnce()
-        self._reporter, self._evaluator = Reporter(args, self._backend), Evaluator(args, self._log_once)
         self._run = TrainingRun(args, self._backend, RunFolder(args.output_dir, args, self._backend))
+        self._reporter = Reporter(args, self._backend, self._run.folder)
+        self._evaluator = Evaluator(args, self._log_once)
+        self._weights = HeldWeights(args, self._backend)
+        self._uploads = Uploads()
         self._gen_kwargs = {}
         inherited: Options = {
             "model": model, "args": args, "data_collator": data_collator, "train_dataset": train_dataset,
@@ -153,7 +161,7 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
         prepared.adapt_to_speech(args, self.model, self.data_collator, clips)
         self._set_up_model()
         self._reporter.has_tokens = adapter_for(self.model).can_generate
-        replace_callbacks(self.callback_handler.callbacks, callbacks or [])
+        self._reporter.replace_callbacks(self.callback_handler.callbacks, callbacks or [])
         preflight.check_set_up(args, self.model, self.get_tp_size() * self.get_cp_size() * self.get_sp_size())
         if teacher is not None:
             check_teacher(teacher, self.model)
@@ -225,7 +233,8 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
             data = EvalSet(rows, trimmed, collate, self.data_collator)
             with patches.every_row_in_order(self.args):
                 return self._evaluator.loader(dataloader_key, data, build, not self._overrides("_get_eval_sampler"))
-        batcher, own_sampler = self._batcher(), self._overrides("_get_train_sampler")
+        batcher = self._batcher()
+        own_sampler = self._overrides("_get_train_sampler")
         limits = batcher.limits(batch_size, self.is_in_train)
         preflight.check_mixture(rows, self.args, own_sampler)
         if is_mixture(rows):
@@ -271,21 +280,41 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
         """
         self._run = TrainingRun(self.args, self._backend, self._run.folder.at(self._get_output_dir(trial)))
         try:
-            with self._run.running(resume_from_checkpoint) as checkpoint:
-                prepared.warn_of_other_inputs(checkpoint, self.train_dataset)
-                self._rehearse_evaluation()
+            with self._run.running(resume_from_checkpoint, self._usage()) as checkpoint:
+                self._prepare_validation()
                 return super().train(checkpoint, trial, ignore_keys_for_eval)
         except search.Pruned:
             return TrainOutput(self.state.global_step, float("nan"), {})
         finally:
-            self.is_in_train = False
+            self.is_in_train = self._reporter.is_training = False
+            self._reporter.close_console(self.callback_handler.callbacks)
 
-    def _rehearse_evaluation(self) -> None:
-        evaluates = self.args.eval_strategy != "no" or self.args.eval_on_start
+    def _usage(self) -> ModelUsage:
+        return prepared.usage_of_rows(self.train_dataset)
+
+    def _prepare_validation(self) -> None:
         # A search drops the model between its trials.
-        if evaluates and self.model is not None and not self._overrides("evaluate", "get_eval_dataloader"):
+        if self.model is None or (self.args.eval_strategy == "no" and not self.args.eval_on_start):
+            return
+        if not self._overrides("evaluate", "get_eval_dataloader"):
             sets = preflight.evaluation_sets(self.eval_dataset, self.data_collator)
             self._evaluator.rehearse(self._eval_setup(), sets)
+        self._run.validate_with(*self._validation(), self._score_again)
+
+    def _validation(self) -> tuple[Values, bool]:
+        """What today's scores depend on, and whether the run's earlier ones depended on something else."""
+        today = describe_validation(self.eval_dataset, self.args, self._generation_options())
+        return today, self._run.folder.record.validation not in (None, today)
+
+    def _score_again(self, step: int, weights: Path) -> LogLine:
+        self._load_from_checkpoint(str(weights))
+        # Outside training, upstream would cast the model for `fp16_full_eval`.
+        with patches.shadow(self, is_in_train=True), self._evaluator.with_purpose(scheduled=True):
+            return rounded(self._evaluate_unlogged(step), 17)
+
+    def _evaluate_unlogged(self, step: int) -> LogLine:
+        with patches.without_logging(self), patches.shadow(self.state, global_step=step):
+            return self.evaluate()
 
     def set_initial_training_values(
         self, args: TrainingArguments, dataloader: DataLoader[Inputs]
@@ -301,7 +330,8 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
         resume_from_checkpoint: str | None,
         trial: Trial,
     ) -> tuple[int, int]:
-        per_epoch, checkpoint = num_update_steps_per_epoch, resume_from_checkpoint
+        per_epoch = num_update_steps_per_epoch
+        checkpoint = resume_from_checkpoint
         start = super()._init_training_state(max_steps, per_epoch, num_train_epochs, checkpoint, trial)
         self.state = TrainerState.from_stock(self.state)
         return self._run.restore(self.state, per_epoch, checkpoint, start, self.callback_handler.callbacks)
@@ -323,6 +353,7 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
         self._objective = self._new_objective()
         resume.note_initial_rates(self.optimizer, self.lr_scheduler)
         self._reporter.start(self._run, self._run.begin(self.model))
+        self._weights.begin(self._run)
         return ready
 
     def _run_epoch(self, **options: Any) -> None:
@@ -342,7 +373,8 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
     def get_batch_samples(
         self, epoch_iterator: Iterator[Inputs], num_batches: int, device: torch.device
     ) -> tuple[list[Inputs], Tensor | None]:
-        if (step := self._run.next_step(epoch_iterator, num_batches)) is None:
+        step = self._run.next_step(epoch_iterator, num_batches)
+        if step is None:
             return [], None
         if self._has_stock_loss() and self.label_names == ["labels"] and "labels" not in step.current.inputs:
             raise missing_column("labels", "training", list(step.current.inputs))
@@ -352,7 +384,8 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
 
     def training_step(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: ItemCount = None) -> Tensor:
         """Forward and backward for one micro-batch. Returns its share of the step's loss."""
-        if (step := self._run.step) is None:
+        step = self._run.step
+        if step is None:
             return super().training_step(model, inputs, num_items_in_batch)
         divides = self.compute_loss_func is not None and getattr(self, "loss_is_scaled_for_ga", None) is not False
         is_ours = self._has_stock_loss()
@@ -370,8 +403,7 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
         self._run.end_micro_batch(self.model, weighed=self.is_deepspeed_enabled)
 
     def floating_point_ops(self, inputs: dict[str, Any]) -> int:
-        count, name = super().floating_point_ops, getattr(self.model, "main_input_name", "input_ids")
-        return self._run.flops(inputs.get(name) if isinstance(inputs, Mapping) else None, lambda: count(inputs))
+        return self._run.flops(self.model, inputs, super().floating_point_ops)
 
     def store_flos(self) -> None:
         # Upstream adds up the ranks of torch.distributed alone.
@@ -390,9 +422,9 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
     ) -> None:
         run = self._run
         self._backend.flush()
-        if self.control.should_log or self.control.should_evaluate or self.control.should_save:
-            run.folder.lock.check_in_place()
-        if logs := self.control.should_log and self.state.global_step > self._globalstep_last_logged:
+        run.watch(self.model, grad_norm, self.control, is_trial=self.hp_search_backend is not None)
+        logs = self.control.should_log and self.state.global_step > self._globalstep_last_logged
+        if logs:
             self._reporter.close_window(self.state)
             grad_norm = run.unweighted(grad_norm)
         self._reporter.hint_at_padding(self.state)
@@ -414,10 +446,16 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
         self._reporter.close_window(self.state)
         # Upstream averages the ranks at each log, and adds the steps since the last one as this rank saw them.
         self._tr_loss.fill_(fmean(self._backend.gather(self._tr_loss.item())))
-        self._run.folder.confirm_best(self.state)
-        with patches.checkpoints_under(self, self._run.folder.staging.root), loading_all_of_a_checkpoint():
+        folder = self._run.folder
+        folder.confirm_best(self.state, self._run.usage)
+        with (
+            patches.checkpoints_under(self, folder.staging.root),
+            loading_all_of_a_checkpoint(),
+            self._reporter.expecting(LineKind.CLOSING),
+        ):
             output = super()._finalize_training(trial, num_train_samples, start_time)
-        self._run.folder.saver.finish(self.state)
+        folder.saver.finish(self.state)
+        self._weights.finish(self.state)
         return output._replace(training_loss=output.metrics["train_loss"])
 
     def _stop_if_agreed(self, model: nn.Module, trial: Trial) -> None:
@@ -454,7 +492,8 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
         An override returns such a mean too, and the trainer weighs it across micro-batches and ranks. With
         ``return_outputs``, the result is the pair of the loss and the model's outputs, which have full logits.
         """
-        step, function = self._run.step, self.compute_loss_func
+        step = self._run.step
+        function = self.compute_loss_func
         targets = step.known_target_tokens if step else None
         if function is not None:
             loss = self._objective.user_loss(function, model, inputs, num_items_in_batch)
@@ -509,7 +548,8 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
         loader = self.get_eval_dataloader(eval_dataset)  # type: ignore[arg-type]
         with self._evaluator.with_purpose(needs_predictions=False):
             _, metrics = self._timed_loop(loader, "Evaluation", loss_only, ignore_keys, metric_key_prefix, gen_kwargs)
-        self.log(metrics)
+        with self._reporter.expecting(LineKind.EVALUATION, metric_key_prefix):
+            self.log(metrics)
         with self._evaluator.with_purpose(scheduled=False):
             self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
         self._memory_tracker.stop_and_update_metrics(metrics)
@@ -525,7 +565,8 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
             return {}
         mean = mean_scores(by_set, prefix)
         self._evaluator.added_keys |= {*mean}
-        self.log(mean)
+        with self._reporter.expecting(LineKind.EVALUATION, f"{prefix}_{MEAN}"):
+            self.log(mean)
         if names_a_mean(self.args.metric_for_best_model):
             self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, mean)
         return mean
@@ -562,7 +603,8 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
         options: Options,
     ) -> tuple[EvalLoopOutput, LogLine]:
         # Subclasses that generate by themselves read the options from these two places.
-        self._gen_kwargs, began = merged_options(*self._generation_layers()[1:], options), time.time()
+        self._gen_kwargs = merged_options(*self._generation_layers()[1:], options)
+        began = time.time()
         # By name, as upstream passes them.
         named: Options = {
             "description": description, "prediction_loss_only": loss_only, "ignore_keys": ignore_keys,
@@ -571,12 +613,14 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
         with generation_config_over_models(self.model, self._generation_config):
             output = self.evaluation_loop(loader, **named)
         speed = timings(prefix, began, output.num_samples or 0, self.args, self._backend)
-        self._evaluator.remember_scoring(prefix, speed)
-        return output, {**(output.metrics or {}), **speed}
+        return output, self._evaluator.finish(output, prefix, speed)
 
     def _generation_layers(self) -> tuple[Options, ...]:
         limits = {"max_length": self.args.generation_max_length, "num_beams": self.args.generation_num_beams}
         return {"generation_config": self._generation_config}, limits, self.generation_kwargs
+
+    def _generation_options(self) -> Options:
+        return storable_options(*self._generation_layers())
 
     def _eval_setup(self, gathered: bool = False) -> EvalSetup:
         how = self._overrides("prediction_step"), not self._has_stock_loss(), gathered
@@ -591,11 +635,14 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
         metric_key_prefix: str = "eval",
     ) -> EvalLoopOutput:
         """Runs ``prediction_step`` on every row once. A loader that you built yourself is used batch for batch."""
-        args, handler, prefix = self.args, self.callback_handler, metric_key_prefix
+        args = self.args
+        handler = self.callback_handler
+        prefix = metric_key_prefix
         loss_only = args.prediction_loss_only if prediction_loss_only is None else prediction_loss_only
 
         def step(inputs: Inputs) -> StepOutput:
-            self._backend.shard(inputs := send_to_device(inputs, args.device))
+            inputs = send_to_device(inputs, args.device)
+            self._backend.shard(inputs)
             loss, logits, labels = self.prediction_step(model, inputs, loss_only, ignore_keys=ignore_keys)
             if logits is not None and self.preprocess_logits_for_metrics is not None:
                 logits = self.preprocess_logits_for_metrics(logits, labels)
@@ -612,7 +659,8 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
                 preparation = super().evaluation_loop(nothing, description, loss_only, None, prefix).metrics
             dtype = engines.forward_dtype(self)
             whole = model_to_evaluate(self.model, args.gather_for_eval, dtype, self._backend, self._log_once)
-            if gathered := whole is not self.model:
+            gathered = whole is not self.model
+            if gathered:
                 stack.enter_context(patches.with_model(self, whole))
             stack.enter_context(patches.shadow(self, _objective=self._new_objective()))
             model = self._wrap_model(self.model, training=False)
@@ -645,7 +693,8 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
             with patches.computing_loss_with(self, compute_loss), patches.inputs_already_prepared(self):
                 return transformers.Trainer.prediction_step(self, model, batch, loss_only, ignore_keys=ignore_keys)
 
-        context, stock_loss = self.compute_loss_context_manager, self._has_stock_loss()
+        context = self.compute_loss_context_manager
+        stock_loss = self._has_stock_loss()
         scorer = BatchScorer(model, self._objective, self.label_smoother, context, stock_loss, upstream, self._log_once)
         return evaluation.step(scorer, batch, prediction_loss_only, merged_options(self._gen_kwargs, gen_kwargs))
 
@@ -686,43 +735,60 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
 
     def log(self, logs: LogLine, start_time: float | None = None) -> None:
         """Add the counters to ``logs`` and pass it to the callbacks. The history and the files get it rounded."""
-        super().log(self._reporter.complete(logs, self.state, self._evaluator.purpose.scheduled), start_time)
-        self._reporter.record(self.state)
+        with self._reporter.logging(logs, self.state, self._evaluator.purpose.scheduled) as line:
+            super().log(line, start_time)
 
     def log_metrics(self, split: str, metrics: LogLine) -> None:
         if self.is_world_process_zero():
             say(metrics_table(split, metrics, self.args.metric_digits))
 
     def save_metrics(self, split: str, metrics: LogLine, combined: bool = True) -> None:
-        super().save_metrics(split, rounded(self._evaluator.with_scoring(metrics), self.args.metric_digits), combined)
+        with self._folder().lock.for_writing():
+            super().save_metrics(
+                split, rounded(self._evaluator.with_scoring(metrics), self.args.metric_digits), combined
+            )
+        self._uploads.also.add(f"{split}_results.json")
+
+    def save_state(self) -> None:
+        with self._folder().lock.for_writing():
+            super().save_state()
 
     # Checkpoints
 
+    def _folder(self) -> RunFolder:
+        return self._run.folder.at(self.args.output_dir)
+
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Save the model with the run's generation options, so that a plain ``generate`` does as evaluation did."""
-        target, config = output_dir or self.args.output_dir, None
+        target = Path(output_dir or self.args.output_dir)
+        config = None
         if self.args.predict_with_generate or self._generation_config is not None:
             config = config_to_save(self.model, self._evaluator.derived_limit, *self._generation_layers())
-        folder, sharded = self._run.folder, is_sharded(self.model)
+        folder = self._run.folder
+        record = self._weights.describe(self.model, self.state, self._usage, self._generation_options())
         with (
-            folder.keeping_finished_model(target),
-            nullcontext() if folder.saver.is_saving else saving_whole_weights(self, self.model, sharded),
+            self._weights.saving(self.model, record, target, folder),
+            nullcontext() if folder.saver.is_saving else saving_whole_weights(self, self.model, is_sharded(self.model)),
             ready_to_save(self.model, config, target, self.args),
         ):
-            super().save_model(output_dir, _internal_call)
-        if self.args.should_save:
-            prepared.save_beside_model(Path(target), self.train_dataset, self.processing_class, self.data_collator)
+            super().save_model(output_dir, _internal_call=True)
+            if self.args.should_save:
+                prepared.save_processor(target, self.processing_class, self.data_collator)
+        if self.args.push_to_hub and not _internal_call:
+            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
     def create_model_card(self, *args: Any, **kwargs: Any) -> None:
         data = self.train_dataset if self.eval_dataset is None else self.eval_dataset
         if not args and getattr(data, "builder_name", "") is None and not kwargs.get("dataset_tags"):
             # Upstream would name it "the None dataset".
             kwargs["dataset_tags"] = []
-        with patches.shadow(self.state, log_history=history_for_card(self.state, self.args.load_best_model_at_end)):
+        history = history_for_card(self.state, self.args.load_best_model_at_end)
+        with self._folder().lock.for_writing(), patches.shadow(self.state, log_history=history):
             super().create_model_card(*args, **kwargs)
 
     def push_to_hub(self, *args: Any, **kwargs: Any) -> Any:
-        with patches.not_uploading(f"{EARLIER_RUNS}/*"):
+        """Upload the model, its card and its scores. No other file in ``output_dir`` is sent."""
+        with self._uploads.limited(Path(self.args.output_dir)):
             return super().push_to_hub(*args, **kwargs)
 
     def _determine_best_metric(self, metrics: LogLine, trial: Trial) -> bool:
@@ -734,12 +800,13 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
     def _save_checkpoint(self, model: nn.Module, trial: Trial) -> None:
         saver = self._run.folder.at(self._get_output_dir(trial)).before_checkpoint()
         self._reporter.pause()
-        finite = weights_are_finite(self.model, self._backend)
-        with saver.saving(self.state, finite) as staging, patches.checkpoints_under(self, staging):
+        self._run.check_finite(self.model, self.state.global_step)
+        with saver.saving(self.state) as staging, patches.checkpoints_under(self, staging):
             super()._save_checkpoint(model, trial)
         if self.args.push_to_hub:
-            with patches.not_uploading(f"{EARLIER_RUNS}/*"):
-                self._push_from_checkpoint(str(saver.path_for(self.state.global_step)))
+            checkpoint = saver.path_for(self.state.global_step)
+            with self._uploads.limited(Path(self.args.output_dir), checkpoint, saver.saved_files):
+                self._push_from_checkpoint(str(checkpoint))
         saver.rotate(self.state)
 
     def _note_settings(self) -> None:
@@ -749,7 +816,8 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
         # DeepSpeed has loaded its optimizer by now.
         if not self.is_deepspeed_enabled:
             self._note_settings()
-        wanted, step = self._run.optimizer_settings, self.state.global_step
+        wanted = self._run.optimizer_settings
+        step = self.state.global_step
         settings = resume.keeping_settings(self.optimizer, self.lr_scheduler, wanted, checkpoint, step)
         with patches.restorable_device(self.args), settings:
             super()._load_optimizer_and_scheduler(checkpoint)

@@ -11,11 +11,14 @@ from pathlib import Path
 from unittest.mock import patch
 
 import project
+import toys
 from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 from project import all_weights, files, read, saved
 from pytest import approx
+
+from s2strain import Predictor
 
 CHANGES = [
     *(("max_steps", steps) for steps in (4, 6, 8, 9)),
@@ -82,10 +85,12 @@ class User(RuleBasedStateMachine):
             assert (folder / "generated_predictions.txt").read_text().splitlines() == project.outputs_of(
                 project.load(folder)
             )
+        for path in folder.glob("**/s2strain_model.json"):
+            if "_staging" not in path.parts and path.with_name("model.safetensors").exists():
+                assert read(path)["step"] == self.step_of[saved(path.parent)]
         if not (folder / "s2strain_model.json").exists():
             return
         self.precious.add(saved(folder))
-        assert read(folder / "s2strain_model.json")["step"] == self.step_of[saved(folder)]
         for split in ("eval", "test"):
             if (folder / f"{split}_results.json").exists():
                 results = read(folder / f"{split}_results.json")
@@ -124,6 +129,29 @@ class User(RuleBasedStateMachine):
         steps, ended = self.command("--resume_from_checkpoint false", kill)
         assert earlier <= all_weights(self.folder) and min(steps, default=1) == 1 and (ended or kill)
         self.finished_at = self.keys["max_steps"] if ended else None
+
+    @rule(resume=st.booleans(), saves=st.booleans(), kill_at=st.none() | st.integers(1, 9))
+    def run_a_script(self, resume, saves, kill_at):
+        """With a job's settings, but in a trainer of its own. A job then has to start afresh."""
+        earlier = all_weights(self.folder) if not resume else set()
+        options = {"max_steps": 10, "eval_steps": 2, "save_steps": 2, "learning_rate": 0.1, "ignore_data_skip": True}
+        options |= {"eval_strategy": "steps", "save_strategy": "steps", "load_best_model_at_end": True}
+        run = toys.trainer(project.load("model"), project.TRAIN, project.DEV, output_dir=self.folder, **options)
+        with project.watching(kill_at) as steps:
+            try:
+                run.train(resume)
+            except ValueError as refusal:
+                assert resume and "No valid checkpoint" in str(refusal)
+                return
+            if saves:
+                run.save_model()
+        self.step_of |= {weights: step for step, weights in steps.items()}
+        self.check_results("")
+        assert earlier <= all_weights(self.folder) and (resume or min(steps, default=1) == 1)
+        if kill_at is None:
+            weights = project.fingerprint(dict(Predictor.from_pretrained(self.folder).model.named_parameters()))
+            assert weights == project.fingerprint(dict(run.model.named_parameters())) or not steps
+        self.start_afresh(CHANGES[0], None)
 
     @rule()
     def score_only(self):

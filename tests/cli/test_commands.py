@@ -8,13 +8,14 @@ import pytest
 import sacrebleu
 import toys
 import transformers as hf
-from project import history, s2strain, save_model, write_rows
+from project import history, load_config, s2strain, save_model, write_rows
 from safetensors.torch import load_file
 
 from s2strain import cli
-from s2strain.cli import plot, trainer
-from s2strain.cli.config import load_config, save_config
 from s2strain.data import tokenised
+from s2strain.jobs import trainer
+from s2strain.jobs.config_file import save_config
+from s2strain.reporting import plot
 
 PAIRS = [{"source": toys.text(row["input_ids"]), "target": toys.text(row["labels"])} for row in toys.rows(24)]
 CONFIG = """

@@ -9,7 +9,7 @@ import toys
 from project import TEST, files, lines, read, s2strain
 
 from s2strain import compare_systems
-from s2strain.cli import plot
+from s2strain.reporting import plot
 
 TARGETS = [pair["target"] for pair in TEST]
 

@@ -4,8 +4,9 @@ from pathlib import Path
 
 import project
 import pytest
+from project import load_config
 
-from s2strain.cli.config import load_config, save_config
+from s2strain.jobs.config_file import save_config
 
 
 def aliases(levels, first='"x"'):

@@ -46,7 +46,7 @@ def test_a_kill_after_the_last_checkpoint_trains_no_further_step(monkeypatch):
 
     flags = f"{FLAGS} --early_stopping_patience 1 --load_best_model_at_end false"
     with monkeypatch.context() as patch:
-        patch.setattr("s2strain.cli.train._save_model", killed)
+        patch.setattr("s2strain.jobs.trainer.JobTrainer.publish", killed)
         last = max(train(flags))
     assert last < 30 and not train(flags)
     assert read("out/s2strain_model.json")["spent_patience"] == 1 and saved() == saved(f"out/checkpoint-{last}")

@@ -16,10 +16,9 @@ from project import DEV, all_weights, files, history, loss_of, read, saved, trai
 from pytest import approx
 
 import s2strain
-from s2strain.cli import keys
-from s2strain.cli.config import load_config
-from s2strain.cli.job import JOB_KEYS
-from s2strain.cli.trainer import JobTrainer
+from s2strain.jobs.config_file import load_config
+from s2strain.jobs.trainer import JobTrainer
+from s2strain.key_table import declared_keys
 
 
 @pytest.fixture(autouse=True)
@@ -50,7 +49,7 @@ def refused(flags, message, folder="out"):
 
 
 def resolved(folder="out"):
-    return load_config(f"{folder}/s2strain_config.yaml", [])
+    return load_config(f"{folder}/s2strain_config.yaml")
 
 
 def checkpoints(folder="out"):
@@ -286,9 +285,8 @@ def test_the_training_rows_count_and_not_their_files_name():
 
 
 def test_each_key_has_one_known_effect():
-    known = {*JOB_KEYS, *(option.name for option in fields(s2strain.Seq2SeqTrainingArguments) if option.init)}
-    listed = " ".join(keys._KEYS.values()).split()
-    assert not known - set(listed) and len(listed) == len(set(listed))
+    known = {option.name for option in fields(s2strain.Seq2SeqTrainingArguments) if option.init}
+    assert not known - declared_keys().keys()
 
 
 @pytest.mark.parametrize("damage", ["deleted", "swapped", "cut short"])

@@ -13,8 +13,15 @@ from project import history, lines, read, s2strain, train
 from pytest import approx
 
 from s2strain import Predictor, compare_systems, export_model
+from s2strain.config.job import JobConfig
 from s2strain.data.audio import Clip
 from s2strain.metrics.from_config import ConfigMetrics
+
+
+def metrics_of(values):
+    config = JobConfig.parse(values)
+    return ConfigMetrics(config.scoring, config.corpora("test")[""], Path("out"))
+
 
 jiwer, soundfile = pytest.importorskip("jiwer"), pytest.importorskip("soundfile")
 PATHS = [f"data/{clip[0]}" for clip in CLIPS]
@@ -143,8 +150,8 @@ def test_whispers_normaliser_follows_the_language_and_is_kept_with_the_run():
     config = read("out/s2strain_run.json")["config"]
     assert "normalize:whisper-english" in read("out/eval_results.json")["eval_scoring"]["signatures"]["wer"]
     texts = ["Twenty colour, TVs!"], ["20 color tvs"]
-    assert ConfigMetrics(config, Path("out")).score(*texts)["wer"] == 0
-    assert ConfigMetrics({**config, "language": "fr"}, Path("out")).score(*texts)["wer"] == approx(200 / 3)
+    assert metrics_of(config).score(*texts)["wer"] == 0
+    assert metrics_of({**config, "language": "fr"}).score(*texts)["wer"] == approx(200 / 3)
 
 
 def test_one_run_counts_all_bad_clips():

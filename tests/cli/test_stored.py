@@ -1,13 +1,17 @@
-"""What release 0.1.0 wrote still opens."""
+"""What releases 0.1.0 and 0.2.0 wrote still opens."""
 
+import json
 import shutil
 from pathlib import Path
 
+import datasets
 import project
 import pytest
 import toys
 from project import files, history, read, saved, train
 from pytest import approx
+
+from s2strain import Predictor, compare_systems, run_job
 
 DEV = toys.rows(6, seed=5, longest=7)
 
@@ -70,3 +74,54 @@ def test_the_runs_plot():
     pytest.importorskip("matplotlib")
     project.s2strain("plot last best killed study/trial-0")
     assert Path("last/curves.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.fixture
+def newer():
+    shutil.rmtree("killed")
+    shutil.copytree(toys.ROOT / "tests/stored/0.2.0", ".", dirs_exist_ok=True)
+
+
+@pytest.mark.parametrize("folder", ["finished", "finished/checkpoint-6", "exported"])
+def test_a_model_of_format_1_is_used_as_it_was_tested(folder, newer):
+    project.s2strain(f"predict {folder} dev.jsonl --output new.txt")
+    assert project.lines("new.txt") == project.lines("finished/generated_predictions.txt")
+    scoring = {"model_name_or_path": folder, "validation_file": "dev.jsonl", "cache_dir": "cache", "use_cpu": True}
+    assert run_job(scoring).scores["eval_loss"] == approx(read("finished/eval_results.json")["eval_loss"], rel=1e-4)
+
+
+def test_runs_of_format_1_go_on(newer, said):
+    model = saved("finished")
+    assert not train("--output_dir finished") and saved("finished") == model
+    assert list(train("--output_dir killed")) == [4, 5, 6] and not said("again")
+    assert project.loss_of("killed", DEV) == approx(project.loss_of("finished", DEV), rel=0.02)
+    changed = "--source_prefix w9 --resume_from_checkpoint true --ignore_data_skip"
+    assert list(train(f"--output_dir finished --max_steps 8 {changed}")) == [7, 8]
+    folders = ("finished/earlier-runs/1", "finished/checkpoint-3", "finished")
+    assert [Predictor.from_pretrained(folder).source_prefix for folder in folders] == ["w30 ", "w30 ", "w9"]
+
+
+def test_a_scripts_model_and_rows_of_format_1(newer):
+    assert [Predictor.from_pretrained(name).source_prefix for name in ("script", "script/checkpoint-2")] == ["w31 "] * 2
+    rows = datasets.load_from_disk("prepared")
+    assert {ids[0] for ids in rows["input_ids"]} == {31} and len(rows) == 24
+    options = {
+        "output_dir": "script",
+        "optim": "sgd",
+        "sortish_sampler": True,
+        "save_strategy": "steps",
+        "max_steps": 3,
+    }
+    run = toys.trainer(project.load("model"), rows, **options)
+    run.train(True)
+    run.save_model()
+    record = read("script/s2strain_model.json")
+    assert (record["step"], record["source_prefix"], record["max_source_length"]) == (3, "w31 ", 7)
+
+
+def test_a_comparison_has_the_format_that_it_had(newer):
+    def without_versions(comparison):
+        return {**comparison, "signatures": list(comparison["signatures"])}
+
+    ours = json.loads(compare_systems(["before.txt", "finished"]).to_json())
+    assert without_versions(ours) == without_versions(read("comparison.json"))

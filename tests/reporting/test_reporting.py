@@ -12,8 +12,6 @@ import transformers as hf
 from pytest import approx
 
 import s2strain
-from s2strain.reporting import files
-from s2strain.runs.archive import RunArchive
 from s2strain.training import throughput
 
 ROWS = toys.rows(32)
@@ -230,18 +228,29 @@ def test_files_are_current_at_every_log():
     run = toys.trainer(callbacks=[Check()], **RUN)
     run.train()
     evaluations = [line for line in run.state.log_history if "eval_loss" in line]
-    assert Check.checks == 12 and list(summary()) == ["format", "latest", "best", "evaluations"]
+    assert Check.checks == 12 and list(summary()) == ["format", "run_id", "latest", "best", "evaluations"]
     assert summary()["evaluations"] == evaluations and summary()["best"] == min(
         evaluations, key=lambda line: line["eval_loss"]
     )
 
 
-def test_a_log_serialises_no_more_late_in_a_run(monkeypatch):
-    run_files, calls = files.RunFiles("out"), []
-    run_files.start([{"eval_loss": 1.0, "step": step} for step in range(500)], None, 500, True, RunArchive(Path("out")))
-    monkeypatch.setattr(files, "to_json", lambda value: calls.append(value) or json.dumps(value))
-    run_files.add({"loss": 1.0, "step": 501}, None)
-    assert len(calls) == 4 and len(summary()["evaluations"]) == 500
+def test_a_lines_kind_does_not_depend_on_the_names_of_its_keys(capsys):
+    class Logging(s2strain.Seq2SeqTrainer):
+        def compute_loss(self, model, inputs, **options):
+            self.log_scalars(data_runtime=0.5, eval_like=1.0, train_runtime=2.0, total_flos=3.0)
+            return super().compute_loss(model, inputs, **options)
+
+        def log(self, logs, *rest):
+            super().log({**logs, "copied": 1}, *rest)
+
+    run = toys.trainer(cls=Logging, **{**RUN, "max_steps": 4})
+    run.train()
+    run.evaluate(metric_key_prefix="train")
+    run.log({"note": 1.0})
+    kinds = ["training", "training", "evaluation", "closing", "evaluation", "other"]
+    assert [line["log_kind"] for line in lines("out/log_history.jsonl")] == kinds
+    assert len(summary()["evaluations"]) == 2 and toys.logged(run, "tokens_per_second")[0] > 0
+    assert capsys.readouterr().out.count("data_runtime 0.5") == 2
 
 
 def test_a_resume_from_an_earlier_checkpoint_leaves_no_abandoned_steps():
@@ -307,7 +316,10 @@ def test_tensorboard_gets_scalars_and_literal_samples():
     from tensorboard.plugin_util import markdown_to_safe_html
 
     run = toys.trainer(
-        report_to="tensorboard", **{**RUN, "evaluation": [{**row, "source": NASTY} for row in ROWS[:6]]}, **GENERATE
+        report_to="tensorboard",
+        log_samples=5,
+        **{**RUN, "evaluation": [{**row, "source": NASTY} for row in ROWS[:6]]},
+        **GENERATE,
     )
     run.train()
     events = EventAccumulator(str(next(Path("out/runs").iterdir()))).Reload()
@@ -343,7 +355,7 @@ def wandb_history(folder):
 def test_wandb_has_one_run_across_a_resume(tmp_path, monkeypatch):
     wandb = pytest.importorskip("wandb")
     monkeypatch.setenv("WANDB_DIR", str(tmp_path))
-    options = {"report_to": "wandb", "save_strategy": "epoch", **RUN, **GENERATE}
+    options = {"report_to": "wandb", "log_samples": 2, "save_strategy": "epoch", **RUN, **GENERATE}
     for epochs, resume in ((2, None), (3, True)):
         run = toys.trainer(**{**options, "num_train_epochs": epochs})
         run.train(resume)
@@ -365,27 +377,3 @@ def test_wandb_has_one_run_across_a_resume(tmp_path, monkeypatch):
     assert sum(any(key.startswith("samples/eval") for key in row) for row in rows) == 3
     assert len({tuple(row[0] for row in table["data"]) for table in tables}) == 1
     assert tables[0]["columns"] == ["source", "prediction", "reference"]
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="counts the bytes that the process writes")
-@pytest.mark.parametrize("links", [True, False])
-def test_a_long_runs_summary_is_always_current_and_is_not_written_whole(links, monkeypatch):
-    def written():
-        return int(re.search(r"wchar: (\d+)", Path("/proc/self/io").read_text())[1])
-
-    def unsupported(*_):
-        raise OSError("no hard links here")
-
-    if not links:
-        monkeypatch.setattr("os.link", unsupported)
-    run_files, lines_so_far, before = files.RunFiles("out"), [], written()
-    for step in range(600):
-        lines_so_far.append(
-            {"eval_loss": 1 / (step + 1), "eval_note": "é" * 50, f"key{step // 100}": "x" * 300, "step": step}
-        )
-        run_files.add(lines_so_far[-1], lines_so_far[-1])
-        if step % 37 == 0 or step > 596:
-            assert summary()["evaluations"] == lines_so_far and summary()["best"]["step"] == step
-    assert (written() - before < 20 * Path("out/metrics.json").stat().st_size) == links
-    run_files.add({"train_runtime": 1.0, "total_flos": 1.0, "step": 600}, None)
-    assert sorted(path.name for path in Path("out").iterdir()) == ["log_history.jsonl", "metrics.json"]

@@ -10,8 +10,6 @@ import pytest
 import torch
 import toys
 import transformers as hf
-from huggingface_hub import HfApi
-from huggingface_hub.utils import filter_repo_objects
 from project import files, saved, watching
 from pytest import approx
 
@@ -120,16 +118,24 @@ def test_a_second_job_is_refused_while_the_first_trains():
     assert checkpoints() == ["checkpoint-2", "checkpoint-4"] and not Path("out/earlier-runs").exists()
 
 
-def test_diverged_checkpoints_never_push_out_the_last_good_one(said):
+def test_weights_that_are_not_finite_are_never_saved():
     class Poison(hf.TrainerCallback):
         def on_step_begin(self, args, state, control, model, **kwargs):
             if state.global_step == 4:
                 model.shared.weight.data[5, 0] = math.nan
 
     options = {"save_total_limit": 1, "eval_strategy": "no", "load_best_model_at_end": False, "max_steps": 10}
-    steps = train(make(callbacks=[Poison()], **options))
-    assert checkpoints() == ["checkpoint-10", "checkpoint-4"] and saved("out/checkpoint-4") == steps[4]
-    assert min(train(make(**options), True)) == 5 and said("checkpoint-10: its weights are not finite")
+    with (
+        watching() as steps,
+        pytest.raises(FloatingPointError, match=r"at step 5.*last good checkpoint is out/checkpoint-4"),
+    ):
+        make(callbacks=[Poison()], **options).train()
+    assert checkpoints() == ["checkpoint-4"] and saved("out/checkpoint-4") == steps[4]
+    assert min(train(make(**options), True)) == 5
+    train(run := make(callbacks=[Poison()], output_dir="other", save_strategy="no", **options))
+    with pytest.raises(FloatingPointError, match="not saved"):
+        run.save_model()
+    assert not project.all_weights("other")
 
 
 @pytest.mark.parametrize("schedule", ["linear", "constant", "reduce_lr_on_plateau"])
@@ -187,22 +193,6 @@ def test_a_checkpoint_at_an_epochs_end_holds_that_epochs_evaluation():
     train(make(**options), kill_at=4)
     train(run := make(**options), True)
     assert [line["step"] for line in run.state.log_history if "eval_score" in line] == [3, 6, 8]
-
-
-def test_earlier_runs_are_not_pushed_to_the_hub(monkeypatch):
-    pushed = []
-
-    def upload_folder(self, folder_path, ignore_patterns=None, **_):
-        pushed.extend(filter_repo_objects(files(folder_path), ignore_patterns=ignore_patterns))
-
-    monkeypatch.setattr(HfApi, "upload_folder", upload_folder)
-    train(make())
-    train(run := make())
-    run.hub_model_id, run.push_in_progress = "someone/model", None
-    monkeypatch.setattr(run, "create_model_card", lambda **_: None)
-    run.push_to_hub()
-    assert Path("out/earlier-runs/1/checkpoint-8").exists()
-    assert [name for name in pushed if name.endswith("safetensors")] == ["model.safetensors"]
 
 
 @pytest.mark.parametrize("limit", [None, 7])

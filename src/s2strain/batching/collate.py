@@ -10,6 +10,7 @@ import torch
 from accelerate.utils import send_to_device
 from transformers.trainer_pt_utils import find_batch_size
 
+from ..data import provenance
 from ..errors import InputError
 from ..types import IGNORED, Collator, Inputs, Row
 from .row_order import marks_of_rows, order_in_batch
@@ -89,6 +90,8 @@ class TokenCounter:
 
     def open(self, batch: Inputs) -> tuple[dict[str, Any], BatchStats]:
         """The inputs of any loader's batch, and its stats."""
+        if isinstance(batch, dict | UserDict):
+            batch.pop(provenance.COLUMN, None)
         if not isinstance(batch, Batch):
             stats = (
                 self.count(batch)

@@ -3,17 +3,18 @@
 import argparse
 from pathlib import Path
 
-from ..data.inputs import READING_KEYS
 from ..data.outputs import check_output, open_output
 from ..errors import InputError
+from ..inference.run_data import check_not_data, check_not_stored
 from ..inference.systems import compare_systems
-from ..runs.stored_run import StoredRun, check_not_stored
-from .after_training import read_flags
+from ..runs.stored_run import StoredRun
+from .flags import read_flags
+
+_OWN = {"source_lang": str, "target_lang": str, "metrics": list[str] | None, "use_stemmer": bool, "shown_rows": int}
 
 
 def main(options: argparse.Namespace) -> None:
-    names = [*READING_KEYS, "source_lang", "target_lang", "metrics", "use_stemmer"]
-    given = read_flags(options.flags, names, {"shown_rows": int})
+    given = read_flags(options.flags, _OWN)
     outputs = [name for name in (options.json, options.markdown) if name is not None]
     if len({Path(name).resolve() for name in outputs}) < len(outputs):
         raise InputError("--json and --markdown name the same file.")
@@ -21,7 +22,7 @@ def main(options: argparse.Namespace) -> None:
         check_output(output, [*options.systems, *(options.references or ())])
         check_not_stored(output)
         for folder in filter(Path.is_dir, map(Path, options.systems)):
-            StoredRun(folder).check_not_data(output)
+            check_not_data(StoredRun(folder), output)
     comparison = compare_systems(options.systems, options.references, **given)
     texts = {"-": f"{comparison}\n", options.json: comparison.to_json(), options.markdown: comparison.to_markdown()}
     # Files first, since a reader of standard output may leave early.

@@ -1,124 +1,23 @@
-"""``s2strain plot``: curves from log_history.jsonl, which can be read while a run writes it."""
+"""``s2strain plot``."""
 
 import argparse
-import os
 import time
-from collections import defaultdict
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from ..errors import InputError, MissingFileError, MissingLibraryError
-from ..files import replacing
-from ..reporting.records import FLOS_SERIES, evaluation_prefix, interval_of, is_end_of_interval
-from ..runs.history import read_history
-from ..runs.layout import HISTORY
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
-_AXES = {"tokens": ("tokens_seen", "tokens seen"), "steps": ("step", "optimizer steps"), "flos": (FLOS_SERIES, "FLOPs")}
-_TRAINING = {"loss": "training loss", "tokens_per_second": "tokens per second"}
-_NOT_DRAWN = ("_runtime", "_per_second", "_preparation_time", "_perplexity", "_gen_limit_ratio", "_rows")
-Curves = dict[str, list[tuple[float, ...]]]
-"""A point is x and y, and then the ends of its interval if it has one."""
-
-
-def read_curves(folder: str, axis: str) -> Curves:
-    if not Path(folder, HISTORY).is_file():
-        raise MissingFileError(f"{folder} has no {HISTORY}. Name the output_dir of a run.")
-    history = read_history(folder)
-    curves: Curves = defaultdict(list)
-    x_key = _AXES[axis][0]
-    # Evaluations carry no FLOPs; they grow in step with the tokens, near enough, between two training logs.
-    known = [line for line in history if line.get(FLOS_SERIES) and line.get("tokens_seen")]
-    for line in history:
-        x = line.get(x_key)
-        if x is None and axis == "flos" and known and "tokens_seen" in line:
-            near = min(known, key=lambda other: abs(other["tokens_seen"] - line["tokens_seen"]))
-            x = near[FLOS_SERIES] * line["tokens_seen"] / near["tokens_seen"]
-        if evaluation_prefix(line) is not None:
-            keys = {
-                key: key.replace("_", " ", 1)
-                for key in line
-                if key.startswith("eval_") and not key.endswith(_NOT_DRAWN) and not is_end_of_interval(key, line)
-            }
-        else:
-            keys = _TRAINING if "loss" in line else {}
-        for key, title in keys.items():
-            if x is not None and isinstance(line.get(key), int | float):
-                curves[title].append((x, line[key], *(interval_of(key, line) or ())))
-    return curves
-
-
-def _literal(text: str) -> str:
-    return text.replace("$", r"\$")
-
-
-def draw(runs: dict[str, Curves], axis: str) -> "Figure":
-    from matplotlib.figure import Figure
-    from matplotlib.lines import Line2D
-    from matplotlib.ticker import EngFormatter
-
-    titles = list(dict.fromkeys(title for curves in runs.values() for title in curves))
-    titles.sort(key=lambda title: (title != "training loss", title == "tokens per second"))
-    columns = min(len(titles), 2 if len(titles) == 4 else 3)
-    rows = -(-len(titles) // columns)
-    figure = Figure(figsize=(max(3.6 * columns, 5), 2.6 * rows + 0.5), layout="constrained")
-    first = None
-    for number, title in enumerate(titles, 1):
-        panel = figure.add_subplot(rows, columns, number, sharex=first)
-        first = first or panel
-        for colour, curves in enumerate(runs.values()):
-            if points := curves.get(title):
-                marker = "o" if len(points) <= 25 else None
-                xs, ys = ([point[side] for point in points] for side in (0, 1))
-                panel.plot(xs, ys, color=f"C{colour}", marker=marker, markersize=3, linewidth=1.4)
-                if band := [(x, *ends) for x, _, *ends in points if ends]:
-                    places, lows, highs = zip(*band, strict=True)
-                    panel.fill_between(places, lows, highs, color=f"C{colour}", alpha=0.15, linewidth=0.8)
-        panel.set_title(_literal(title), loc="left", fontsize=11)
-        panel.set_xlabel(_AXES[axis][1] if number > len(titles) - columns else "")
-        panel.xaxis.set_major_formatter(EngFormatter(sep=""))
-        panel.locator_params(nbins=5)
-        panel.spines[["top", "right"]].set_visible(False)
-        panel.grid(alpha=0.25)
-        if title == "tokens per second":
-            panel.set_ylim(bottom=0)
-    handles = [Line2D([], [], color=f"C{colour}") for colour in range(len(runs))]
-    figure.legend(
-        handles, list(map(_literal, runs)), loc="outside upper center", ncols=min(len(runs), 4), frameon=False
-    )
-    return figure
-
-
-def _labels(folders: list[str]) -> list[str]:
-    paths = [os.path.abspath(folder) for folder in folders]
-    shared = os.path.commonpath([os.path.dirname(path) for path in paths])
-    return [os.path.relpath(path, shared) for path in paths]
+from ..errors import InputError
+from ..logs import say
+from ..reporting.plot import plot_runs
 
 
 def main(options: argparse.Namespace) -> None:
-    try:
-        import matplotlib  # noqa: F401
-    except ImportError as error:
-        raise MissingLibraryError("plot needs matplotlib: pip install matplotlib") from error
     if options.watch is not None and options.watch <= 0:
         raise InputError(f"--watch must be a positive number of seconds, but is {options.watch}.")
     output = Path(options.output or Path(options.folders[0], "curves.png"))
-    announced = False
-    while True:
-        runs = {
-            label: read_curves(folder, options.x)
-            for label, folder in zip(_labels(options.folders), options.folders, strict=True)
-        }
-        if any(runs.values()):
-            with replacing(output) as draft:
-                draw(runs, options.x).savefig(draft, format=output.suffix[1:] or "png", dpi=110)
-            if not announced:
-                print(f"Wrote {output}", flush=True)
-            announced = True
-        elif options.watch is None:
-            raise InputError(f"Nothing has been logged yet in {', '.join(options.folders)}.")
+    while not plot_runs(options.folders, options.x, output):
         if options.watch is None:
-            return
+            raise InputError(f"Nothing has been logged yet in {', '.join(options.folders)}.")
         time.sleep(options.watch)
+    say(f"Wrote {output}")
+    while options.watch is not None:
+        time.sleep(options.watch)
+        plot_runs(options.folders, options.x, output)

@@ -23,9 +23,9 @@ def _patch_transformers() -> None:
             # A script may define a flag that we add too, such as overwrite_output_dir. Then it is the script's.
             others: Any = [dataclass_types] if is_dataclass(dataclass_types) else dataclass_types or ()
             for other in others:
-                for option in () if issubclass(other, Seq2SeqTrainingArguments) else fields(other):
-                    if option.name in added:
-                        added[option.name].init = False
+                if not issubclass(other, Seq2SeqTrainingArguments):
+                    for name in added.keys() & {option.name for option in fields(other)}:
+                        added[name].init = False
             super().__init__(dataclass_types, **options)
 
     replacements = {

@@ -1,32 +1,11 @@
 """Checks of the options that users name and count."""
 
 import difflib
-import inspect
 import math
 from collections.abc import Collection, Iterable, Mapping
 from numbers import Integral, Real
-from typing import TypeVar
 
 from ..errors import InputError
-from ..types import Options
-
-T = TypeVar("T")
-DEFAULT_MAX_SOURCE_LENGTH, DEFAULT_MAX_TARGET_LENGTH = 1024, 128
-COLUMN_ALIASES = {
-    "text_column": "source_column",
-    "summary_column": "target_column",
-    "audio_column": "source_column",
-    "transcript_column": "target_column",
-}
-
-
-def with_column_keys(keys: Options) -> dict[str, object]:
-    return {COLUMN_ALIASES.get(key, key): value for key, value in keys.items()}
-
-
-def spec_from(spec: type[T], keys: Options) -> T:
-    """A dataclass whose fields are config keys, from those of ``keys`` that it takes."""
-    return spec(**{name: keys[name] for name in inspect.signature(spec).parameters if name in keys})
 
 
 def did_you_mean(name: str, known: Iterable[str], likeness: float = 0.6) -> str:

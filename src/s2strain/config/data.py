@@ -3,14 +3,13 @@
 from collections.abc import Iterable
 from typing import Annotated
 
-from pydantic import ConfigDict, Field, ValidationInfo, field_validator, model_validator
+from pydantic import ConfigDict, ValidationInfo, field_validator, model_validator
 
 from ..errors import InputError
-from .keys import Effect, Key, Settings, Trait
+from .keys import AtLeastOne, Effect, Key, Settings, Trait
 
 Files = str | list[str] | None
 """Paths, or patterns such as ``train-*.jsonl``."""
-AtLeastOne = Field(ge=1)
 DEFAULT_MAX_SOURCE_LENGTH = 1024
 DEFAULT_MAX_TARGET_LENGTH = 128
 
@@ -47,13 +46,20 @@ class PromptSettings(Settings):
         return self.source_prefix or ""
 
     def over(self, weaker: "PromptSettings") -> "PromptSettings":
-        return weaker.updated(self.known())
+        return PromptSettings.of({**weaker.known(), **self.known()})
 
-    @classmethod
-    def shared_by(cls, prompts: Iterable["PromptSettings"]) -> "PromptSettings":
+    def differences(self, other: "PromptSettings") -> list[str]:
+        """The keys in which they are known to differ."""
+        if self.source_prefix is None or other.source_prefix is None:
+            return []
+        return [key for key in PromptSettings.names() if getattr(self, key) != getattr(other, key)]
+
+    @staticmethod
+    def shared_by(prompts: Iterable["PromptSettings"]) -> "PromptSettings":
         """What all of them agree on."""
         first, *others = [prompt.known() for prompt in prompts] or [{}]
-        return cls.of({key: value for key, value in first.items() if all(own.get(key) == value for own in others)})
+        shared = {key: value for key, value in first.items() if all(own.get(key) == value for own in others)}
+        return PromptSettings.of(shared)
 
     def ambiguous_keys(self, corpora: Iterable["PromptSettings"], has_language_codes: bool) -> list[str]:
         """The keys in which the corpora differ, which the model needs, and which these settings do not settle."""
@@ -203,8 +209,17 @@ class SetSettings(DatasetSettings):
     target_file: Files = None
     max_samples: Annotated[int | None, AtLeastOne] = None
 
-    @model_validator(mode="after")
-    def _one_source(self) -> "SetSettings":
-        if bool(self.file) == bool(self.dataset_name):
-            raise InputError("give either file or dataset_name.")
-        return self
+
+class CorpusSettings(SetSettings):
+    """One split, or one of its sets, with all that the config says of it.
+
+    Args:
+        handed_on: The keys of ``prompt`` that only the starting model gave. A row's own language wins over those.
+    """
+
+    split: str
+    demo_data: bool = False
+    reading: ReadingSettings = ReadingSettings()
+    prompt: PromptSettings = PromptSettings()
+    handed_on: frozenset[str] = frozenset()
+    cache_dir: str | None = None

@@ -3,13 +3,16 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum, Flag, auto
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from ..errors import InputError
 
 Group = TypeVar("Group", bound="Settings")
+Values = dict[str, Any]
+"""A config as it is written and stored: each key that is set, with a value of that key's own type."""
+AtLeastOne = Field(ge=1)
 
 
 class Effect(Enum):
@@ -39,6 +42,8 @@ class Trait(Flag):
     OF_SCORING = auto()
     """Scoring a run takes it from the run, unless the config sets it."""
     OF_GENERATION = auto()
+    DECIDES_SCORES = auto()
+    """With the validation rows, it says whether two evaluations compare."""
     ON_CARD = auto()
     SWEPT = auto()
     """A sweep may vary it, although it is no training argument."""
@@ -67,6 +72,10 @@ class Settings(BaseModel):
         return {name: mark for name, field in fields for mark in field.metadata if isinstance(mark, Key)}
 
     @classmethod
+    def names(cls) -> list[str]:
+        return list(cls.model_fields)
+
+    @classmethod
     def of(cls: type[Group], values: Mapping[str, object]) -> Group:
         """From those of ``values`` that are this group's."""
         try:
@@ -75,11 +84,11 @@ class Settings(BaseModel):
             raise _mistake(error) from None
 
     def updated(self: Group, values: Mapping[str, object]) -> Group:
-        return self.of({**self.model_dump(), **values})
+        return self.of({**dict(self), **values})
 
-    def known(self) -> dict[str, object]:
+    def known(self) -> Values:
         """The keys that have a value."""
-        return self.model_dump(exclude_none=True)
+        return {name: value for name, value in self if value is not None}
 
 
 def _mistake(error: ValidationError) -> InputError:

@@ -10,17 +10,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from ..config.data import ReadingSettings
+from ..config.data import CorpusSettings
 from ..errors import InputError
 from ..logs import warn
 from ..textfiles import DataFile, check_decoded
-from .columns import Example, Examples
+from .columns import Columns, Example, Examples
 from .layouts import read_file
 from .shards import find_shards
-from .sources import DataSpec
+from .sources import columns_of
 
 STANDARD_INPUT = "-"
-READING_KEYS = tuple(ReadingSettings.model_fields)
 Check = Callable[[Example], None]
 
 
@@ -43,25 +42,27 @@ def input_files(name: str) -> list[str]:
 
 @contextmanager
 def open_sources(
-    name: str, spec: DataSpec, usual_column: str | None, as_typed: bool, check: Check
+    name: str, corpus: CorpusSettings, takes_audio: bool, usual_column: str | None, as_typed: bool, check: Check
 ) -> Iterator[InputRows]:
     """A file is read through first, so that a bad row ends the job before any work is spent.
 
     Args:
-        usual_column: Holds the sources if the file has it, unless ``spec`` names one.
+        usual_column: Holds the sources if the file has it, unless ``corpus`` names one.
         as_typed: Hand on each line of standard input as it comes.
     """
+    columns = replace(columns_of(corpus, takes_audio), usual_source=usual_column, sources_only=True)
     if name == STANDARD_INPUT and as_typed:
-        yield InputRows(_typed_lines(spec.encoding), None, True)
+        yield InputRows(_typed_lines(corpus.reading.encoding), None, True)
     elif not is_pipe(name):
-        yield _checked(input_files(name), spec, usual_column, check, str)
+        yield _checked(input_files(name), corpus, columns, check, str)
     else:
         with tempfile.TemporaryDirectory() as folder:
-            copy, label = Path(folder, "input"), "standard input" if name == STANDARD_INPUT else name
+            copy = Path(folder, "input")
+            label = "standard input" if name == STANDARD_INPUT else name
             # The readers look at a file more than once.
             with copy.open("wb") as file, _open_pipe(name) as pipe:
                 shutil.copyfileobj(pipe, file)
-            yield _checked([str(copy)], spec, usual_column, check, lambda message: message.replace(str(copy), label))
+            yield _checked([str(copy)], corpus, columns, check, lambda message: message.replace(str(copy), label))
 
 
 @contextmanager
@@ -83,26 +84,23 @@ def _typed_lines(encoding: str | None) -> Iterator[str]:
 
 
 def _checked(
-    paths: list[str], spec: DataSpec, usual_column: str | None, check: Check, reword: Callable[[str], str]
+    paths: list[str], corpus: CorpusSettings, columns: Columns, check: Check, reword: Callable[[str], str]
 ) -> InputRows:
-    columns = replace(spec.columns("test"), usual_source=usual_column, sources_only=True)
-
     def read() -> Examples:
         for path in paths:
-            yield from read_file(
-                DataFile(path, spec.encoding, columns.remarks), [], columns, ReadingSettings.of(vars(spec))
-            )
+            yield from read_file(DataFile(path, corpus.reading.encoding, columns.remarks), [], columns, corpus.reading)
 
     count = skipped = 0
     try:
-        for place, pair in enumerate(read()):
-            if pair is not None:
-                check(pair)
-                count, skipped = count + 1, place - count
-    except ValueError as error:
+        for place, example in enumerate(read()):
+            if example is not None:
+                check(example)
+                skipped = place - count
+                count += 1
+    except InputError as error:
         raise InputError(reword(str(error))) from error
     if skipped:
         warn(f"{skipped:,} empty row(s) of the input are skipped and get no line. A .jsonl output has each source.")
     for remark in columns.remarks.values():
         warn(reword(remark))
-    return InputRows((pair for pair in read() if pair is not None), count)
+    return InputRows((example for example in read() if example is not None), count)

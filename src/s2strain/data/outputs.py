@@ -11,7 +11,7 @@ from typing import TextIO
 from fsspec.utils import infer_compression
 
 from ..errors import InputError
-from ..files import replacing
+from ..files import replacing, writing
 
 JSON_LINES = (".jsonl", ".ndjson")
 TABLES = (".json", ".csv", ".tsv", ".xlsx", ".parquet")
@@ -46,12 +46,28 @@ def _is_stream(path: Path) -> bool:
 def open_output(output: str | Path | None) -> Iterator[TextIO]:
     """``None`` and "-" are standard output."""
     if output is None or output == "-":
-        if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
-            sys.stdout.reconfigure(encoding="utf-8")
-        yield sys.stdout
+        with _standard_output():
+            yield sys.stdout
     elif _is_stream(Path(output)):
         with open(output, "a", encoding="utf-8", newline="\n") as file:
             yield file
     else:
-        with replacing(Path(output).resolve()) as draft, draft.open("w", encoding="utf-8", newline="\n") as file:
+        with (
+            writing(output, "Any earlier file of that name is as it was."),
+            replacing(Path(output).resolve()) as draft,
+            draft.open("w", encoding="utf-8", newline="\n") as file,
+        ):
             yield file
+
+
+@contextmanager
+def _standard_output() -> Iterator[None]:
+    """A pipe or a file gets UTF-8. A terminal gets what it can show, and the rest spelt out."""
+    stream = sys.stdout
+    if not isinstance(stream, io.TextIOWrapper):
+        yield
+        return
+    before = {"encoding": stream.encoding, "errors": stream.errors}
+    stream.reconfigure(encoding=stream.encoding if stream.isatty() else "utf-8", errors="backslashreplace")
+    yield
+    stream.reconfigure(**before)  # type: ignore[arg-type]

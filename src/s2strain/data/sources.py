@@ -1,64 +1,40 @@
-"""Where a split's pairs come from."""
+"""Where a split's examples come from."""
 
 import hashlib
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from ..config.data import ReadingSettings
-from ..errors import InputError
+from ..config.data import CorpusSettings
+from ..errors import InputError, checking_input
 from ..textfiles import DataFile, Remarks
-from ..types import Options
 from .columns import AudioColumns, Columns, Examples
 from .demo import demo_pairs
 from .given import as_python
 from .layouts import numbered_rows, read_file
-from .shards import Files, find_shards, repeated
+from .shards import find_shards, repeated
 
 if TYPE_CHECKING:
     from datasets import Dataset
 
 
-@dataclass(frozen=True)
-class DataSpec:
-    """The fields are the config keys of the same names."""
+def columns_of(corpus: CorpusSettings, takes_audio: bool) -> Columns:
+    reading = corpus.reading
+    prompt = corpus.prompt
+    audio = _audio_columns(corpus) if takes_audio else None
+    return Columns(
+        reading.source_column, reading.target_column, prompt.source_lang, prompt.target_lang, corpus.split, audio
+    )
 
-    has_header: bool | None = None
-    delimiter: str | None = None
-    tsv_quoting: bool | None = None
-    sheet: str | None = None
-    plain_text: bool = False
-    train_file: Files = None
-    validation_file: Files = None
-    test_file: Files = None
-    train_target_file: Files = None
-    validation_target_file: Files = None
-    test_target_file: Files = None
-    encoding: str | None = None
-    dataset_name: str | None = None
-    dataset_config_name: str | None = None
-    demo_data: bool = False
-    source_column: str | None = None
-    target_column: str | list[str] | None = None
-    source_lang: str | None = None
-    target_lang: str | None = None
-    cache_dir: str | None = None
-    audio_folder: str | None = None
-    language: str | None = None
-    task: str | None = None
-    language_column: str | None = None
-    task_column: str | None = None
-    takes_audio: bool = False
-    """No key: the model decides it."""
 
-    def columns(self, split: str) -> Columns:
-        named = {key: name for key in ("language", "task") if (name := getattr(self, f"{key}_column"))}
-        usual = tuple(key for key in ("language", "task") if getattr(self, key) is None)
-        folders = (Path(self.audio_folder).expanduser(),) if self.audio_folder else ()
-        audio = AudioColumns(folders, named, usual) if self.takes_audio else None
-        return Columns(self.source_column, self.target_column, self.source_lang, self.target_lang, split, audio)
+def _audio_columns(corpus: CorpusSettings) -> AudioColumns:
+    reading = corpus.reading
+    columns = {"language": reading.language_column, "task": reading.task_column}
+    named = {key: name for key, name in columns.items() if name}
+    usual = tuple(key for key in columns if getattr(corpus.prompt, key) is None or key in corpus.handed_on)
+    folders = (Path(reading.audio_folder).expanduser(),) if reading.audio_folder else ()
+    return AudioColumns(folders, named, usual)
 
 
 class RowSource(NamedTuple):
@@ -76,26 +52,30 @@ def _stamp(path: str) -> tuple[str, str, int, int, int]:
     return Path(path).name, str(Path(path).resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
-def _from_files(spec: DataSpec, split: str, columns: Columns) -> RowSource:
-    shards = find_shards(getattr(spec, f"{split}_file"), getattr(spec, f"{split}_target_file"), split)
-    if twice := repeated(shards):
-        columns.remarks["twice"] = f"{split}_file names {twice} more than once, so its rows are repeated."
-    table = ReadingSettings.of(vars(spec))
+def _from_files(corpus: CorpusSettings, columns: Columns) -> RowSource:
+    shards = find_shards(corpus.file, corpus.target_file, corpus.split)
+    twice = repeated(shards)
+    if twice:
+        columns.remarks["twice"] = f"{corpus.split}_file names {twice} more than once, so its rows are repeated."
 
     def read() -> Examples:
-        labelled = None
+        has_targets = set()
         for paths in shards:
-            file, *targets = (DataFile(path, spec.encoding, columns.remarks) for path in paths)
-            for pair in read_file(file, targets, columns, table):
-                if pair is not None and labelled not in (None, labelled := pair.references is not None):
+            file, *targets = (DataFile(path, corpus.reading.encoding, columns.remarks) for path in paths)
+            for example in read_file(file, targets, columns, corpus.reading):
+                if example is not None:
+                    has_targets.add(example.references is not None)
+                if len(has_targets) > 1:
                     raise InputError(
                         f"{file.path}: some rows have a target column and some have none. Give it one name everywhere."
                     )
-                yield pair
+                yield example
 
-    name = shards[0][0] + (f" and {len(shards) - 1:,} more" if shards[1:] else "")
+    name = shards[0][0]
+    if len(shards) > 1:
+        name += f" and {len(shards) - 1:,} more"
     stamps = [[_stamp(path) for path in paths] for paths in shards]
-    return RowSource(name, read, (stamps, spec.encoding, columns, table), columns.remarks)
+    return RowSource(name, read, (stamps, columns, corpus.reading), columns.remarks)
 
 
 def _read_table(table: "Dataset", name: str, columns: Columns) -> Examples:
@@ -125,8 +105,8 @@ def from_rows(rows: Iterable[object], name: str, columns: Columns) -> RowSource:
     else:
         read = partial(_read_table, rows, name, columns)
     digest = hashlib.sha256()
-    for pair in read():
-        digest.update(repr(pair).encode())
+    for example in read():
+        digest.update(repr(example).encode())
     return RowSource(name, read, digest.hexdigest(), columns.remarks)
 
 
@@ -136,28 +116,39 @@ def _audio_folder_tables(folder: Path) -> dict[str, str]:
     return {"train" if path.parent == folder else path.parent.name: str(path) for path in found}
 
 
-def find_source(spec: DataSpec, split: str) -> RowSource | None:
-    """``split`` is "train", "validation" or "test"."""
-    columns = spec.columns(split)
-    if getattr(spec, f"{split}_file") is not None:
-        return _from_files(spec, split, columns)
-    if spec.dataset_name is not None:
-        if spec.takes_audio and (tables := _audio_folder_tables(Path(spec.dataset_name))):
-            own: Options = {f"{split}_file": tables.get(split, tables.get("dev") if split == "validation" else None)}
-            return find_source(replace(spec, dataset_name=None, **own), split)
-        import datasets
+def _names_of(split: str) -> tuple[str, ...]:
+    return (split, "dev") if split == "validation" else (split,)
 
-        try:
-            splits = datasets.load_dataset(spec.dataset_name, spec.dataset_config_name, cache_dir=spec.cache_dir)
-        except datasets.exceptions.DatasetGenerationError as error:
-            raise InputError(f"dataset_name: cannot load {spec.dataset_name}. {error.__cause__ or error}") from error
-        if (table := splits.get(split, splits.get("dev") if split == "validation" else None)) is None:
-            return None
-        name = f"{spec.dataset_name} ({split})"
 
-        read = partial(_read_table, table, name, columns)
-        return RowSource(name, read, (table.cache_files or id(table), columns), columns.remarks)
-    if spec.demo_data and (pairs := demo_pairs(split)) is not None:
-        made = list(pairs)
-        return RowSource(f"demo data ({split})", lambda: iter(made), made, {})
+def _from_dataset(corpus: CorpusSettings, columns: Columns) -> RowSource | None:
+    import datasets
+
+    try:
+        with checking_input():
+            splits = datasets.load_dataset(corpus.dataset_name, corpus.dataset_config_name, cache_dir=corpus.cache_dir)
+    except datasets.exceptions.DatasetGenerationError as error:
+        raise InputError(f"dataset_name: cannot load {corpus.dataset_name}. {error.__cause__ or error}") from error
+    table = next((splits[name] for name in _names_of(corpus.split) if name in splits), None)
+    if table is None:
+        return None
+    name = f"{corpus.dataset_name} ({corpus.split})"
+    read = partial(_read_table, table, name, columns)
+    return RowSource(name, read, (table.cache_files or id(table), columns), columns.remarks)
+
+
+def find_source(corpus: CorpusSettings, takes_audio: bool = False) -> RowSource | None:
+    """``None`` if the settings name no rows for its split."""
+    columns = columns_of(corpus, takes_audio)
+    if corpus.file is not None:
+        return _from_files(corpus, columns)
+    if corpus.dataset_name is not None:
+        tables = _audio_folder_tables(Path(corpus.dataset_name)) if takes_audio else {}
+        if not tables:
+            return _from_dataset(corpus, columns)
+        file = next((tables[name] for name in _names_of(corpus.split) if name in tables), None)
+        return find_source(corpus.updated({"dataset_name": None, "file": file}), takes_audio)
+    if corpus.demo_data:
+        examples = list(demo_pairs(corpus.split) or ())
+        if examples:
+            return RowSource(f"demo data ({corpus.split})", lambda: iter(examples), examples, {})
     return None

@@ -12,11 +12,10 @@ from typing import NamedTuple
 
 import datasets
 import pyarrow as pa
-from filelock import FileLock
 from tqdm import tqdm
 
 from ..errors import InputError
-from ..files import replace_file, replacing
+from ..files import locked, replace_file, replacing, writing
 from ..logs import get_logger, warn
 from .columns import Example
 from .row_format import RowFormat, Tally, size_of
@@ -25,7 +24,7 @@ from .token_ids import groups
 from .unknown import REPORTED
 
 # Part of the cache's key: raise it when the same input would give other rows.
-_CACHE_VERSION = 6
+_CACHE_VERSION = 7
 _ROWS_AT_ONCE = 1000
 _CHARACTERS_AT_ONCE = 2_000_000
 # Opening the file reads each block's header and the pages around it. Small blocks would bring in the whole file.
@@ -59,26 +58,38 @@ class _Notes(NamedTuple):
 def load_tokenised(source: RowSource, row_format: RowFormat, cache_dir: str | None) -> Tokenised:
     key = hashlib.sha256(repr((_CACHE_VERSION, source.identity, row_format.identity)).encode()).hexdigest()[:32]
     path = Path(cache_dir or datasets.config.HF_DATASETS_CACHE, "s2strain", f"{key}.arrow")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    # Whichever rank comes first does the work. The others wait on the lock, which no collective can time out.
-    with FileLock(path.with_suffix(".lock")):
-        try:
-            dataset, notes = _open(path)
-            if not row_format.is_current(dataset, notes.passed_over):
-                raise InputError(f"{path} is out of date.")
-        except (OSError, ValueError, TypeError):
-            with replacing(path) as draft:
-                written = _write(source, row_format, draft)
-            replace_file(path.with_suffix(".json"), [json.dumps(written._asdict())])
-            dataset, notes = _open(path)
-    remarks = [f"{count:,} {what}" for what, count in notes.counts.items() if count]
-    told = "; ".join(remarks) or "none truncated or skipped"
-    unknown = f"; unknown tokens: {notes.unknown_shares}" if notes.unknown_shares else ""
-    get_logger().info(f"{source.name}: {len(dataset):,} rows; {told}{unknown}.")
+    dataset, notes = _cached(path, row_format) or _made(path, source, row_format)
+    remarks = [f"{count:,} {what}" for what, count in notes.counts.items() if count] or ["none truncated or skipped"]
+    if notes.unknown_shares:
+        remarks.append(f"unknown tokens: {notes.unknown_shares}")
+    get_logger().info(f"{source.name}: {len(dataset):,} rows; {'; '.join(remarks)}.")
     for warning in notes.warnings:
         warn(warning)
     REPORTED.add(dataset)
     return Tokenised(dataset, notes.checksum)
+
+
+def _cached(path: Path, row_format: RowFormat) -> tuple[datasets.Dataset, _Notes] | None:
+    """Takes no lock, so that a read-only cache serves."""
+    try:
+        dataset, notes = _open(path)
+    except (OSError, ValueError, TypeError):
+        return None
+    return (dataset, notes) if row_format.is_current(dataset, notes.passed_over) else None
+
+
+def _made(path: Path, source: RowSource, row_format: RowFormat) -> tuple[datasets.Dataset, _Notes]:
+    with writing(f"the tokenised rows to {path.parent}", "cache_dir names another folder."):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        # Whichever rank comes first does the work. The others wait on the lock, which no collective can time out.
+        with locked(path.with_suffix(".lock")):
+            found = _cached(path, row_format)
+            if found is not None:
+                return found
+            with replacing(path) as draft:
+                notes = _write(source, row_format, draft)
+            replace_file(path.with_suffix(".json"), [json.dumps(notes._asdict())])
+    return _open(path)
 
 
 def _open(path: Path) -> tuple[datasets.Dataset, _Notes]:
@@ -90,26 +101,30 @@ def _open(path: Path) -> tuple[datasets.Dataset, _Notes]:
 
 
 def _usable(source: RowSource, keep_all: bool, counts: Counter[str]) -> Iterator[Example]:
-    for pair in source.read():
-        if pair is None:
+    for example in source.read():
+        if example is None:
             counts["empty row(s) or repeated header(s) skipped"] += 1
             continue
-        references = [text for text in pair.references or () if text.strip()]
+        references = [text for text in example.references or () if text.strip()]
+        has_source = bool(example.source.strip())
         if keep_all:
-            counts["with an empty source"] += not pair.source.strip()
-            yield pair._replace(references=None if pair.references is None else references or [""])
-        elif not pair.source.strip() or not references:
-            counts[f"skipped for an empty {'target' if pair.source.strip() else 'source'}"] += 1
+            counts["with an empty source"] += not has_source
+            yield example._replace(references=None if example.references is None else references or [""])
+        elif not has_source:
+            counts["skipped for an empty source"] += 1
+        elif not references:
+            counts["skipped for an empty target"] += 1
         else:
-            yield pair._replace(references=references)
+            yield example._replace(references=references)
 
 
 def _batch(chunk: list[Example], row_format: RowFormat, tally: Tally) -> pa.RecordBatch:
     columns = dict(row_format.columns(chunk, tally))
     if row_format.options.keep_texts:
-        references = [pair.references for pair in chunk if pair.references]
-        columns["source"] = [pair.source for pair in chunk]
-        columns |= {"references": references} if references else {}
+        columns["source"] = [example.source for example in chunk]
+        references = [example.references for example in chunk if example.references]
+        if references:
+            columns["references"] = references
     return pa.RecordBatch.from_pydict({name: pa.array(cells, _TYPES[name]) for name, cells in columns.items()})
 
 
@@ -123,15 +138,15 @@ def _add_to_checksum(checksum: int, batch: pa.RecordBatch) -> int:
 
 
 def _write(source: RowSource, row_format: RowFormat, path: Path) -> _Notes:
-    tally, how = Tally(), row_format.options
-    counts, unknown = tally.counts, tally.unknown
-    pairs = islice(
-        (pair for pair in _usable(source, how.keep_all, counts) if row_format.accepts(pair, tally)), how.max_rows
-    )
-    writer, checksum = None, 0
+    tally = Tally()
+    options = row_format.options
+    usable = _usable(source, options.keep_all, tally.counts)
+    examples = islice((example for example in usable if row_format.accepts(example, tally)), options.max_rows)
+    writer = None
+    checksum = 0
     with (
         pa.OSFile(str(path), "wb") as file,
-        tqdm(pairs, "Reading", unit=" rows", delay=2, leave=False, disable=None) as shown,
+        tqdm(examples, "Reading", unit=" rows", delay=2, leave=False, disable=None) as shown,
     ):
         chunks = groups(shown, size_of, _CHARACTERS_AT_ONCE, _ROWS_AT_ONCE)
         batches = (_batch(chunk, row_format, tally) for chunk in chunks)
@@ -143,9 +158,11 @@ def _write(source: RowSource, row_format: RowFormat, path: Path) -> _Notes:
             del group
         tally.raise_faults()
         if writer is None:
-            skipped = "; ".join(f"{count:,} {what}" for what, count in counts.items())
+            skipped = "; ".join(f"{count:,} {what}" for what, count in tally.counts.items())
             raise InputError(f"{source.name} has no usable rows{f' ({skipped})' if skipped else ''}.")
         writer.close()
-    shares = ", ".join(f"{tokens.share} of {side}s" for side, tokens in unknown.items() if tokens.total)
-    warnings = [*source.remarks.values(), *(tokens.warning(source.name, side) for side, tokens in unknown.items())]
-    return _Notes(dict(counts), checksum, path.stat().st_size, shares, list(filter(None, warnings)), tally.passed_over)
+        size = file.tell()
+    unknown = tally.unknown.items()
+    shares = ", ".join(f"{tokens.share} of {side}s" for side, tokens in unknown if tokens.total)
+    warnings = [*source.remarks.values(), *(tokens.warning(source.name, side) for side, tokens in unknown)]
+    return _Notes(dict(tally.counts), checksum, size, shares, list(filter(None, warnings)), tally.passed_over)

@@ -271,9 +271,9 @@ class Evaluation:
         }
         return EvalLoopOutput(shown.predictions, shown.labels, self.backend.gather(metrics)[0], len(whole.rows))
 
-    def records(self, only_samples: bool) -> Iterator[TextRecord]:
+    def records(self, samples: int | None) -> Iterator[TextRecord]:
         assert self.texts is not None
-        return self.texts.records(only_samples)
+        return self.texts.records(samples)
 
     def _run_batch(self, step: Callable[[Inputs], StepOutput], batch: EvalBatch) -> Outcome:
         self._batch = _BatchInProgress(batch.languages)

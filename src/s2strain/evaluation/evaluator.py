@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -38,14 +39,23 @@ class ScoredPredictions(PredictionOutput):
     sequences_scores: np.ndarray
 
 
+class _Finished(NamedTuple):
+    """``runtime`` is the very object in the evaluation's metrics, which any copy or merge of them still holds."""
+
+    prefix: str
+    runtime: float
+    scoring: LogLine
+
+
 class Evaluator:
     def __init__(self, args: Seq2SeqTrainingArguments, log_once: LogOnce) -> None:
-        self._args, self._log_once = args, log_once
+        self._args = args
+        self._log_once = log_once
         self._loaders: dict[str, tuple[Rows, DataLoader[Inputs]]] = {}
         self._workers: dict[str, Workers] = {}
         self.scoring: dict[str, LogLine] = {}
         """For each prefix, what its last evaluation's scores depend on."""
-        self._scoring_by_runtime: dict[tuple[str, float], LogLine] = {}
+        self._finished: list[_Finished] = []
         self.purpose = Purpose()
         self.current: Evaluation | None = None
         self.added_keys: set[str] = set()
@@ -84,11 +94,13 @@ class Evaluator:
     ) -> EvalLoopOutput:
         schedule = evaluation.schedule(loader, options)
         handler.eval_dataloader = loader if schedule.size is None else CountedLoader(loader, schedule.size)
-        before, self.current = self.current, evaluation
+        before = self.current
+        self.current = evaluation
         try:
             output = evaluation.run(schedule, step, after_batch, keep_texts, self.purpose.needs_predictions)
         finally:
-            self.current, handler.eval_dataloader = before, loader
+            self.current = before
+            handler.eval_dataloader = loader
         if not evaluation.scoring:
             self.scoring.pop(evaluation.prefix, None)
         elif evaluation.scoring != self.scoring.get(evaluation.prefix):
@@ -100,23 +112,23 @@ class Evaluator:
         return output
 
     def prediction(self, output: EvalLoopOutput, metrics: LogLine) -> PredictionOutput:
-        scores, self.scores = self.scores, None
+        scores = self.scores
+        self.scores = None
         if scores is None:
             return PredictionOutput(output.predictions, output.label_ids, metrics)
         scored = ScoredPredictions(output.predictions, output.label_ids, metrics)
         scored.sequences_scores = scores
         return scored
 
-    def remember_scoring(self, prefix: str, timings: LogLine) -> None:
-        """The time that an evaluation took tells its metrics from those of others, whenever they are saved."""
+    def finish(self, output: EvalLoopOutput, prefix: str, timings: LogLine) -> LogLine:
         if prefix in self.scoring:
-            self._scoring_by_runtime[f"{prefix}_runtime", timings[f"{prefix}_runtime"]] = self.scoring[prefix]
+            self._finished.append(_Finished(prefix, timings[f"{prefix}_runtime"], self.scoring[prefix]))
+        return {**(output.metrics or {}), **timings}
 
     def with_scoring(self, metrics: LogLine) -> LogLine:
         """For a result file: ``metrics``, and what those of each evaluation among them depend on."""
-        runtimes = ((key, value) for key, value in metrics.items() if isinstance(value, float))
-        known = {key: notes for key, value in runtimes if (notes := self._scoring_by_runtime.get((key, value)))}
-        return {**metrics, **{f"{key.removesuffix('_runtime')}_scoring": notes for key, notes in known.items()}}
+        among = [own for own in self._finished if metrics.get(f"{own.prefix}_runtime") is own.runtime]
+        return {**metrics, **{f"{own.prefix}_scoring": own.scoring for own in among}}
 
     def loader(
         self, key: str | None, data: EvalSet, build: Callable[[], DataLoader[Inputs]], may_sort: bool
@@ -131,14 +143,16 @@ class Evaluator:
         elif key in self._loaders and self._loaders[key][0] is data.raw:
             loader = self._loaders[key][1]
         else:
-            self._loaders[key] = data.raw, (loader := build())
+            loader = build()
+            self._loaders[key] = data.raw, loader
         if may_sort:
             self._sets[loader] = data
         return loader
 
     @contextmanager
     def with_purpose(self, **changes: bool) -> Iterator[None]:
-        before, self.purpose = self.purpose, replace(self.purpose, **changes)
+        before = self.purpose
+        self.purpose = replace(before, **changes)
         try:
             yield
         finally:

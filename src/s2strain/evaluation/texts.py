@@ -14,8 +14,6 @@ from ..types import LogLine, Nested, Rows, TextRecord
 from .results import Result
 from .schedule import EvalSet
 
-_SAMPLES = 5
-
 
 def _identity(rows: Rows) -> object:
     """A copy of stored rows is the same set. Other rows cannot be read without being built."""
@@ -98,7 +96,7 @@ class EvalTexts:
             return raw.with_format("python", columns=[name]).select_columns(name)[self.row_numbers.tolist()][name]
         return [row.get(name) for row in self._texts_of_rows()]
 
-    def records(self, only_samples: bool = False) -> Iterator[TextRecord]:
+    def records(self, samples: int | None) -> Iterator[TextRecord]:
         """Source, prediction and reference of each row, or of the same few at every evaluation."""
         result, count, tokenizer = self.result, len(self.row_numbers), self.tokenizer
         assert tokenizer is not None
@@ -116,7 +114,9 @@ class EvalTexts:
                 return list(value)
             return None if ids is None else decode(tokenizer, ids[row : row + 1])[0]
 
-        for row in np.unique(np.linspace(0, count - 1, _SAMPLES, dtype=int)).tolist() if only_samples else range(count):
+        for row in (
+            np.unique(np.linspace(0, count - 1, min(samples, count), dtype=int)).tolist() if samples else range(count)
+        ):
             predictions = decode(tokenizer, generated[row * each : (row + 1) * each])
             yield {
                 "source": text(sources, result.inputs if result.prompts is None else result.prompts, row),

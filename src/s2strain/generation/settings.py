@@ -147,6 +147,14 @@ def merged_options(*layers: Options) -> dict[str, object]:
     return merged
 
 
+def storable_options(*layers: Options) -> dict[str, object]:
+    """What the layers set, as plain options, as far as JSON can hold them."""
+    merged = merged_options(*layers)
+    config = merged.pop("generation_config", None)
+    options = {**(explicit_generation_options(config) if isinstance(config, GenerationConfig) else {}), **merged}
+    return json.loads(json.dumps({name: value for name, value in options.items() if _survives_json(value)}))
+
+
 def generation_config_over_models(model: nn.Module, config: GenerationConfig | None) -> AbstractContextManager[None]:
     """Within the block, the model's own ``generate`` follows ``config`` too."""
     if config is None or not (adapter := adapter_for(model)).can_generate:

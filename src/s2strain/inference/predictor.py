@@ -14,7 +14,10 @@ from torch import nn
 
 from ..backends import decided_by_rank_zero
 from ..backends.inference import inference_backend
-from ..config.checks import DEFAULT_MAX_SOURCE_LENGTH, check_count, with_column_keys
+from ..config.checks import check_count
+from ..config.data import DEFAULT_MAX_SOURCE_LENGTH, PromptSettings
+from ..config.job import with_own_names
+from ..config.values import as_data
 from ..data.columns import Example
 from ..data.formats.choice import Format, choose_format
 from ..data.formats.speech import SpeechFormat
@@ -23,7 +26,6 @@ from ..data.inputs import InputRows
 from ..data.messages import Message
 from ..data.outputs import holds_json_lines, open_output
 from ..data.row_format import TokenizerOptions, size_of
-from ..data.sets import HOW_TO_ASK
 from ..data.token_ids import groups
 from ..errors import InputError
 from ..escaping import printable
@@ -39,11 +41,13 @@ from ..models.wrappers import TextProcessor, tokenizer_of
 from ..reporting.predictions import Prediction, Progress, as_line
 from ..runs.stored_run import StoredRun
 from ..types import Options
-from .run_files import open_input
+from .run_files import check_files, open_input
 from .run_model import RunModel, known_options
 from .unlabelled import UnlabelledRows
 
-_WINDOW_ROWS, _WINDOW_CHARACTERS = 4096, 4_000_000
+_WINDOW_ROWS = 4096
+_WINDOW_CHARACTERS = 4_000_000
+_WINDOW_BYTES_OF_SOUND = 256_000_000
 _WHISPERS_OWN = ("suppress_tokens", "begin_suppress_tokens", "is_multilingual", "max_initial_timestamp_index")
 
 
@@ -86,26 +90,30 @@ class Predictor:
         if not adapter.can_generate:
             raise InputError(f"Predictor takes models that generate, which {type(adapter.model).__name__} does not.")
         if Kind.of(adapter.model.config, type(adapter.model).__name__) is Kind.CHAT:
-            ready_for_chat(tokenizer := copy.deepcopy(tokenizer_of(tokenizer)))
+            tokenizer = copy.deepcopy(tokenizer_of(tokenizer))
+            ready_for_chat(tokenizer)
             generation.setdefault("eos_token_id", answer_ends(adapter.model.generation_config, tokenizer))
-        self.model, self.tokenizer, self.source_prefix = model, tokenizer_of(tokenizer), source_prefix or ""
+        self.model = model
+        self.tokenizer = tokenizer_of(tokenizer)
+        self.source_prefix = source_prefix or ""
         check_count("batch_size", batch_size)
         check_count("max_source_length", max_source_length, self.tokenizer.num_special_tokens_to_add() + 1)
         spoken = {key: generation.pop(key, None) for key in ("language", "task") if isinstance(adapter, Whisper)}
         self._layers: list[Options] = [{"seed": seed}, *generation_layers(model, generation)]
         self._settings = checked_settings(model, self._layers)
-        how = TokenizerOptions(self.source_prefix, max_source_length, self._settings.limit or 1, None, True, True)
+        options = TokenizerOptions(self.source_prefix, max_source_length, self._settings.limit or 1, None, True, True)
         config = self._settings.config
         self._spoken = {key: value or getattr(config, key, None) for key, value in spoken.items()}
-        self._format = choose_format(adapter.model.config, tokenizer, config, how, self._spoken)
+        self._format = choose_format(adapter.model.config, tokenizer, config, options, PromptSettings.of(self._spoken))
         self._rate = self._format.extractor.sampling_rate if isinstance(self._format, SpeechFormat) else None
-        self.max_source_length, self.batch_size = self._format.options.max_source, batch_size
+        self.max_source_length = self._format.options.max_source
+        self.batch_size = batch_size
         self._decoding: Options = {"fast": fast_decoding, "cuda_graphs": cuda_graphs}
         self._backend = inference_backend(adapter.model.device, autocast, distributed)
         self._log_once = LogOnce()
         # Known only for a model that was loaded here.
         self.run: StoredRun | None = None
-        self.languages: Options = spoken
+        self._prompt = PromptSettings.of(spoken)
 
     @classmethod
     def from_pretrained(cls, path: str | Path, **options: object) -> "Predictor":
@@ -122,23 +130,25 @@ class Predictor:
 
     @classmethod
     def from_run_model(cls, source: RunModel) -> "Predictor":
-        options, (model, tokenizer) = source.predictor_options, source.load(source.dtype)
-        source.check_corpus_is_known(tokenizer)
-        predictor = cls(model.to(source.device), tokenizer, **options)
+        model, tokenizer = source.load(source.dtype)
+        source.check_prompt_is_known(tokenizer)
+        predictor = cls(model.to(source.device), tokenizer, **source.predictor_arguments)
         if "target_lang" in source.given and not hasattr(tokenizer, "src_lang"):
             warn("target_lang does not change what this model writes: its tokenizer has no language codes.")
         predictor.run = source.saved.run
-        predictor.languages = {key: source.keys.get(key) for key in HOW_TO_ASK if key != "source_prefix"}
+        predictor._prompt = source.prompt
         return predictor
 
     @property
     def settings(self) -> Options:
         """What the outputs depend on, besides the weights."""
+        languages = self._prompt.model_dump(exclude={"source_prefix"})
+        described = self._settings.describe()
+        if self._rate:
+            shown = {key: value for key, value in described.items() if key not in _WHISPERS_OWN}
+            return {**languages, **shown, **self._spoken}
         own = {"source_prefix": self.source_prefix, "max_source_length": self.max_source_length}
-        described = {
-            key: value for key, value in self._settings.describe().items() if not (self._rate and key in _WHISPERS_OWN)
-        }
-        return {**self.languages, **({} if self._rate else own), **described, **self._spoken}
+        return {**languages, **own, **described}
 
     @overload
     def __call__(self, texts: str | Path | Sequence[Message], **generation: object) -> str: ...  # type: ignore[overload-overlap]
@@ -180,18 +190,23 @@ class Predictor:
             reading: The config keys that say how to read a file, such as ``source_column`` and ``encoding``.
         """
         _check_not_set_once(reading.keys() - {"source_lang", "target_lang"})
-        as_json, several = holds_json_lines(output) or jsonl, (self._settings.config.num_return_sequences or 1) > 1
+        as_json = holds_json_lines(output) or jsonl
+        several = (self._settings.config.num_return_sequences or 1) > 1
         if several and not as_json:
             self._log_once.warn("Text holds the first sequence for each row. For all of them, write a .jsonl file.")
         with ExitStack() as stack:
-            sources, file = InputRows(iter(()), None), None
+            sources = InputRows(iter(()), None)
+            file = None
             if self._is_first:
-                keys = {**self.languages, "takes_audio": bool(self._rate), **with_column_keys(reading)}
-                opened = open_input(self.run, str(input), output, window == 1, keys, self._format.check)
+                check_files(self.run, str(input), output)
+                keys = with_own_names({key: as_data(value) for key, value in reading.items()})
+                opened = open_input(self.run, str(input), window == 1, self._prompt, keys, self._format)
                 sources = stack.enter_context(opened)
                 file = stack.enter_context(open_output(output))
             progress = stack.enter_context(closing(Progress(sources.rows, self._is_first and not sources.as_typed)))
-            window, shown = 1 if sources.as_typed else window, printable if file and file.isatty() else str
+            if sources.as_typed:
+                window = 1
+            shown = printable if file and file.isatty() else str
             for predictions in self._windows(sources.texts, window, progress, {"output_scores": as_json}):
                 if file is not None:
                     progress.clear()
@@ -209,16 +224,21 @@ class Predictor:
         self, texts: object, size: int | None, progress: Progress, generation: Options
     ) -> Iterator[list[Prediction]]:
         backend = self._backend
-        generation, row_format = dict(generation), self._format
+        generation = dict(generation)
+        row_format = self._format
         if isinstance(row_format, SpeechFormat):
             row_format = replace(row_format, **{key: generation.pop(key, own) for key, own in self._spoken.items()})
         _check_not_set_once(generation.keys() - {*option_names()})
-        check_count("window", size := _WINDOW_ROWS * backend.world_size if size is None else size)
+        if size is None:
+            size = _WINDOW_ROWS * backend.world_size
+        check_count("window", size)
         settings = checked_settings(self.model, [*self._layers, *generation_layers(self.model, generation)])
         if settings.config.stop_strings:
             settings = settings.with_options({"tokenizer": self.tokenizer})
-        pairs = as_pairs([texts] if is_one(texts, bool(self._rate)) else cast(Iterable[object], texts), self._rate)
-        windows = groups(pairs, size_of, _WINDOW_CHARACTERS * backend.world_size * (64 if self._rate else 1), size)
+        if is_one(texts, bool(self._rate)):
+            texts = [texts]
+        room = _WINDOW_BYTES_OF_SOUND if self._rate else _WINDOW_CHARACTERS
+        windows = groups(as_pairs(cast(Iterable[object], texts), self._rate), size_of, room * backend.world_size, size)
         options = {**self._decoding, "batch_size": self.batch_size, "pad_token_id": self.tokenizer.pad_token_id}
         with _evaluating(self.model):
             generator = Generator(self.model, settings, backend, self._log_once, **options)
@@ -231,36 +251,40 @@ class Predictor:
         progress.warn_of_losses(self.max_source_length, settings.limit)
 
     def _predict(
-        self, pairs: list[Example], row_format: Format, rows: UnlabelledRows, progress: Progress
+        self, examples: list[Example], row_format: Format, rows: UnlabelledRows, progress: Progress
     ) -> list[Prediction]:
         def advance(count: int) -> None:
             progress.advance(count * self._backend.world_size)
 
         skipped = [
-            isinstance(row_format, SpeechFormat) and bool(pair.clip) and not row_format.fits(pair) for pair in pairs
+            isinstance(row_format, SpeechFormat) and bool(own.clip) and not row_format.fits(own) for own in examples
         ]
-        predictions = [Prediction(pair.source, skipped=long) for pair, long in zip(pairs, skipped, strict=True)]
-        if not (places := [place for place, pair in enumerate(pairs) if pair.source.strip() and not skipped[place]]):
+        predictions = [Prediction(own.source, skipped=long) for own, long in zip(examples, skipped, strict=True)]
+        places = [place for place, own in enumerate(examples) if own.source.strip() and not skipped[place]]
+        if not places:
             return predictions
-        chosen, truncated = [pairs[place] for place in places], set[int]()
+        chosen = [examples[place] for place in places]
+        truncated: list[int] = []
         if isinstance(row_format, SpeechFormat):
-            result = rows.for_clips([pair.clip for pair in chosen if pair.clip], row_format, advance)
+            result = rows.for_clips([own.clip for own in chosen if own.clip], row_format, advance)
         else:
-            ids, long = row_format.prompts(chosen, progress.tally)
+            ids, truncated = row_format.prompts(chosen, progress.tally)
             # A text may hold nothing that the tokenizer keeps.
-            result, truncated = rows.for_tokens([row or [rows.generator.pad_token_id] for row in ids], advance), {*long}
+            result = rows.for_tokens([row or [rows.generator.pad_token_id] for row in ids], advance)
         outputs = decode(self.tokenizer, result.predictions)
         scores = [math.nan] * len(outputs) if result.scores is None else result.scores.tolist()
         found = [(text, None if math.isnan(score) else score) for text, score in zip(outputs, scores, strict=True)]
         each = len(found) // len(places)
         for row, place in enumerate(places):
-            own, cut = found[row * each : (row + 1) * each], result.cut is not None and bool(result.cut[row * each])
-            predictions[place] = Prediction(pairs[place].source, *own[0], own, row in truncated, cut)
+            own = found[row * each : (row + 1) * each]
+            cut = result.cut is not None and bool(result.cut[row * each])
+            predictions[place] = Prediction(examples[place].source, *own[0], own, row in truncated, cut)
         return predictions
 
 
 def _check_not_set_once(names: Iterable[str]) -> None:
-    if misplaced := sorted({*names} & {*known_options()}):
+    misplaced = sorted({*names} & {*known_options()})
+    if misplaced:
         raise InputError(f"{misplaced[0]} is set when the predictor is made: pass it to Predictor.from_pretrained.")
 
 

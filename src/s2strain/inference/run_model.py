@@ -1,6 +1,6 @@
-"""A saved model with its run's settings, and the user's over them."""
+"""A saved model with its recorded settings, and the user's over them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -8,28 +8,22 @@ import torch
 from torch import nn
 
 from ..backends.inference import choose_device
-from ..config.checks import check_names
-from ..data.sets import left_open
+from ..config.checks import check_names, did_you_mean
+from ..config.data import PromptSettings
+from ..config.inference import DecodingOptions, PredictorOptions
+from ..config.keys import Values
+from ..config.values import as_data
 from ..errors import InputError
 from ..generation.options import option_names
 from ..generation.settings import GenerationSettings
+from ..logs import warn
+from ..models.kinds import Kind
+from ..models.loading import ModelSpec, load_config_and_processor, load_model
 from ..models.wrappers import TextProcessor, base_model
 from ..types import Options
+from ..upstream.internals import as_generation_config
 from .saved_model import SavedModel
 
-_LOADING = (
-    *("source_lang", "target_lang", "forced_bos_token", "base_model", "tokenizer_name", "model_revision", "cache_dir"),
-    *("trust_remote_code", "device", "dtype", "autocast", "language", "task", "corpus"),
-)
-_PREDICTING = (
-    "source_prefix",
-    "max_source_length",
-    "batch_size",
-    "seed",
-    "fast_decoding",
-    "cuda_graphs",
-    "distributed",
-)
 _DTYPES = {
     **dict.fromkeys(("float32", "fp32"), torch.float32),
     **dict.fromkeys(("bfloat16", "bf16"), torch.bfloat16),
@@ -38,13 +32,14 @@ _DTYPES = {
 
 
 def known_options() -> list[str]:
-    return [*_LOADING, *_PREDICTING, *option_names()]
+    return [*PredictorOptions.names(), *option_names()]
 
 
 def as_dtype(key: str, given: object) -> torch.dtype:
-    if (dtype := _DTYPES.get(str(given).lower().removeprefix("torch."))) is None:
+    name = str(given).lower().removeprefix("torch.")
+    if name not in _DTYPES:
         raise InputError(f"{key} must be float32, bfloat16 or float16, but is {given!r}.")
-    return dtype
+    return _DTYPES[name]
 
 
 @dataclass(frozen=True)
@@ -52,16 +47,46 @@ class RunModel:
     """``given`` are the options of ``Predictor.from_pretrained``."""
 
     saved: SavedModel
-    given: Options
+    given: Values
 
     @classmethod
     def find(cls, path: str | Path, given: Options) -> "RunModel":
         check_names(given, known_options())
-        return cls(SavedModel.find(path, given), {name: value for name, value in given.items() if value is not None})
+        given = {name: value for name, value in given.items() if value is not None}
+        given |= {name: as_data(given[name]) for name in given.keys() & PredictorOptions.names()}
+        return cls(SavedModel.find(path, PredictorOptions.of(given)), given)
+
+    def at(self, checkpoint: Path) -> "RunModel":
+        """Another checkpoint of the same run."""
+        assert self.saved.run is not None
+        return replace(self, saved=SavedModel.in_folder(checkpoint, self.saved.run, PromptSettings.of(self.given)))
 
     @cached_property
-    def keys(self) -> Options:
-        return self.saved.settings(self.given)
+    def options(self) -> PredictorOptions:
+        # Not trust_remote_code: a folder from someone else must not give itself that permission.
+        config = self.saved.config
+        stored = {
+            "model_revision": config.model.model_revision,
+            "batch_size": config.values.get("per_device_eval_batch_size"),
+        }
+        if self.saved.record is not None:
+            stored |= self.saved.record.usage.known()
+        if "corpus" in self.given:
+            stored |= self._corpus(self.given["corpus"]).known()
+        if "target_lang" in self.given:
+            stored.pop("forced_bos_token", None)
+        return PredictorOptions.of({**stored, **self.given})
+
+    @property
+    def prompt(self) -> PromptSettings:
+        return PromptSettings.of(dict(self.options))
+
+    def _corpus(self, name: str) -> PromptSettings:
+        corpora = self.saved.corpora
+        if name in corpora:
+            return corpora[name]
+        known = f"It has {', '.join(corpora)}.{did_you_mean(name, corpora)}" if corpora else "It records none."
+        raise InputError(f"{self.saved.name} was trained on no corpus {name!r}. {known}")
 
     @cached_property
     def device(self) -> torch.device:
@@ -70,9 +95,10 @@ class RunModel:
     def _precision(self, key: str, suffix: str) -> torch.dtype:
         if key in self.given:
             return as_dtype(key, self.given[key])
+        values = self.saved.config.values
         # Half precision is slow on most CPUs, so there it needs a run that used it there.
-        applies = self.device.type != "cpu" or self.saved.config.get("use_cpu")
-        used = (name for name in ("bf16", "fp16") if applies and self.saved.config.get(name + suffix))
+        applies = self.device.type != "cpu" or values.get("use_cpu")
+        used = (name for name in ("bf16", "fp16") if applies and values.get(name + suffix))
         return _DTYPES[next(used, "fp32")]
 
     @property
@@ -81,25 +107,59 @@ class RunModel:
 
     @property
     def generation(self) -> Options:
-        """The options that the user gave."""
-        return {name: value for name, value in self.given.items() if name not in (*_LOADING, *_PREDICTING)}
+        """The options of ``generate`` that the user gave."""
+        return {name: value for name, value in self.given.items() if name not in PredictorOptions.names()}
 
     @property
-    def predictor_options(self) -> Options:
+    def predictor_arguments(self) -> Options:
         autocast = self._precision("autocast", "")
-        own = {name: self.keys[name] for name in _PREDICTING if name in self.keys}
-        return {**own, "autocast": None if autocast == torch.float32 else autocast, **self.generation}
+        return {
+            **DecodingOptions.of(dict(self.options)).known(),
+            "source_prefix": self.options.prefix,
+            "autocast": None if autocast == torch.float32 else autocast,
+            **self.generation,
+        }
 
-    def check_corpus_is_known(self, processor: TextProcessor) -> None:
-        if keys := left_open(self.saved.corpora, self.keys, hasattr(processor, "src_lang")):
+    def ambiguous_keys(self, processor: TextProcessor) -> list[str]:
+        return self.prompt.ambiguous_keys(self.saved.corpora.values(), hasattr(processor, "src_lang"))
+
+    def check_prompt_is_known(self, processor: TextProcessor) -> None:
+        for key in self.ambiguous_keys(processor):
             raise InputError(
-                f"{self.saved.name} was trained on corpora that differ in {keys[0]}. Give that, or name one of them "
-                f"as corpus: {', '.join(self.saved.corpora or ())}."
+                f"{self.saved.name} was trained on corpora that differ in {key}. Give that, or name one of them "
+                f"as corpus: {', '.join(self.saved.corpora)}."
+            )
+        takes_text = not hasattr(processor, "feature_extractor")
+        if self.saved.record is not None and self.options.source_prefix is None and takes_text:
+            warn(
+                f"It is not known whether {self.saved.name} was trained with a prefix, so none is used. Give "
+                "source_prefix, or an empty one to say that there was none."
             )
 
-    def load(self, dtype: torch.dtype, weights: Path | None = None) -> tuple[nn.Module, TextProcessor]:
-        """On the CPU, with the run's options in its generation config. ``weights`` is another checkpoint of the run."""
-        saved = self.saved if weights is None else self.saved.at(weights)
-        model, processor = saved.load(self.keys, dtype)
-        base_model(model).generation_config = GenerationSettings.resolve(model, *saved.generation_layers()).config
+    @cached_property
+    def _spec(self) -> ModelSpec:
+        prompt = self.prompt.with_some_languages(self.saved.corpora.values())
+        spec = ModelSpec.of({**dict(self.options), **dict(prompt), "model_name_or_path": self.saved.name})
+        return self.saved.with_base_and_tokenizer(spec)
+
+    def kind(self) -> Kind:
+        return Kind.of(load_config_and_processor(self._spec)[0], self.saved.name)
+
+    def _generation_layers(self) -> list[Options]:
+        """The run's options as they are now, which its checkpoints may be from before."""
+        run = self.saved.run
+        if run is None or (self.saved.is_final and self.saved.record and self.saved.record.files):
+            return []
+        values = run.config.values
+        given = values.get("generation_config")
+        return [
+            {"generation_config": as_generation_config(run.locate(given) if isinstance(given, str) else given)},
+            {"max_length": values.get("generation_max_length"), "num_beams": values.get("generation_num_beams")},
+        ]
+
+    def load(self, dtype: torch.dtype) -> tuple[nn.Module, TextProcessor]:
+        """On the CPU, with any adapter as it was trained, and with the run's options in its generation config."""
+        config, processor = load_config_and_processor(self._spec)
+        model = load_model(self._spec, config, processor, dtype=dtype).eval()
+        base_model(model).generation_config = GenerationSettings.resolve(model, *self._generation_layers()).config
         return model, processor

@@ -6,13 +6,15 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ..config.checks import check_names, spec_from
+from ..config.checks import check_names
+from ..config.data import CorpusSettings, PromptSettings, ReadingSettings
+from ..config.job import UNNAMED, JobConfig
+from ..config.values import as_data
 from ..data.columns import Example, checksums
-from ..data.inputs import READING_KEYS
 from ..data.json_rows import read_json
 from ..data.outputs import JSON_LINES, TABLES
-from ..data.sources import DataSpec, find_source
-from ..errors import InputError
+from ..data.sources import find_source
+from ..errors import InputError, UserError
 from ..logs import warn
 from ..metrics.comparison import Comparison
 from ..metrics.from_config import SPEECH_METRICS, ConfigMetrics
@@ -20,6 +22,7 @@ from ..runs import layout
 from ..runs.stored_run import StoredRun
 from ..textfiles import DataFile
 from ..types import Options
+from .run_data import corpora_of, corpus_with, data_name, examples_of, takes_audio
 
 Name = str | Path
 _PREDICTED = re.compile(r'{"source": ".*", "prediction": "')
@@ -67,32 +70,51 @@ def compare_systems(
     Raises:
         ValueError: The systems differ in their number of rows, or were given different test data.
     """
-    check_names(reading, [*READING_KEYS, "source_lang"])
-    if not (names := _listed(systems)):
+    check_names(reading, [*ReadingSettings.names(), "source_lang"])
+    names = _listed(systems)
+    if not names:
         raise InputError("Name at least one system.")
-    if twice := next((name for name in names if names.count(name) > 1), None):
-        raise InputError(f"{twice} is named twice.")
+    for name in names:
+        if names.count(name) > 1:
+            raise InputError(f"{name} is named twice.")
     found = list(map(_read_system, names))
-    runs = [system.run for system in found if system.run is not None]
-    config = (runs[0].config or runs[0].results("test").get("test_scoring", {}).get("keys", {})) if runs else {}
     _check_same_data(found, "sources")
-    keys = {
-        "target_lang": target_lang or config.get("target_lang"),
-        "source_lang": config.get("source_lang"),
-        **reading,
-    }
-    gold = _read_references(_listed(references), runs, keys) if references else _references_of_runs(found, reading)
-    given = {"metrics": metrics, "target_lang": target_lang, "use_stemmer": use_stemmer, "confidence": False}
-    given = {key: value for key, value in given.items() if value is not None}
-    defaults = {"metrics": SPEECH_METRICS} if gold.spoken else {}
-    scorer = ConfigMetrics({**defaults, **config, **given}, runs[0].path if runs else None)
+    runs = [system.run for system in found if system.run is not None]
+    reading = {key: as_data(value) for key, value in reading.items()}
+    given = {"metrics": _listed(metrics or ()) or None, "target_lang": target_lang, "use_stemmer": use_stemmer}
+    config = _scored_as(runs).updated({key: value for key, value in given.items() if value is not None})
+    if references:
+        gold = _read_references(_listed(references), runs, config.prompt.updated(reading), reading)
+    else:
+        gold = _references_of_runs(found, reading)
+    scoring = config.scoring.updated({"confidence": False})
+    if gold.spoken and not scoring.metrics:
+        scoring = scoring.updated({"metrics": SPEECH_METRICS})
+    scorer = ConfigMetrics(scoring, config.corpora("test")[UNNAMED], runs[0].path if runs else None)
     count = _common_count(found, gold)
     _check_references(found, gold)
     sources = gold.sources or next((system.sources for system in found if system.sources), None)
     texts = {system.name: system.texts[:count] for system in found}
-    for row in (row for run in runs for row in run.results("test").get("test_scoring", {}).get("skipped_rows", ())):
+    for row in (row for run in runs for row in _test_scoring(run).get("skipped_rows", ())):
         gold.rows[row - 1] = []
     return scorer.compare(texts, gold.rows[:count], sources=sources and sources[:count], shown_rows=shown_rows)
+
+
+def _test_scoring(run: StoredRun) -> Options:
+    return run.results("test").get("test_scoring", {})
+
+
+def _scored_as(runs: list[StoredRun]) -> JobConfig:
+    """The first run's keys. One that has only scored stores them with its results."""
+    if not runs:
+        return JobConfig.parse({})
+    return runs[0].config if runs[0].values else JobConfig.parse(_test_scoring(runs[0]).get("keys", {}))
+
+
+def _test_rows(run: StoredRun, reading: Options) -> list[Example] | None:
+    corpus = corpora_of(run, "test")[UNNAMED]
+    changes = {"reading": corpus.reading.updated(reading), "prompt": corpus.prompt.updated(reading)}
+    return examples_of(corpus.updated(changes), takes_audio(run))
 
 
 def _listed(names: Name | Sequence[Name]) -> list[str]:
@@ -111,16 +133,18 @@ def _read_system(name: str) -> _System:
     if Path(name).is_dir():
         return _read_run(name, StoredRun(Path(name)))
     # `predict --jsonl` writes JSON Lines under any name.
-    if (file := DataFile(name)).suffix not in (*JSON_LINES, *TABLES) and not _PREDICTED.match(next(file.lines(), "")):
+    file = DataFile(name)
+    if file.suffix not in (*JSON_LINES, *TABLES) and not _PREDICTED.match(next(file.lines(), "")):
         return _System(name, _lines(name))
     if file.suffix in TABLES:
         raise InputError(f"{name}: a system is a text file with one prediction on each line, a .jsonl file, or a run.")
-    texts, sources = [], []
+    texts = []
+    sources = []
     for line, row in read_json(file):
         if row is not None:
-            if not isinstance(row, dict) or not isinstance(text := row.get("prediction"), str):
+            if not isinstance(row, dict) or not isinstance(row.get("prediction"), str):
                 raise InputError(f'{name}, line {line}: expected text under "prediction", as s2strain predict writes.')
-            texts.append(text)
+            texts.append(row["prediction"])
             sources.append(row.get("source"))
     known = [source for source in sources if isinstance(source, str)]
     if len(known) < len(texts):
@@ -129,18 +153,19 @@ def _read_system(name: str) -> _System:
 
 
 def _read_run(name: str, run: StoredRun) -> _System:
-    if not (path := run.path / layout.TEST_PREDICTIONS).is_file():
+    path = run.path / layout.TEST_PREDICTIONS
+    if not path.is_file():
         cure = "Train it again with a test_file, which trains nothing more" if run.finished else "Let it finish"
-        cure = f"{cure}, or compare" if run.config else "Compare"
+        cure = f"{cure}, or compare" if run.values else "Compare"
         raise InputError(f"{name} has no test predictions ({path.name}). {cure} a file from `s2strain predict`.")
-    if not (stored := run.results("test").get("test_scoring", {}).get("checksums")):
-        # Release 0.1.0 stored none, so the data as it is today must stand for it.
-        try:
-            stored = checksums(rows) if (rows := run.rows("test")) else {}
-        except (ValueError, OSError):
-            stored = {}
-        if not stored:
-            warn(f"Cannot tell which test data {name} was given, so only its number of rows is checked.")
+    stored = _test_scoring(run).get("checksums", {})
+    # Where the results lack them, the data as it is today must stand for it.
+    if not stored:
+        with suppress(UserError, OSError):
+            rows = _test_rows(run, {})
+            stored = checksums(rows) if rows else {}
+    if not stored:
+        warn(f"Cannot tell which test data {name} was given, so only its number of rows is checked.")
     return _System(name, _lines(path, "utf-8"), run, stored)
 
 
@@ -159,15 +184,16 @@ def _check_same_data(systems: list[_System], side: str) -> None:
 
 
 def _of_data(system: _System) -> str:
-    return f" of {name}" if system.run and (name := system.run.data_name("test")) else ""
+    name = system.run and data_name(corpora_of(system.run, "test").values())
+    return f" of {name}" if name else ""
 
 
-def _of_pairs(name: str, pairs: list[Example]) -> _References:
+def _of_examples(name: str, examples: list[Example]) -> _References:
     return _References(
         name,
-        [pair.references or [] for pair in pairs],
-        [pair.source for pair in pairs],
-        any(pair.clip for pair in pairs),
+        [example.references or [] for example in examples],
+        [example.source for example in examples],
+        any(example.clip for example in examples),
     )
 
 
@@ -176,29 +202,30 @@ def _references_of_runs(systems: list[_System], reading: Options) -> _References
     why = "None of the systems is a trained run that names its test data."
     for system in systems:
         try:
-            pairs = system.run and system.run.rows("test", **reading)
-        except (ValueError, OSError) as error:
+            examples = system.run and _test_rows(system.run, reading)
+        except (UserError, OSError) as error:
             why = f"The test data of {system.name} cannot be read. {error}"
             continue
-        if pairs and checksums(pairs) != (system.checksums or checksums(pairs)):
+        if examples and checksums(examples) != (system.checksums or checksums(examples)):
             why = f"The test data of {system.name} has changed since it was tested."
-        elif pairs and not any(pair.references for pair in pairs):
+        elif examples and not any(example.references for example in examples):
             why = f"The test data of {system.name} has no references."
-        elif pairs:
-            return _of_pairs(f"the test data of {system.name}", pairs)
+        elif examples:
+            return _of_examples(f"the test data of {system.name}", examples)
     raise InputError(f"{why} Name the references with --references.")
 
 
-def _read_references(names: list[str], runs: list[StoredRun], keys: Options) -> _References:
+def _read_references(names: list[str], runs: list[StoredRun], prompt: PromptSettings, keys: Options) -> _References:
     is_data = DataFile(names[0]).suffix in (*JSON_LINES, *TABLES) and not keys.get("plain_text")
     if len(names) == 1 and (is_data or keys.get("target_column") is not None):
-        own = next(filter(None, (run.keys_for(names[0]) for run in runs)), {})
-        keys = {**{key: own[key] for key in READING_KEYS if key in own}, **keys, "validation_file": names[0]}
+        known = next(filter(None, (corpus_with(run, names[0]) for run in runs)), None)
+        reading = (known.reading if known else ReadingSettings()).updated(keys)
+        corpus = CorpusSettings(split="validation", file=names[0], reading=reading, prompt=prompt)
         try:
-            return _read_data_file(keys)
-        except ValueError as error:
-            with suppress(ValueError):
-                return _read_data_file({**keys, "takes_audio": True})
+            return _read_data_file(corpus, is_audio=False)
+        except InputError as error:
+            with suppress(InputError):
+                return _read_data_file(corpus, is_audio=True)
             raise error from None
     if is_data:
         raise InputError(f"{names[0]} is a data file, and must hold all the references: list them as target_column.")
@@ -208,13 +235,13 @@ def _read_references(names: list[str], runs: list[StoredRun], keys: Options) -> 
     return _References(names[0], [[stream.texts[row] for stream in streams] for row in range(count)])
 
 
-def _read_data_file(keys: Options) -> _References:
-    source = find_source(spec_from(DataSpec, keys), "validation")
+def _read_data_file(corpus: CorpusSettings, is_audio: bool) -> _References:
+    source = find_source(corpus, is_audio)
     assert source is not None
-    pairs = [pair for pair in source.read() if pair is not None]
+    examples = [example for example in source.read() if example is not None]
     for remark in source.remarks.values():
         warn(remark)
-    return _of_pairs(source.name, pairs)
+    return _of_examples(source.name, examples)
 
 
 def _common_count(systems: list[_System], references: _References) -> int:
@@ -223,7 +250,8 @@ def _common_count(systems: list[_System], references: _References) -> int:
     filled = {
         name: next((row for row in range(len(own), 0, -1) if own[row - 1].strip()), 0) for name, own in texts.items()
     }
-    longest, shortest = max(filled, key=filled.__getitem__), min(texts, key=lambda name: len(texts[name]))
+    longest = max(filled, key=filled.__getitem__)
+    shortest = min(texts, key=lambda name: len(texts[name]))
     if len(texts[shortest]) < filled[longest]:
         raise InputError(
             f"{longest} has {filled[longest]:,} rows, but {shortest} has {len(texts[shortest]):,}. They must match "

@@ -49,14 +49,16 @@ class UnlabelledRows:
         after_batch: Callable[[int], object],
     ) -> Result:
         """Every rank passes the same rows, and gets them all in order. ``after_batch`` is told how many it had."""
-        generator, backend = self.generator, self.backend
+        generator = self.generator
+        backend = self.backend
         own: list[Result] = []
         generator.expect(lengths)
         sharder = EvalSharder(
             backend.rank, backend.world_size, generator.batch_size, generator.rows_in_batch, False, False
         )
         for group in sharder.batches(len(lengths), lengths, languages):
-            inputs, spoken = collate(group), languages and [languages[row] for row in group.tolist()]
+            inputs = collate(group)
+            spoken = languages and [languages[row] for row in group.tolist()]
             own += self._runner.run(EvalBatch(inputs, self._runner.counter.count(inputs), group, spoken))
             after_batch(len(group))
         return join([result for share in backend.gather(own) for result in share], generator.pad_token_id)

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..types import Options
+from ..config.data import CorpusSettings
+from ..config.job import ScoringSettings
 from .normalizer import whisper_normalizer
 from .text import DEFAULT_METRICS, TextMetrics
 
@@ -12,19 +13,20 @@ if TYPE_CHECKING:
     from transformers import EvalPrediction
 
 SPEECH_METRICS = ["wer", "cer"]
-SCORING_KEYS = ("metrics", "target_lang", "use_stemmer", "whisper_normalizer", "language", "task")
 
 
 class ConfigMetrics(TextMetrics):
     """As a config's keys say. ``by_prefix`` holds those of the sets that have keys of their own."""
 
-    def __init__(self, config: Options, spellings: Mapping[str, str] | Path | None) -> None:
+    def __init__(
+        self, scoring: ScoringSettings, corpus: CorpusSettings, spellings: Mapping[str, str] | Path | None
+    ) -> None:
         super().__init__(
-            config.get("metrics") or DEFAULT_METRICS,
-            target_lang=config.get("target_lang"),
-            use_stemmer=config.get("use_stemmer", True),
-            confidence=config.get("confidence", False),
-            normalize=whisper_normalizer(config, spellings),
+            scoring.metrics or DEFAULT_METRICS,
+            target_lang=corpus.prompt.target_lang,
+            use_stemmer=scoring.use_stemmer,
+            confidence=scoring.confidence,
+            normalize=whisper_normalizer(corpus, spellings) if scoring.whisper_normalizer else None,
         )
         # That column is the command line's own, and no news to its user.
         self._log_once.is_new("The references are taken from the column 'references'.")

@@ -4,8 +4,8 @@ import copy
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
+from typing import cast
 
 import torch
 import transformers
@@ -13,7 +13,9 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from ..config.checks import did_you_mean
-from ..errors import InputError, MissingFileError, MissingLibraryError
+from ..config.data import PromptSettings
+from ..config.model import ModelSettings
+from ..errors import InputError, MissingFileError, MissingLibraryError, checking_input
 from ..types import Options
 from . import adapter_for
 from .base import Model, language_token
@@ -26,31 +28,7 @@ from .wrappers import TextProcessor, tokenizer_of
 _ADAPTER_CONFIG = "adapter_config.json"
 
 
-@dataclass(frozen=True)
-class ModelSpec:
-    """The fields are the config keys of the same names."""
-
-    model_name_or_path: str
-    tokenizer_name: str | None = None
-    model_revision: str | None = None
-    trust_remote_code: bool = False
-    cache_dir: str | None = None
-    source_lang: str | None = None
-    target_lang: str | None = None
-    forced_bos_token: str | None = None
-    language: str | None = None
-    task: str | None = None
-    dropout: float | None = None
-    attention_dropout: float | None = None
-    activation_dropout: float | None = None
-    freeze_encoder: bool = False
-    freeze_embeds: bool = False
-    lora_r: int | None = None
-    lora_alpha: int | None = None
-    lora_dropout: float = 0.0
-    lora_target_modules: list[str] | None = None
-    student_encoder_layers: int | None = None
-    student_decoder_layers: int | None = None
+class ModelSpec(ModelSettings, PromptSettings):
     base_model: str | None = None
     """For an adapter, in place of the one that it names."""
 
@@ -92,7 +70,7 @@ def load_config_and_processor(spec: ModelSpec) -> tuple[PreTrainedConfig, TextPr
         auto = transformers.WhisperProcessor if kind is Kind.SPEECH else transformers.AutoTokenizer
         processor = auto.from_pretrained(spec.tokenizer_name or name, **spec.hub_options)
     if hasattr(processor, "src_lang"):
-        set_languages(processor, vars(spec), name)
+        set_languages(processor, spec, name)
     if kind is Kind.SPEECH:
         # It would take the space out of French "oui !", and newer versions warn of that.
         tokenizer_of(processor).clean_up_tokenization_spaces = False
@@ -100,7 +78,7 @@ def load_config_and_processor(spec: ModelSpec) -> tuple[PreTrainedConfig, TextPr
         ready_for_chat(tokenizer_of(processor))
         if spec.freeze_encoder:
             raise InputError(f"{name} has no encoder to freeze. Drop freeze_encoder.")
-    check_whisper_keys(kind, vars(spec), name)
+    check_whisper_keys(kind, spec, name)
     _with_dropout(config, spec)
     if spec.student:
         if spec.lora_r is not None or spec.lora_folder:
@@ -126,21 +104,23 @@ def load_generation_config(spec: ModelSpec) -> transformers.GenerationConfig | N
     return None
 
 
-def check_whisper_keys(kind: Kind, keys: Options, name: str) -> None:
-    if kind is not Kind.SPEECH and (keys.get("language") or keys.get("task")):
+def check_whisper_keys(kind: Kind, prompt: PromptSettings, name: str) -> None:
+    if kind is not Kind.SPEECH and (prompt.language or prompt.task):
         raise InputError(f"language and task are for Whisper. For {name}, use source_prefix or target_lang.")
 
 
-def set_languages(processor: TextProcessor, keys: Options, name: str) -> None:
+def set_languages(processor: TextProcessor, prompt: PromptSettings, name: str) -> None:
     for key, attribute in (("source_lang", "src_lang"), ("target_lang", "tgt_lang")):
-        if (code := keys.get(key)) is None:
+        code = getattr(prompt, key)
+        if code is None:
             raise InputError(f"{name} is multilingual: set source_lang and target_lang to its language codes.")
         _token_id(tokenizer_of(processor), key, code)
         setattr(processor, attribute, code)
 
 
 def _token_id(tokenizer: PreTrainedTokenizerBase, key: str, token: str) -> int:
-    if (found := language_token(tokenizer, token)) is None:
+    found = language_token(tokenizer, token)
+    if found is None:
         near = did_you_mean(token, [code for code in tokenizer.all_special_tokens if code.startswith(f"{token}_")], 0)
         raise InputError(f"{key}: the tokenizer has no token or language code {token!r}.{near}")
     return found
@@ -149,12 +129,33 @@ def _token_id(tokenizer: PreTrainedTokenizerBase, key: str, token: str) -> int:
 def _with_dropout(config: PreTrainedConfig, spec: ModelSpec) -> PreTrainedConfig:
     config = copy.deepcopy(config)
     for key in ("dropout", "attention_dropout", "activation_dropout"):
-        if (value := getattr(spec, key)) is not None:
-            names = ("dropout", "dropout_rate") if key == "dropout" else (key,)
-            if (name := next((name for name in names if hasattr(config, name)), None)) is None:
-                raise InputError(f"{config.model_type} models have no {key} of their own. Drop that key.")
-            setattr(config, name, float(value))
+        value = getattr(spec, key)
+        if value is None:
+            continue
+        names = [name for name in (key, f"{key}_rate") if hasattr(config, name)]
+        if not names:
+            raise InputError(f"{config.model_type} models have no {key} of their own. Drop that key.")
+        setattr(config, names[0], float(value))
     return config
+
+
+def _load_base(spec: ModelSpec, config: PreTrainedConfig, trained: Path | None, dtype: torch.dtype) -> Model:
+    """``trained`` holds whole weights."""
+    source = str(trained or spec.base_name)
+    kind = Kind.of(config, source)
+    options = dict(spec.hub_options)
+    if trained is not None and not (trained / "config.json").exists():
+        # Upstream would look for generation options there.
+        own = load_generation_config(spec) if kind is Kind.SPEECH else None
+        options["generation_config"] = own or transformers.GenerationConfig.from_model_config(config)
+    if spec.student and trained is not None:
+        config, _ = student_config(config, **spec.student)
+    auto = getattr(transformers, kind.value)
+    with checking_input():
+        base = auto.from_pretrained(source, config=_with_dropout(config, spec), dtype=dtype, **options)
+    if spec.student and trained is None:
+        return make_student(base, **spec.student)
+    return base
 
 
 def load_model(
@@ -164,33 +165,29 @@ def load_model(
     trained: Path | None = None,
     *,
     dtype: torch.dtype = torch.float32,
-    generation_config: transformers.GenerationConfig | None = None,
 ) -> nn.Module:
-    """``trained`` is a checkpoint or the saved model of a run with this ``spec``, whose weights or adapter to load."""
+    """``trained`` is a checkpoint or the saved model of a run with this ``spec``, whose weights or adapter to load.
+
+    Training takes float32 whatever was saved: updates smaller than a half-precision weight's last digit would be lost.
+    """
     lora = trained if trained is not None and (trained / _ADAPTER_CONFIG).exists() else spec.lora_folder
-    source = spec.base_name if trained is None or lora else str(trained)
-    options, kind, tokenizer = dict(spec.hub_options), Kind.of(config, source), tokenizer_of(processor)
-    if trained is not None and not lora and not (trained / "config.json").exists():
-        # Upstream would look for generation options there.
-        own = load_generation_config(spec) if kind is Kind.SPEECH else None
-        options["generation_config"] = own or transformers.GenerationConfig.from_model_config(config)
-    if spec.student and trained is not None:
-        config, _ = student_config(config, **spec.student)
-    # For training, float32 whatever was saved: updates smaller than a half-precision weight's last digit would be lost.
-    base = getattr(transformers, kind.value).from_pretrained(
-        source, config=_with_dropout(config, spec), dtype=dtype, **options
-    )
-    if spec.student and trained is None:
-        base = make_student(base, **spec.student)
-    base.generation_config = generation_config or base.generation_config
-    if len(tokenizer) > base.get_input_embeddings().num_embeddings:
+    kind = Kind.of(config, spec.model_name_or_path)
+    tokenizer = tokenizer_of(processor)
+    base = _load_base(spec, config, None if lora else trained, dtype)
+    # PEFT would leave this file unread.
+    if spec.lora_folder and (spec.lora_folder / "generation_config.json").exists():
+        base.generation_config = transformers.GenerationConfig.from_pretrained(spec.lora_folder)
+    if len(tokenizer) > cast(nn.Embedding, base.get_input_embeddings()).num_embeddings:
         base.resize_token_embeddings(len(tokenizer))
     if spec.forced_bos_token is not None:
         base.generation_config.forced_bos_token_id = _token_id(tokenizer, "forced_bos_token", spec.forced_bos_token)
     elif hasattr(tokenizer, "src_lang") and spec.target_lang is not None:
         vars(base.generation_config).update(adapter_for(base).language_named(spec.target_lang, tokenizer))
-    set_up_generation(base, tokenizer, kind, vars(spec))
-    model = _with_lora(base, spec, kind, lora) if spec.lora_r is not None or lora else base
+    set_up_generation(base, tokenizer, kind, spec)
+    model: nn.Module = base
+    if spec.lora_r is not None or lora:
+        with checking_input():
+            model = _with_lora(base, spec, kind, lora)
     if spec.freeze_encoder:
         base.get_encoder().requires_grad_(False)
     if spec.freeze_embeds:
@@ -200,20 +197,20 @@ def load_model(
     return model
 
 
-def set_up_generation(model: Model, tokenizer: PreTrainedTokenizerBase, kind: Kind, keys: Options) -> None:
+def set_up_generation(model: Model, tokenizer: PreTrainedTokenizerBase, kind: Kind, prompt: PromptSettings) -> None:
     """So that a plain ``generate`` begins and ends as the training rows do."""
     if kind is Kind.CHAT:
         model.generation_config.eos_token_id = answer_ends(model.generation_config, tokenizer)
         model.generation_config.pad_token_id = tokenizer.pad_token_id
     if kind is Kind.SPEECH:
-        set_prompt(model.generation_config, keys.get("language"), keys.get("task"))
+        set_prompt(model.generation_config, prompt.language, prompt.task)
 
 
 def load_teacher(name: str, student: ModelSpec, tokenizer: PreTrainedTokenizerBase) -> nn.Module:
     """``tokenizer`` is the student's, whose ids the teacher will be given."""
     revision = student.model_revision if name == student.model_name_or_path else None
-    languages = student.source_lang, student.target_lang
-    spec = ModelSpec(name, None, revision, student.trust_remote_code, student.cache_dir, *languages)
+    shared = student.model_dump(include={"trust_remote_code", "cache_dir", "source_lang", "target_lang"})
+    spec = ModelSpec.of({**shared, "model_name_or_path": name, "model_revision": revision})
     try:
         config, own = load_config_and_processor(spec)
     except (ValueError, FileNotFoundError) as error:
@@ -232,7 +229,8 @@ def _with_lora(model: PreTrainedModel, spec: ModelSpec, kind: Kind, trained: Pat
         raise MissingLibraryError("LoRA needs peft: pip install peft") from error
     if trained is not None:
         loaded = peft.PeftModel.from_pretrained(model, str(trained), is_trainable=True)
-        if spec.lora_r not in (None, rank := getattr(loaded.active_peft_config, "r", None)):
+        rank = getattr(loaded.active_peft_config, "r", None)
+        if spec.lora_r not in (None, rank):
             raise InputError(f"lora_r is {spec.lora_r}, but the adapter in {trained} has rank {rank}. Drop that key.")
         return loaded
     assert spec.lora_r is not None

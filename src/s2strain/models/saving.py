@@ -1,7 +1,6 @@
 """Saving and loading a model's weights as users expect."""
 
 import json
-import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -9,7 +8,7 @@ from pathlib import Path
 from torch import nn
 from transformers import GenerationConfig, PreTrainedTokenizerBase, TrainingArguments
 
-from ..files import replace_file
+from ..files import copy_permissions, replace_file
 from ..upstream import patches
 from . import adapter_for
 from .base import Model
@@ -18,7 +17,7 @@ from .wrappers import TextProcessor, tokenizer_of
 
 @contextmanager
 def ready_to_save(
-    model: nn.Module, generation_config: GenerationConfig | None, folder: str, args: TrainingArguments
+    model: nn.Module, generation_config: GenerationConfig | None, folder: Path, args: TrainingArguments
 ) -> Iterator[None]:
     """Within the block the model is as it should be loaded again: with its cache on, and ``generation_config``."""
     adapter = adapter_for(model)
@@ -41,8 +40,9 @@ def save_plain(model: Model, processor: TextProcessor, folder: Path) -> None:
         model.save_pretrained(folder)
     # safetensors leaves its files readable by their owner alone.
     for path in folder.glob("*.safetensors"):
-        shutil.copymode(folder / "config.json", path)
-    if (tokenizer := tokenizer_of(processor)).is_fast:
+        copy_permissions(folder / "config.json", path)
+    tokenizer = tokenizer_of(processor)
+    if tokenizer.is_fast:
         # Otherwise the last call's would be saved with it.
         tokenizer.backend_tokenizer.no_truncation()
     processor.save_pretrained(folder)
@@ -51,7 +51,8 @@ def save_plain(model: Model, processor: TextProcessor, folder: Path) -> None:
 
 def save_spellings(tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
     """Whisper's tokenizer loads the table for its English normaliser, and does not save it."""
-    if spellings := getattr(tokenizer, "english_spelling_normalizer", None):
+    spellings = getattr(tokenizer, "english_spelling_normalizer", None)
+    if spellings:
         replace_file(folder / "normalizer.json", [json.dumps(spellings)])
 
 

@@ -10,12 +10,12 @@ from transformers.trainer_utils import has_length
 
 from ..arguments import Seq2SeqTrainingArguments as Arguments
 from ..escaping import printable
-from ..logs import fitted
-from ..runs.history import is_closing
+from ..logs import fitted, say
+from ..runs.history import KIND, LineKind, guess_kind
 from ..state import TrainerState
 from ..training.throughput import CORPUS_TOKENS, THROUGHPUT_KEYS
 from ..types import LogLine
-from .records import FLOS_SERIES, deciding_key, evaluation_prefix, interval_of, is_end_of_interval, rounded
+from .records import FLOS_SERIES, deciding_key, interval_of, is_end_of_interval, rounded
 
 _NEVER_SHOWN = {"total_flos", FLOS_SERIES, "epoch", "step"}
 _ROUTINE = {"loss", "learning_rate", "grad_norm", "xla_compilations", *THROUGHPUT_KEYS, *_NEVER_SHOWN}
@@ -29,17 +29,13 @@ def show(value: object, digits: int) -> str:
     return f"{value:,}" if type(value) is int else printable(str(value))
 
 
-def say(line: str) -> None:
-    tqdm.write(line, file=sys.stdout)
-    sys.stdout.flush()
-
-
 def metrics_table(split: str, metrics: LogLine, digits: int) -> str:
     cells = {
         key: show(value, digits) for key, value in sorted(metrics.items()) if key not in ("total_flos", FLOS_SERIES)
     }
     cells |= {key: f"{value >> 20}MB" for key, value in metrics.items() if "_mem_" in key}
-    left, right = max(map(len, cells), default=0), max(map(len, cells.values()), default=0)
+    left = max(map(len, cells), default=0)
+    right = max(map(len, cells.values()), default=0)
     rows = (f"  {printable(key):<{left}} = {cell:>{right}}" for key, cell in cells.items())
     return "\n".join([f"***** {split} metrics *****", *rows])
 
@@ -110,10 +106,11 @@ class Console(ProgressCallback, PrinterCallback):
         if not state.is_world_process_zero or not logs:
             return
         digits = args.metric_digits
-        if (prefix := evaluation_prefix(logs)) is not None:
+        kind, prefix = getattr(state, "line_being_logged", None) or guess_kind(logs)
+        if kind is LineKind.EVALUATION:
             self.on_evaluate(args, state, control)
             say(fitted(self._evaluation_line(prefix, logs, args, state), sys.stdout))
-        elif is_closing(logs):
+        elif kind is LineKind.CLOSING:
             self.close()
             say(_closing_line(logs, state, digits))
         else:
@@ -147,7 +144,8 @@ class Console(ProgressCallback, PrinterCallback):
         say("  ".join([self._label(state), step, *parts, *extras]))
 
     def _evaluation_line(self, prefix: str, logs: LogLine, args: Arguments, state: TrainerState) -> str:
-        digits, deciding = args.metric_digits, deciding_key(args.metric_for_best_model, logs)
+        digits = args.metric_digits
+        deciding = deciding_key(args.metric_for_best_model, prefix)
         self._name_width = max(self._name_width, len(prefix))
         cells = [f"{printable(prefix):<{self._name_width}}", f"step {state.global_step:>{len(str(state.max_steps))}}"]
         # The loss comes last: it widens as it falls, and would push the other columns along.
@@ -156,12 +154,14 @@ class Console(ProgressCallback, PrinterCallback):
             dull = dull or (key == f"{prefix}_rows" and args.eval_subset_size is None)
             if key == deciding or not (dull or is_end_of_interval(key, logs)):
                 cells.append(f"{printable(key.removeprefix(f'{prefix}_'))} {show(value, digits):<{digits + 2}}")
-                if ends := interval_of(key, logs):
+                ends = interval_of(key, logs)
+                if ends:
                     cells.append(f"({ends[0]:.1f} to {ends[1]:.1f}) ")
         line = f"{cells[0]} {cells[1]}  {' '.join(cells[2:])}"
-        if getattr(state, "best_evaluation", None) == {**logs, "step": state.global_step}:
+        if getattr(state, "best_evaluation", None) == {**logs, "step": state.global_step, KIND: LineKind.EVALUATION}:
             line += " * best"
-        if share := logs.get(f"{prefix}_gen_limit_ratio"):
+        share = logs.get(f"{prefix}_gen_limit_ratio")
+        if share:
             line += f" ({100 * share:.2g}% cut)" if share < 0.995 else " (all cut)"
         return line.rstrip()
 
@@ -176,4 +176,6 @@ def _closing_line(logs: LogLine, state: TrainerState, digits: int) -> str:
         for key, tokens in logs.items()
         if key.startswith(CORPUS_TOKENS)
     ]
-    return line + (f"\nTokens by corpus: {', '.join(corpora)}" if corpora else "")
+    if corpora:
+        line += f"\nTokens by corpus: {', '.join(corpora)}"
+    return line

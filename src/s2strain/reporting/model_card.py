@@ -1,6 +1,6 @@
 """The log as upstream's model card should see it, since that makes a column of every key."""
 
-from ..runs.history import is_closing
+from ..runs.history import KIND, LineKind
 from ..state import TrainerState
 from ..types import LogLine
 
@@ -10,8 +10,8 @@ _NO_SCORES = ("_runtime", "_per_second", "_preparation_time", "_rows", "_gen_lim
 def history_for_card(state: TrainerState, holds_best: bool) -> list[LogLine]:
     """Evaluations keep their scores alone. The card quotes the last one, which must be the saved model's."""
     history = list(state.log_history)
-    last = next((line for line in reversed(history) if "eval_loss" in line or is_closing(line)), {})
-    if holds_best and is_closing(last) and state.best_evaluation:
+    last = next((line for line in reversed(history) if "eval_loss" in line or line.get(KIND) == LineKind.CLOSING), {})
+    if holds_best and last.get(KIND) == LineKind.CLOSING and state.best_evaluation:
         history.append(state.best_evaluation)
     evaluations = [line for line in history if "eval_loss" in line]
     # The card fails on a key that the first evaluation lacks.

@@ -50,7 +50,8 @@ class _Rows:
     first: int = 0
 
     def add(self, row: int) -> None:
-        self.count, self.first = self.count + 1, self.first or row
+        self.count += 1
+        self.first = self.first or row
 
 
 class Progress:
@@ -58,16 +59,20 @@ class Progress:
 
     def __init__(self, total: int | None, shown: bool) -> None:
         self._bar = tqdm(None, "Predicting", total, False, unit=" rows", delay=2, disable=None if shown else True)
-        self._total, self._logs = total, shown and self._bar.disable
+        self._total = total
+        self._logs = shown and self._bar.disable
         self.began = self._last_line = time.monotonic()
         self.rows = self._advanced = 0
-        self._truncated, self._cut, self._skipped = _Rows(), _Rows(), _Rows()
+        self._truncated = _Rows()
+        self._cut = _Rows()
+        self._skipped = _Rows()
         self.tally = Tally()
 
     def advance(self, rows: int) -> None:
         self._advanced += rows
         self._bar.update(rows)
-        if self._logs and (now := time.monotonic()) - self._last_line > _SECONDS_BETWEEN_LINES:
+        now = time.monotonic()
+        if self._logs and now - self._last_line > _SECONDS_BETWEEN_LINES:
             self._last_line = now
             get_logger().info(f"{self._advanced:,}{f' of {self._total:,}' if self._total else ''} rows are done.")
 
@@ -96,10 +101,12 @@ class Progress:
         ):
             if rows.count:
                 warn(f"{rows.count:,} of {self.rows:,} {what}, the first in row {rows.first:,}. {key} sets that.")
-        if (rows := self._skipped).count:
+        rows = self._skipped
+        if rows.count:
             warn(
                 f"{rows.count:,} of {self.rows:,} clip(s) are longer than the model can hear and have no text, the "
                 f"first in row {rows.first:,}. Split them."
             )
-        if warning := self.tally.unknown["source"].warning("The input", "source"):
+        warning = self.tally.unknown["source"].warning("The input", "source")
+        if warning:
             warn(warning)

@@ -1,4 +1,4 @@
-"""Log lines: what kind they are, and how they are rounded."""
+"""Log lines: their rounding, and which evaluation is best."""
 
 import math
 from collections.abc import Mapping
@@ -24,16 +24,6 @@ def rounded(value: Any, digits: int) -> Any:
     return float(f"{value:.{digits}g}") if isinstance(value, float) else value
 
 
-def evaluation_prefix(logs: LogLine) -> str | None:
-    """The prefix of an evaluation's keys, such as ``eval`` or ``eval_dev``; ``None`` for any other line."""
-    for key in logs:
-        if key.endswith("_runtime") and key != "train_runtime":
-            return key.removesuffix("_runtime")
-    if any(key.startswith("eval_") for key in logs):
-        return "eval"
-    return "train" if "train_runtime" in logs and not {"loss", "total_flos"} & logs.keys() else None
-
-
 def interval_of(key: str, logs: LogLine) -> tuple[float, float] | None:
     ends = logs.get(f"{key}_low"), logs.get(f"{key}_high")
     return (ends[0], ends[1]) if is_finite(ends[0]) and is_finite(ends[1]) else None
@@ -44,15 +34,18 @@ def is_end_of_interval(key: str, logs: LogLine) -> bool:
     return end in ("low", "high") and score in logs and interval_of(score, logs) is not None
 
 
-def deciding_key(metric_for_best_model: str | None, logs: LogLine) -> str:
+def deciding_key(metric_for_best_model: str | None, prefix: str) -> str:
     """The key that makes an evaluation the best: the user's choice, or else its loss."""
     if metric_for_best_model is None:
-        return f"{evaluation_prefix(logs)}_loss"
+        return f"{prefix}_loss"
     return eval_key(metric_for_best_model)
 
 
-def is_new_best(logs: LogLine, best: LogLine | None, args: "TrainingArguments") -> bool:
-    key = deciding_key(args.metric_for_best_model, best or logs)
+def is_new_best(logs: LogLine, prefix: str, best: LogLine | None, args: "TrainingArguments") -> bool:
+    key = deciding_key(args.metric_for_best_model, prefix)
+    # Without a metric, the first set's loss decides.
+    if args.metric_for_best_model is None and best is not None and key not in best:
+        return False
     if key not in logs or not math.isfinite(logs[key]):
         return False
     if best is None or key not in best:

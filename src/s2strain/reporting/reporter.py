@@ -20,15 +20,17 @@ from ..errors import InputError
 from ..escaping import printable
 from ..logs import LogOnce, get_logger, warn
 from ..runs.archive import RunArchive
-from ..runs.history import closing_line, is_closing
+from ..runs.history import KIND, LineKind, closing_line, guess_kind, lines_of
+from ..runs.run_folder import RunFolder
 from ..state import TrainerState
 from ..training.run import TrainingRun
 from ..training.throughput import ThroughputMeter, padding_ratio
 from ..types import LogLine, TextRecord
+from ..upstream.patches import shadow
 from .console import Console
 from .files import RunFiles
-from .records import FLOS_SERIES, evaluation_prefix, is_new_best, rounded
-from .trackers import TensorBoard, Wandb
+from .records import FLOS_SERIES, is_new_best, rounded
+from .trackers import TensorBoard, Wandb, samples_wanted
 
 _REPLACED = {
     ProgressCallback: Console,
@@ -41,35 +43,35 @@ _PADDING_WORTH_A_HINT = 0.3
 _STEPS_BEFORE_HINT = 10
 
 
-def replace_callbacks(callbacks: list[TrainerCallback], users: list[TrainerCallback]) -> None:
-    """Put ours in the place of those that upstream added by itself."""
-    for place, callback in enumerate(callbacks):
-        if type(callback) in _REPLACED and not any(callback is own or type(callback) is own for own in users):
-            callbacks[place] = _REPLACED[type(callback)]()
-
-
 def _opening_line(args: Arguments, run: TrainingRun) -> str:
-    state, (rows, max_tokens), steps_per_epoch = run.state, run.limits, run.steps_per_epoch
+    state = run.state
+    rows, max_tokens = run.limits
     batches = args.world_size * args.gradient_accumulation_steps
     size = f"up to {max_tokens * batches:,} tokens" if max_tokens else f"{rows * batches:,} rows"
     parts = (
         f"{max_tokens or rows:,} a batch x {args.world_size} rank(s) x {args.gradient_accumulation_steps} accumulated"
     )
     line = f"One optimizer step is {size} ({parts})"
-    line += f"; {steps_per_epoch:,} steps per epoch" if steps_per_epoch else ""
+    if run.steps_per_epoch:
+        line += f"; {run.steps_per_epoch:,} steps per epoch"
     line += f"; {state.max_steps:,} steps in all"
-    every = {"steps": state.eval_steps, "epoch": steps_per_epoch}.get(IntervalStrategy(args.eval_strategy).value)
+    strategy = IntervalStrategy(args.eval_strategy).value
+    every = {"steps": state.eval_steps, "epoch": run.steps_per_epoch}.get(strategy)
     if every:
-        delay = args.eval_delay * (every if IntervalStrategy(args.eval_strategy).value == "epoch" else 1)
+        delay = args.eval_delay * every if strategy == "epoch" else args.eval_delay
         first = int(math.ceil(max(state.global_step + 1, delay) / every) * every)
         line += f"; first evaluation at step {min(first, state.max_steps):,}"
     return f"{line}. logging_steps and eval_steps count optimizer steps."
 
 
 class Reporter:
-    def __init__(self, args: Arguments, backend: Backend) -> None:
-        self._args, self._backend = args, backend
-        self.files = RunFiles(args.output_dir)
+    def __init__(self, args: Arguments, backend: Backend, folder: RunFolder) -> None:
+        self._args = args
+        self._backend = backend
+        self.folder = folder
+        self.files = RunFiles(folder.path)
+        self.is_training = False
+        self._expected: tuple[LineKind, str] | None = None
         self.meter: ThroughputMeter | None = None
         self._window: tuple[LogLine, float] | None = None
         self._log_once = LogOnce()
@@ -80,23 +82,48 @@ class Reporter:
         self._not_from_training = 0
         self._earlier_closing: LogLine | None = None
 
+    def replace_callbacks(self, callbacks: list[TrainerCallback], users: list[TrainerCallback]) -> None:
+        """Put ours in the place of those that upstream added by itself."""
+        for place, callback in enumerate(callbacks):
+            if type(callback) in _REPLACED and not any(callback is own or type(callback) is own for own in users):
+                callbacks[place] = ours = _REPLACED[type(callback)]()
+                if isinstance(ours, TensorBoard):
+                    ours.may_use_folder = lambda: self._write(lambda: None)
+
     def start(self, run: TrainingRun, archive: RunArchive) -> None:
-        state, resumed = run.state, run.resumed_from is not None
+        state = run.state
         if self.files.folder != run.folder.path:
             self.files = RunFiles(run.folder.path)
-        self.meter, self._first_step = run.meter, state.global_step
+        self.folder = run.folder
+        self.is_training = True
+        self.meter = run.meter
+        self._first_step = state.global_step
         self._not_from_training = self._backend.compilations() or 0
         digits = self._args.metric_digits
         state.log_history = rounded(state.log_history, digits)
         if self._args.should_save:
-            best = rounded(state.best_evaluation, digits)
-            self.files.start(state.log_history, best, state.global_step, resumed, archive)
+            self.files.start(state, rounded(state.best_evaluation, digits), run.resumed_from is not None, archive)
         self._earlier_closing = closing_line(state.log_history)
-        if run.trains:
-            get_logger().info(_opening_line(self._args, run))
-        if run.trains and (mix := run.loader.mix) and run.steps_per_epoch:
+        if not run.trains:
+            return
+        get_logger().info(_opening_line(self._args, run))
+        mix = run.loader.mix
+        if mix and run.steps_per_epoch:
             lines = map(printable, mix.describe(state.max_steps / run.steps_per_epoch))
             get_logger().info("\n".join([f"An epoch is {mix.quotas.sum():,} rows:", *lines]))
+
+    def _write(self, write: Callable[[], None]) -> bool:
+        """Outside training, scores are worth having also where the folder is read-only or another job's."""
+        try:
+            if self._args.should_save:
+                with self.folder.lock.for_writing():
+                    write()
+        except OSError as error:
+            if self.is_training:
+                raise
+            self._log_once.warn(f"{error} This trainer's evaluations are not logged there.", topic="not logged")
+            return False
+        return True
 
     def pause(self) -> None:
         if self.meter is not None:
@@ -106,7 +133,8 @@ class Reporter:
         """Every rank must call this. It is apart from ``complete``, as an overridden ``log`` may run on one only."""
         assert self.meter is not None
         self._window = self.meter.close_window()
-        if count := self._window[0].get("nonfinite_losses"):
+        count = self._window[0].get("nonfinite_losses")
+        if count:
             warn(
                 f"Non-finite losses: {count} micro-batch(es) since the last log, up to step {state.global_step}. "
                 "Check the data, lower the learning rate, or use bf16 rather than fp16."
@@ -124,60 +152,93 @@ class Reporter:
                     topic="padding",
                 )
 
-    def complete(self, logs: LogLine, state: TrainerState, scheduled: bool) -> LogLine:
-        """The line to log. A training line is completed in place, where an overridden ``log`` can see it."""
-        if (prefix := evaluation_prefix(logs)) is not None:
-            # The caller's dict is what `evaluate` returns and a search sums, so it gets no counter.
-            if state.epoch is not None:
-                logs["epoch"] = state.epoch
-            if self._args.include_num_input_tokens_seen != "no":
-                logs["num_input_tokens_seen"] = state.num_input_tokens_seen
-            logs = {**logs, **self._without_unknown_counts({"tokens_seen": state.tokens_seen}, state)}
-            # As upstream does, leave out the evaluation before the first step: it has no checkpoint.
-            contends = scheduled and state.global_step > self._first_step
-            if contends and is_new_best(logs, state.best_evaluation, self._args):
-                state.best_evaluation = {**rounded(logs, 17), "step": state.global_step}
-                self.files.best_scoring = self.scoring.get(prefix)
-        elif self._repeats_closing(logs, state) and self._earlier_closing is not None:
-            logs.update({key: value for key, value in self._earlier_closing.items() if key != "step"})
-        elif is_closing(logs) and self.meter is not None:
+    @contextmanager
+    def expecting(self, kind: LineKind, prefix: str = "") -> Iterator[None]:
+        """The block's first line is of this kind. It may pass through an overridden ``log`` on its way."""
+        self._expected = kind, prefix
+        try:
+            yield
+        finally:
+            self._expected = None
+
+    def _kind_of(self, logs: LogLine) -> tuple[LineKind, str]:
+        expected = self._expected
+        self._expected = None
+        if expected is not None:
+            return expected
+        if self._window is not None and "loss" in logs:
+            return LineKind.TRAINING, ""
+        return guess_kind(logs)
+
+    @contextmanager
+    def logging(self, logs: LogLine, state: TrainerState, scheduled: bool) -> Iterator[LogLine]:
+        """Yields the line for upstream to log, and then stores it. Only an evaluation's is not completed in place."""
+        kind, prefix = self._kind_of(logs)
+        # A finished run that is resumed reports its training as it was.
+        earlier = self._earlier_closing or {}
+        repeats = kind is LineKind.CLOSING and earlier.get("step") == state.global_step
+        if repeats:
+            logs.update({key: value for key, value in earlier.items() if key not in ("step", KIND)})
+        elif kind is LineKind.EVALUATION:
+            logs = self._evaluation_line(logs, prefix, state, scheduled)
+        elif kind is LineKind.CLOSING:
+            self._complete_closing(logs, state)
+        elif kind is LineKind.TRAINING:
+            self._complete_training(logs, state)
+        place = len(state.log_history)
+        with shadow(state, line_being_logged=(kind, prefix)):
+            yield logs
+        if repeats:
+            del state.log_history[place : place + 1]
+        elif len(state.log_history) > place:
+            self._store(state, place, kind)
+
+    def _evaluation_line(self, metrics: LogLine, prefix: str, state: TrainerState, scheduled: bool) -> LogLine:
+        # The caller's dict is what `evaluate` returns and a search sums, so it gets no counter.
+        if state.epoch is not None:
+            metrics["epoch"] = state.epoch
+        if self._args.include_num_input_tokens_seen != "no":
+            metrics["num_input_tokens_seen"] = state.num_input_tokens_seen
+        logs = {**metrics, **self._without_unknown_counts({"tokens_seen": state.tokens_seen}, state)}
+        # As upstream does, leave out the evaluation before the first step: it has no checkpoint.
+        contends = scheduled and state.global_step > self._first_step
+        if contends and is_new_best(logs, prefix, state.best_evaluation, self._args):
+            state.best_evaluation = {**rounded(logs, 17), "step": state.global_step, KIND: LineKind.EVALUATION.value}
+            self.files.best_scoring = self.scoring.get(prefix)
+        return logs
+
+    def _complete_closing(self, logs: LogLine, state: TrainerState) -> None:
+        if self.meter is not None and "train_runtime" in logs:
             logs.update(self._without_unknown_counts(self.meter.summary(), state))
             # Upstream multiplies steps by a batch size, which short batches and token budgets make untrue.
             logs["train_samples_per_second"] = self.meter.total.rows / max(logs["train_runtime"], 1e-9)
-        elif "loss" in logs and self._window is not None:
-            (window, finite_share), self._window = self._window, None
-            logs["loss"] = logs["loss"] / finite_share if finite_share > 1e-6 else math.nan
-            logs.update(self._without_unknown_counts(window, state), **{FLOS_SERIES: state.total_flos})
-            if (compilations := self._backend.compilations()) is not None:
-                logs["xla_compilations"] = compilations
-                self._watch_compilations(compilations)
-        return logs
+
+    def _complete_training(self, logs: LogLine, state: TrainerState) -> None:
+        if self._window is None:
+            return
+        window, finite_share = self._window
+        self._window = None
+        logs["loss"] = logs["loss"] / finite_share if finite_share > 1e-6 else math.nan
+        logs.update(self._without_unknown_counts(window, state), **{FLOS_SERIES: state.total_flos})
+        compilations = self._backend.compilations()
+        if compilations is not None:
+            logs["xla_compilations"] = compilations
+            self._watch_compilations(compilations)
 
     def _without_unknown_counts(self, figures: LogLine, state: TrainerState) -> LogLine:
         counted = self.has_tokens or state.tokens_seen
         return {key: value for key, value in figures.items() if counted or key not in _TOKEN_KEYS}
 
-    def record(self, state: TrainerState) -> None:
-        """Round the line that upstream has just added to the history, and write it."""
+    def _store(self, state: TrainerState, place: int, kind: LineKind) -> None:
         digits = self._args.metric_digits
-        if not state.log_history:
-            return
-        if self._repeats_closing(state.log_history[-1], state):
-            state.log_history.pop()
-            return
-        state.log_history[-1] = rounded(state.log_history[-1], digits)
-        if self._args.should_save:
-            self.files.scoring.update(self.scoring)
-            self.files.add(state.log_history[-1], rounded(state.best_evaluation, digits))
-
-    def _repeats_closing(self, logs: LogLine, state: TrainerState) -> bool:
-        """A finished run that is resumed reports its training as it was."""
-        earlier = self._earlier_closing
-        return is_closing(logs) and earlier is not None and earlier["step"] == state.global_step
+        line = {**rounded(state.log_history[place], digits), KIND: kind.value}
+        state.log_history[place] = line
+        self.files.scoring.update(self.scoring)
+        self._write(lambda: self.files.add(line, rounded(state.best_evaluation, digits)))
 
     def has_evaluated(self, state: TrainerState) -> bool:
         """Whether a resumed history holds an evaluation of the current step."""
-        return any(line.get("step") == state.global_step and evaluation_prefix(line) for line in state.log_history)
+        return any(line.get("step") == state.global_step for line in lines_of(state.log_history, LineKind.EVALUATION))
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -190,25 +251,26 @@ class Reporter:
     def wants_texts(self, callbacks: list[TrainerCallback], tokenizer: PreTrainedTokenizerBase | None) -> bool:
         if self._args.save_predictions and tokenizer is None:
             raise InputError("save_predictions needs a tokenizer to write text: pass processing_class to the trainer.")
-        tracked = any(hasattr(callback, "on_samples") for callback in callbacks)
+        tracked = any(samples_wanted(callback, self._args) for callback in callbacks)
         return tokenizer is not None and (self._args.save_predictions or tracked)
 
     def report_texts(
         self,
-        records: Callable[[bool], Iterator[TextRecord]],
+        records: Callable[[int | None], Iterator[TextRecord]],
         prefix: str,
         state: TrainerState,
         model: nn.Module,
         callbacks: list[TrainerCallback],
     ) -> None:
-        """``records`` gives every row's texts, or if told so, the few samples."""
-        if self._args.save_predictions and self._args.should_save:
-            self.files.write_predictions(prefix, state.global_step, records(False))
-        listeners = [callback for callback in callbacks if hasattr(callback, "on_samples")]
-        if listeners and state.is_world_process_zero:
-            samples = list(records(True))
-            for callback in listeners:
-                callback.on_samples(self._args, state, model, prefix, samples)
+        """``records`` gives the texts of that many rows, or of all."""
+        if self._args.save_predictions:
+            self._write(lambda: self.files.write_predictions(prefix, state.global_step, records(None)))
+        if not state.is_world_process_zero:
+            return
+        for callback in callbacks:
+            count = samples_wanted(callback, self._args)
+            if count:
+                callback.on_samples(self._args, state, model, prefix, list(records(count)))  # type: ignore[attr-defined]
 
     @staticmethod
     def close_console(callbacks: list[TrainerCallback]) -> None:

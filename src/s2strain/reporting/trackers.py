@@ -2,17 +2,18 @@
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
 from torch import nn
-from transformers import TrainerControl
+from transformers import TrainerCallback, TrainerControl
 from transformers.integrations import TensorBoardCallback, WandbCallback
 from transformers.integrations.integration_utils import default_logdir
 
 from ..arguments import Seq2SeqTrainingArguments as Arguments
 from ..escaping import printable
 from ..logs import current_rank
+from ..runs.uploads import SAMPLES_SUFFIX
 from ..state import TrainerState
 from ..types import LogLine, TextRecord
 from ..upstream.patches import without_default_run_name
@@ -20,8 +21,18 @@ from ..upstream.xla import launched_rank
 
 if TYPE_CHECKING:
     import wandb
+    from torch.utils.tensorboard import SummaryWriter
 
 Samples = Sequence[TextRecord]
+_SAMPLES_FOR_CALLBACKS = 5
+
+
+def samples_wanted(callback: TrainerCallback, args: Arguments) -> int:
+    """A tracker sends rows to other people's machines, and so gets only as many as were asked for."""
+    on_samples = getattr(type(callback), "on_samples", None)
+    if on_samples in (Wandb.on_samples, TensorBoard.on_samples):
+        return args.log_samples
+    return _SAMPLES_FOR_CALLBACKS if hasattr(callback, "on_samples") else 0
 
 
 class _NoRun(dict[str, object]):
@@ -90,11 +101,20 @@ def _verbatim(text: str) -> str:
 
 class TensorBoard(TensorBoardCallback):
     logging_dir: str | None
+    may_use_folder: Callable[[], bool] = staticmethod(lambda: True)
+    _sample_writer: "SummaryWriter | None" = None
 
     def _init_summary_writer(self, args: Arguments) -> None:
-        # Without training, upstream would write to ./runs.
-        self.logging_dir = self.logging_dir or os.path.join(args.output_dir, default_logdir())
+        # Without training, upstream writes to ./runs.
+        if self.logging_dir is None and self.may_use_folder():
+            self.logging_dir = os.path.join(args.output_dir, default_logdir())
         super()._init_summary_writer(args)
+
+    def on_train_end(self, args: Arguments, state: TrainerState, control: TrainerControl, **kwargs: object) -> None:
+        super().on_train_end(args, state, control, **kwargs)
+        if self._sample_writer is not None:
+            self._sample_writer.close()
+            self._sample_writer = None
 
     def on_log(
         self,
@@ -111,5 +131,9 @@ class TensorBoard(TensorBoardCallback):
         if self.tb_writer is None:
             self._init_summary_writer(args)
         blocks = ("\n".join(f"{name + ':':<12}{text}" for name, text in _cells(row).items()) for row in samples)
-        self.tb_writer.add_text(f"samples/{prefix}", _verbatim("\n\n".join(blocks)), state.global_step)
-        self.tb_writer.flush()
+        if self._sample_writer is None:
+            # In a file of their own, which is not pushed to the Hub with the curves.
+            writer = type(self.tb_writer)
+            self._sample_writer = writer(self.logging_dir, filename_suffix=SAMPLES_SUFFIX)
+        self._sample_writer.add_text(f"samples/{prefix}", _verbatim("\n\n".join(blocks)), state.global_step)
+        self._sample_writer.flush()

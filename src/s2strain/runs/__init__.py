@@ -1,1 +1,1 @@
-"""The run's folder: its lock, atomic saves, the best checkpoint, the saved model, and earlier runs."""
+"""All that knows a run's files: its id and records, the lock, atomic saves, the best checkpoint, earlier runs."""

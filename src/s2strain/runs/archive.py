@@ -1,14 +1,13 @@
 """Where the files go that a run would otherwise overwrite."""
 
 import json
-import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from itertools import count
 from pathlib import Path
 
-from ..files import replace_file, replacing
+from ..files import copy, replace_file
 from .layout import EARLIER_RUNS, JOURNAL
 
 
@@ -22,7 +21,8 @@ class RunArchive:
 
     @cached_property
     def path(self) -> Path:
-        return next(path for number in count(1) if not (path := self._folder / EARLIER_RUNS / str(number)).exists())
+        places = (self._folder / EARLIER_RUNS / str(number) for number in count(1))
+        return next(path for path in places if not path.exists())
 
     @contextmanager
     def together(self) -> Iterator[None]:
@@ -48,15 +48,15 @@ class RunArchive:
     def copy(self, paths: Iterable[Path]) -> None:
         for path in paths:
             self.used = True
-            with replacing(self._place_for(path)) as draft:
-                shutil.copy2(path, draft)
+            copy(path, self._place_for(path))
 
     def _place_for(self, path: Path) -> Path:
         return self.path / path.relative_to(self._folder)
 
 
 def finish_moves(folder: Path) -> None:
-    if (journal := folder / JOURNAL).exists():
+    journal = folder / JOURNAL
+    if journal.exists():
         for source, target in json.loads(journal.read_bytes()):
             if (folder / source).exists():
                 _move(folder / source, folder / target)

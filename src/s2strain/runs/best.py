@@ -1,40 +1,16 @@
-"""Which checkpoint is best, by which metric."""
+"""A resumed run's best checkpoint."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
 
 from transformers import TrainingArguments
 
 from ..logs import get_logger, warn
 from ..state import TrainerState
 from ..types import LogLine
-from .history import equal_but_for_rounding, eval_key, is_finite
+from . import migrate
+from .criterion import Criterion
 from .layout import step_of
-
-
-class Criterion(NamedTuple):
-    key: str
-    greater_is_better: bool
-
-    @classmethod
-    def of(cls, args: TrainingArguments) -> "Criterion | None":
-        if args.metric_for_best_model is None:
-            return None
-        return cls(eval_key(args.metric_for_best_model), bool(args.greater_is_better))
-
-    @property
-    def name(self) -> str:
-        return self.key.removeprefix("eval_")
-
-    def ranked(self, evaluations: Mapping[int, LogLine], steps: Collection[int]) -> list[int]:
-        """Those of ``steps`` that have this score, the best first, and of equals the earliest."""
-        sign = -1 if self.greater_is_better else 1
-        scored = [step for step in sorted(steps) if is_finite(evaluations.get(step, {}).get(self.key))]
-        return sorted(scored, key=lambda step: sign * evaluations[step][self.key])
-
-    def best_step(self, evaluations: Mapping[int, LogLine], steps: Collection[int]) -> int | None:
-        return next(iter(self.ranked(evaluations, steps)), None)
 
 
 def restore_best(
@@ -48,27 +24,34 @@ def restore_best(
 
     Returns whether it had to be chosen again.
     """
-    criterion, earlier = Criterion.of(args), state.best_global_step
+    criterion = Criterion.of(args)
+    if rescored:
+        state.best_evaluation = None
     if criterion is None:
-        state.best_metric = state.best_global_step = state.best_model_checkpoint = None
+        state.best_metric = state.best_global_step = state.best_model_checkpoint = state.best_criterion = None
         return False
-    if (reason := _why_void(state, criterion, evaluations, checkpoints, args, rescored)) is None:
+    reason = "The validation has changed" if rescored else _why_void(state, criterion, evaluations, checkpoints, args)
+    state.best_criterion = criterion
+    if reason is None:
+        found = checkpoints.get(state.best_global_step or 0)
         # Where the best step was not saved, upstream names an earlier best that was.
-        named = state.best_model_checkpoint and checkpoints.get(step_of(Path(state.best_model_checkpoint)))
-        found = checkpoints.get(earlier or 0) or named
+        if found is None and state.best_model_checkpoint:
+            found = checkpoints.get(step_of(Path(state.best_model_checkpoint)))
         state.best_model_checkpoint = str(found) if found else None
         return False
-    state.best_global_step = step = criterion.best_step(evaluations, checkpoints)
+    step = criterion.best_step(evaluations, checkpoints)
     if step is None:
-        state.best_metric = state.best_model_checkpoint = state.best_evaluation = None
-        if earlier is not None:
+        if state.best_global_step is not None:
             warn(
                 f"{reason}, and no checkpoint has a logged {criterion.name}. The best will be among the steps to come."
             )
+        state.best_metric = state.best_model_checkpoint = state.best_evaluation = None
     else:
-        state.best_evaluation, state.best_metric = evaluations[step], evaluations[step][criterion.key]
+        state.best_evaluation = evaluations[step]
+        state.best_metric = evaluations[step][criterion.key]
         state.best_model_checkpoint = str(checkpoints[step])
         get_logger().info(f"{reason}. By {criterion.name}, the best checkpoint is {checkpoints[step]}.")
+    state.best_global_step = step
     return True
 
 
@@ -78,25 +61,15 @@ def _why_void(
     evaluations: Mapping[int, LogLine],
     checkpoints: Mapping[int, Path],
     args: TrainingArguments,
-    rescored: bool,
 ) -> str | None:
-    step, score = state.best_global_step, state.best_metric
-    if rescored:
-        return "The validation has changed"
-    if step is None or score is None:
-        return "No best was recorded" if score is None and evaluations else None
-    # A checkpoint does not name its metric, so the log tells. A metric that a subclass never logs is taken on trust.
-    line = evaluations.get(step, {})
-    keys = [
-        key
-        for key, value in line.items()
-        if key.startswith("eval_") and is_finite(value) and equal_but_for_rounding(value, score)
-    ]
-    if keys and criterion.key not in keys:
-        return f"Step {step} was the best by {'another metric' if keys[1:] else keys[0].removeprefix('eval_')}"
-    winner = criterion.best_step(evaluations, {*checkpoints, step})
-    if keys and winner is not None and evaluations[winner][criterion.key] != line[criterion.key]:
+    step = state.best_global_step
+    if state.best_metric is None:
+        return "No best was recorded" if evaluations else None
+    earlier = migrate.best_criterion(state, evaluations, criterion, checkpoints)
+    if earlier.key != criterion.key:
+        return f"Step {step} was the best by {earlier.name}"
+    if earlier != criterion:
         return f"Step {step} was the best by another rule"
-    if args.load_best_model_at_end and step not in checkpoints:
-        return f"The best step, {step}, has no whole checkpoint"
+    if args.load_best_model_at_end and step is not None and step not in checkpoints:
+        return f"The best step, {step}, has no whole checkpoint that can compete"
     return None

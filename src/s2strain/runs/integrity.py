@@ -8,9 +8,10 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
-from .layout import BESIDE_WEIGHTS, TRAINER_STATE, WEIGHTS
+from .layout import BESIDE_WEIGHTS, MODEL_RECORD, TRAINER_STATE, WEIGHTS
 
-_DIVERGED, _ELSEWHERE = "weights-are-not-finite.txt", "weights-are-elsewhere.txt"
+_DIVERGED = "weights-are-not-finite.txt"
+_ELSEWHERE = "weights-are-elsewhere.txt"
 _INCOMPLETE = "checkpoint-is-incomplete.txt"
 _TRAINING_STATE = re.compile(r"(optimizer|scheduler|scaler)\.(pt|bin)|rng_state.*\.pth")
 
@@ -45,7 +46,7 @@ def mark_weights_elsewhere(folder: Path) -> None:
 
 def is_trainers_own(name: str) -> bool:
     """Whether a checkpoint's file says something of one save, and so must not pass into another."""
-    marks = (_DIVERGED, _ELSEWHERE, _INCOMPLETE)
+    marks = (_DIVERGED, _ELSEWHERE, _INCOMPLETE, MODEL_RECORD)
     return name in marks or bool(_TRAINING_STATE.fullmatch(name)) or any(fnmatch(name, pattern) for pattern in WEIGHTS)
 
 
@@ -57,10 +58,6 @@ def is_cut_short(path: Path) -> bool:
         except (SafetensorError, OSError):
             return True
     return bool(re.fullmatch(r"(optimizer|scheduler)\.pt|rng_state.*\.pth", path.name)) and not zipfile.is_zipfile(path)
-
-
-def mark_diverged(folder: Path) -> None:
-    (folder / _DIVERGED).write_text("Training had diverged: some of these weights are NaN or have overflowed.\n")
 
 
 def has_diverged(folder: Path) -> bool:

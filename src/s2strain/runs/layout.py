@@ -4,15 +4,22 @@ import json
 import re
 from pathlib import Path
 
-# Upstream's pushes to the Hub leave out names that begin with an underscore.
-LOCK, STAGING, JOURNAL, LAST_CHECKPOINT = "_lock", "_staging", "_moving.json", "_last-checkpoint"
+LOCK = "_lock"
+STAGING = "_staging"
+JOURNAL = "_moving.json"
+LAST_CHECKPOINT = "_last-checkpoint"
 EARLIER_RUNS = "earlier-runs"
-CONFIG, RUN_RECORD, MODEL_RECORD = "s2strain_config.yaml", "s2strain_run.json", "s2strain_model.json"
-INPUT_RECORD = "s2strain_input.json"
-METRICS, HISTORY, PREDICTIONS = "metrics.json", "log_history.jsonl", "predictions"
-SPARE_METRICS = "_metrics.json"
-TEST_PREDICTIONS, ALL_RESULTS = "generated_predictions.txt", "all_results.json"
+CONFIG = "s2strain_config.yaml"
+RUN_RECORD = "s2strain_run.json"
+MODEL_RECORD = "s2strain_model.json"
+METRICS = "metrics.json"
+HISTORY = "log_history.jsonl"
+PREDICTIONS = "predictions"
+TEST_PREDICTIONS = "generated_predictions.txt"
+ALL_RESULTS = "all_results.json"
 TRAINER_STATE = "trainer_state.json"
+COUNTERS = "s2strain_state.json"
+CARD = "README.md"
 
 # Groups of files, as patterns.
 WEIGHTS = (
@@ -20,17 +27,19 @@ WEIGHTS = (
     *("pytorch_model.bin", "pytorch_model-*-of-*.bin", "pytorch_model.bin.index.json"),
     *("adapter_model.safetensors", "adapter_model.bin", "adapter_config.json"),
 )
-TOKENIZER = (
-    *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "chat_template.jinja", "special_tokens_map.json"),
-    *("added_tokens.json", "vocab.json", "vocab.txt", "target_vocab.json", "merges.txt", "normalizer.json"),
+MODEL_CONFIGS = (
+    *("config.json", "generation_config.json", "training_args.bin", "preprocessor_config.json"),
+    *("processor_config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"),
+    *("special_tokens_map.json", "added_tokens.json"),
+)
+# Each kind of tokenizer has a few of these. The others may be anybody's.
+VOCABULARIES = (
+    *("tokenizer.model", "vocab.json", "vocab.txt", "target_vocab.json", "merges.txt", "normalizer.json"),
     *("spiece.model", "sentencepiece.bpe.model", "source.spm", "target.spm"),
 )
-BESIDE_WEIGHTS = (
-    *("config.json", "generation_config.json", "training_args.bin", "preprocessor_config.json"),
-    *("processor_config.json", INPUT_RECORD, *TOKENIZER),
-)
+BESIDE_WEIGHTS = (*MODEL_CONFIGS, *VOCABULARIES)
 SCORES = (TEST_PREDICTIONS, "eval_results.json", "test_results.json", "predict_results.json")
-TRAINING_RESULTS = ("train_results.json", ALL_RESULTS, TRAINER_STATE, "s2strain_state.json")
+TRAINING_RESULTS = ("train_results.json", ALL_RESULTS, TRAINER_STATE, COUNTERS)
 LOGS = (HISTORY, METRICS, f"{PREDICTIONS}/*-step-*.jsonl", "curves.png")
 
 
@@ -39,7 +48,8 @@ def find(folder: Path, *patterns: str) -> list[Path]:
 
 
 def step_of(checkpoint: Path) -> int:
-    if numbered := re.fullmatch(r"checkpoint-(\d+)", checkpoint.name):
+    numbered = re.fullmatch(r"checkpoint-(\d+)", checkpoint.name)
+    if numbered:
         return int(numbered[1])
     try:
         return json.loads((checkpoint / TRAINER_STATE).read_bytes())["global_step"]
@@ -51,3 +61,15 @@ def list_checkpoints(folder: str | Path) -> list[Path]:
     """Oldest step first."""
     numbered = [path for path in Path(folder).glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
     return sorted((path for path in (Path(folder, LAST_CHECKPOINT), *numbered) if path.is_dir()), key=step_of)
+
+
+def run_folder_of(folder: Path) -> Path:
+    """The folder above a checkpoint, and otherwise ``folder`` itself."""
+    above = folder.resolve().parent
+    if folder.resolve() not in list_checkpoints(above):
+        return folder
+    return folder.parent if folder.parent.resolve() == above else above
+
+
+def is_same_place(first: str | Path, second: str | Path) -> bool:
+    return Path(first).resolve() == Path(second).resolve()

@@ -1,111 +1,130 @@
-"""What is stored about a run and about the model that it saved."""
+"""The one record of a run, and the one beside each set of weights. ``migrate`` reads them."""
 
+import json
+import uuid
 import zlib
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-from ..files import Stored
-from ..types import LogLine, Options
+from pydantic import Field
+
+from ..config.keys import Settings, Values
+from ..config.model import ModelUsage
+from ..files import replace_file
+from ..types import LogLine
 from .history import evaluations_by_step
-from .layout import INPUT_RECORD, MODEL_RECORD, RUN_RECORD, WEIGHTS, find
+from .layout import MODEL_RECORD, RUN_RECORD, WEIGHTS, find
 
-MODEL_INPUT = (
-    "source_prefix",
-    "source_lang",
-    "target_lang",
-    "max_source_length",
-    "max_target_length",
-    "language",
-    "task",
-)
-"""The config keys that a model must be used with."""
+FORMAT = 2
 
 
-@dataclass
-class RunRecord(Stored):
-    """Whose run a folder holds.
+def new_id() -> str:
+    return uuid.uuid4().hex[:16]
+
+
+def _write(record: Settings, path: Path) -> None:
+    text = json.dumps({"format": FORMAT, **record.model_dump()}, indent=2, ensure_ascii=False)
+    replace_file(path, [text, "\n"])
+
+
+class JobRecord(Settings):
+    """What a run from a config knows of itself. A script's run has none of it.
 
     Args:
         config: The keys that were used. Users edit the copy in YAML, which so cannot say what has changed.
-        base_checksum: Of the weights that the run began with, if they came from a folder.
+        handed_on: Those of them that came from the model that the run began with.
+        base_checksum: Of that model's weights, if they came from a folder.
         teacher_checksum: Likewise, of the teacher's.
         train_checksum: Of the tokenised training rows, whatever their file is called.
-        validation: All that the scores which chose the best checkpoint depend on.
         started_from: The checkpoint that was last named to go on from.
         generation_defaults: The model's generation config, before the run's options were saved over it.
-        rescored_at: The step at which ``validation`` last changed. Logged scores up to it no longer compete.
-        rescored: Scores that were made again then, and compete instead.
         takes_audio: The sources in its data files name clips.
     """
 
-    FILE_NAME = RUN_RECORD
-    FORMAT = 1
-
-    config: dict[str, Any]
-    base_checksum: int | None
-    train_checksum: int | None
-    validation: dict[str, object]
-    started_from: str | None = None
-    generation_defaults: dict[str, object] | None = None
-    rescored_at: int = 0
-    rescored: list[LogLine] = field(default_factory=list)
-    takes_audio: bool = False
+    config: Values | None = None
+    handed_on: Values = Field(default_factory=dict)
+    base_checksum: int | None = None
     teacher_checksum: int | None = None
+    train_checksum: int | None = None
+    started_from: str | None = None
+    generation_defaults: Values | None = None
+    takes_audio: bool = False
+
+
+class RunRecord(JobRecord):
+    """Whose run a folder holds.
+
+    Args:
+        id: ``None`` for a run that has not trained since runs have ids.
+        lineage: The calls of ``train`` whose steps are this run's, as in ``TrainerState``.
+        earlier_weights: The checksum of weights that stayed in the folder because the run was started from them.
+        validation: All that the scores which choose the best checkpoint depend on, if that is known.
+        rescored_at: The step at which ``validation`` last changed. Logged scores up to it no longer compete.
+        rescored: Scores that were made again then, and compete instead.
+    """
+
+    id: str | None = None
+    lineage: list[Values] = Field(default_factory=list)
+    earlier_weights: int | None = None
+    validation: Values | None = None
+    rescored_at: int = 0
+    rescored: list[LogLine] = Field(default_factory=list)
 
     def comparable_evaluations(self, history: list[LogLine]) -> dict[int, LogLine]:
         since = {step: line for step, line in evaluations_by_step(history).items() if step > self.rescored_at}
         return {**{line["step"]: line for line in self.rescored}, **since}
 
+    def up_to(self, step: int) -> "RunRecord":
+        """As it holds for a run that goes on from ``step``."""
+        return self.updated(
+            {
+                "lineage": [segment for segment in self.lineage if segment["after_step"] < step],
+                "rescored_at": min(self.rescored_at, step),
+                "rescored": [line for line in self.rescored if line["step"] <= step],
+            }
+        )
 
-@dataclass
-class ModelRecord(Stored):
-    """Lies beside the saved model. It is written last, so a run that has one has finished.
+    def write(self, folder: Path) -> None:
+        _write(self, folder / RUN_RECORD)
+
+
+def segment_at(lineage: Sequence[Values], step: int) -> str | None:
+    """The id of the call of ``train`` that took ``step``."""
+    return next((segment["id"] for segment in reversed(lineage) if segment["after_step"] < step), None)
+
+
+class ModelRecord(ModelUsage):
+    """Which weights lie beside it, and how to use them. It is written after them.
 
     Args:
-        step: Whose weights these are.
-        last_step: Where training ended, after ``epoch`` epochs.
+        step: Whose weights these are; 0 if they are no run's.
+        weights_checksum: ``None`` if it is not known.
+        files: All that was saved with the weights, and so is the model's.
+        last_step: Where training ended, after ``epoch`` epochs. ``None`` unless this is the model that it ended with.
         chosen_by: The metric by which ``step`` was best, or ``None`` if the last step was kept.
         spent_patience: If the run stopped early, after how many evaluations without a new best.
-        seed: For sampling, in an exported folder, which has no config.
-        corpora: Of a mixture, each one's prefix and languages.
     """
 
-    FILE_NAME = MODEL_RECORD
-    FORMAT = 1
-
-    step: int
-    last_step: int
-    epoch: float
-    chosen_by: str | None = None
+    run_id: str | None = None
+    step: int = 0
     weights_checksum: int | None = None
-    files: list[str] = field(default_factory=list)
-    source_prefix: str = ""
-    source_lang: str | None = None
-    target_lang: str | None = None
-    max_source_length: int | None = None
-    max_target_length: int | None = None
-    seed: int | None = None
+    files: list[str] = Field(default_factory=list)
+    last_step: int | None = None
+    epoch: float = 0.0
+    chosen_by: str | None = None
     spent_patience: int | None = None
-    language: str | None = None
-    task: str | None = None
-    corpora: dict[str, dict[str, str]] | None = None
 
+    def describing(self, folder: Path, files: Sequence[str] | None = None) -> "ModelRecord":
+        """For the weights that are in ``folder`` now. By default, all its files are the model's."""
+        if files is None:
+            files = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
+        return self.updated({"weights_checksum": weights_checksum(folder), "files": sorted({*files} - {MODEL_RECORD})})
 
-@dataclass
-class InputRecord(Stored):
-    """Lies beside a model or a checkpoint that a script trained on rows from ``prepare_data``.
+    def describes(self, checksum: int | None) -> bool:
+        return self.weights_checksum in (None, checksum)
 
-    Args:
-        keys: Those of ``MODEL_INPUT`` on which all the rows agree.
-        corpora: Of a mixture, each one's prefix and languages.
-    """
-
-    FILE_NAME = INPUT_RECORD
-    FORMAT = 1
-
-    keys: Options
-    corpora: dict[str, dict[str, str]] | None = None
+    def write(self, folder: Path) -> None:
+        _write(self, folder / MODEL_RECORD)
 
 
 def weights_checksum(folder: Path) -> int | None:

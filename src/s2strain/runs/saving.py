@@ -1,6 +1,5 @@
 """One checkpoint's way into the run's folder, and the removal of older ones."""
 
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -8,9 +7,10 @@ from pathlib import Path
 from transformers import TrainingArguments
 
 from ..backends import Backend
+from ..files import copy
 from ..state import TrainerState
-from .integrity import has_weights, is_good, is_trainers_own, mark_diverged, mark_weights_elsewhere
-from .layout import LAST_CHECKPOINT, TRAINER_STATE, list_checkpoints, step_of
+from .integrity import has_weights, is_good, is_trainers_own, mark_weights_elsewhere
+from .layout import LAST_CHECKPOINT, TRAINER_STATE, is_same_place, list_checkpoints, step_of
 from .staging import Staging, discard
 
 
@@ -18,8 +18,13 @@ class CheckpointSaver:
     """Every rank must call each method."""
 
     def __init__(self, folder: Path, args: TrainingArguments, backend: Backend, staging: Staging) -> None:
-        self._folder, self._args, self._backend, self._staging = folder, args, backend, staging
+        self._folder = folder
+        self._args = args
+        self._backend = backend
+        self._staging = staging
         self.saved_step: int | None = None
+        self.saved_files: list[str] = []
+        """What the last save wrote, as opposed to what lay in its folder before."""
         self.is_saving = False
         # Steps that have a checkpoint only because they were the best.
         self._unscheduled: list[int] = []
@@ -35,23 +40,23 @@ class CheckpointSaver:
         return wanted
 
     @contextmanager
-    def saving(self, state: TrainerState, finite: bool) -> Iterator[Path]:
+    def saving(self, state: TrainerState) -> Iterator[Path]:
         """Yields the folder in which to write ``checkpoint-N``, which is then moved into place."""
-        final, earlier_best = self.path_for(state.global_step), state.best_model_checkpoint
+        final = self.path_for(state.global_step)
         best = final if state.best_global_step == state.global_step else self._existing(state.best_global_step)
+        best_name = str(best) if best else state.best_model_checkpoint
         with self._staging.checkpoint(final) as staged:
             self.is_saving = True
             try:
                 yield staged.parent
             finally:
                 self.is_saving = False
-            state.best_model_checkpoint = str(best) if best else earlier_best
+            state.best_model_checkpoint = best_name
             if self._args.should_save:
                 state.save_to_json(str(staged / TRAINER_STATE))
-                if not finite:
-                    mark_diverged(staged)
             self._backend.gather(None)
             if self._args.should_save:
+                self.saved_files = [path.relative_to(staged).as_posix() for path in staged.rglob("*")]
                 self._keep_what_subclasses_wrote(staged, final)
         if self.saved_step == state.global_step and state.global_step in self._unscheduled:
             self._unscheduled.pop()
@@ -60,50 +65,51 @@ class CheckpointSaver:
     def _keep_what_subclasses_wrote(self, staged: Path, final: Path) -> None:
         """Into the checkpoint's own folder before the save, or beside the folder that they were given during it."""
         for path in final.rglob("*"):
-            if (
-                path.is_file()
-                and not is_trainers_own(path.name)
-                and not (own := staged / path.relative_to(final)).exists()
-            ):
-                own.parent.mkdir(parents=True, exist_ok=True)
-                shutil.copy2(path, own)
+            own = staged / path.relative_to(final)
+            if path.is_file() and not is_trainers_own(path.name) and not own.exists():
+                copy(path, own)
         for path in staged.parent.iterdir():
-            if path != staged and path.is_dir():
-                shutil.copytree(path, self._folder / path.name, dirs_exist_ok=True)
-            elif path != staged:
-                shutil.copy2(path, self._folder)
+            if path != staged:
+                copy(path, self._folder / path.name)
         if not has_weights(staged):
             mark_weights_elsewhere(staged)
 
     def rotate(self, state: TrainerState) -> None:
-        """Keep ``save_total_limit`` checkpoints, and always the newest, the best and the newest good one.
+        """Keep ``save_total_limit`` checkpoints, and always the newest and the best.
 
-        One that was saved only as the best goes when it is beaten. Then go broken and diverged ones, then the oldest.
+        One that was saved only as the best goes when it is beaten. Then go broken ones, then the oldest.
         """
-        is_beaten = self._unscheduled and self._unscheduled[0] != state.best_global_step
-        beaten = self.path_for(self._unscheduled.pop(0)) if is_beaten else None
-        newest, best = self.path_for(state.global_step), Path(state.best_model_checkpoint or "")
-        # Another node on the same file system may be doing the same.
-        with suppress(FileNotFoundError):
-            present = list_checkpoints(self._folder) if self._args.should_save else []
-            good = next((path for path in reversed(present) if is_good(path)), newest)
-            others = [path for path in present if path.name not in (newest.name, good.name, best.name)]
-            limit = max(self._args.save_total_limit or 0, 0) or len(present)
-            if excess := max(len(present) - limit, beaten in others):
-                others.sort(key=lambda path: (path != beaten, is_good(path), step_of(path)))
-                for path in others[:excess]:
-                    discard(path)
+        beaten = None
+        if self._unscheduled and self._unscheduled[0] != state.best_global_step:
+            beaten = self.path_for(self._unscheduled.pop(0))
+        if self._args.should_save:
+            # Another node on the same file system may be doing the same.
+            with suppress(FileNotFoundError):
+                self._discard_excess(state, beaten)
         self._backend.gather(None)
         self._staging.clear()
+
+    def _discard_excess(self, state: TrainerState, beaten: Path | None) -> None:
+        present = list_checkpoints(self._folder)
+        kept = self.path_for(state.global_step).name, Path(state.best_model_checkpoint or "").name
+        others = [path for path in present if path.name not in kept]
+        limit = max(self._args.save_total_limit or 0, 0) or len(present)
+        excess = max(len(present) - limit, int(beaten in others))
+        if excess:
+            others.sort(key=lambda path: (path != beaten, is_good(path), step_of(path)))
+            for path in others[:excess]:
+                discard(path)
 
     def finish(self, state: TrainerState) -> None:
         """With ``save_total_limit=1`` scripts take the one ``checkpoint-N`` for the best, so rename the last."""
         if self._args.save_total_limit != 1 or state.best_model_checkpoint is None:
             return
-        best, last = Path(state.best_model_checkpoint), self.path_for(state.global_step)
-        if best.parent.resolve() != self._folder.resolve():
+        best = Path(state.best_model_checkpoint)
+        if not is_same_place(best.parent, self._folder):
             return
-        renamed, numbered = self._folder / LAST_CHECKPOINT, self.path_for(step_of(best))
+        last = self.path_for(state.global_step)
+        renamed = self._folder / LAST_CHECKPOINT
+        numbered = self.path_for(step_of(best))
 
         def rename() -> None:
             with suppress(FileNotFoundError):

@@ -1,34 +1,14 @@
 """A checkpoint is written aside and renamed into place, so under its own name it is whole or absent."""
 
-import os
 import shutil
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from safetensors import SafetensorError
-
 from ..backends import Backend
-from ..errors import StorageError
+from ..files import sync, writing
 from .layout import STAGING
-
-
-def _sync(path: Path) -> None:
-    try:
-        # Windows syncs only what is open for writing.
-        descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
-    except (FileNotFoundError, PermissionError):
-        # Nor can it open folders.
-        return
-    try:
-        os.fsync(descriptor)
-    except OSError:
-        # Not every network file system can sync folders; for a file, this is a failed write.
-        if not path.is_dir():
-            raise
-    finally:
-        os.close(descriptor)
 
 
 def discard(folder: Path) -> None:
@@ -48,7 +28,7 @@ def _publish(staged: Path, final: Path) -> None:
     if final.exists():
         discard(final)
     claimed.rename(final)
-    _sync(final.parent)
+    sync(final.parent)
 
 
 class Staging:
@@ -56,7 +36,8 @@ class Staging:
 
     def __init__(self, folder: Path, backend: Backend, writes: bool) -> None:
         self.root = folder / STAGING
-        self._backend, self._writes = backend, writes
+        self._backend = backend
+        self._writes = writes
 
     @contextmanager
     def draft(self, name: str, described: object) -> Iterator[Path]:
@@ -64,17 +45,15 @@ class Staging:
         self.clear()
         staged = self.root / name
         try:
-            yield staged
-            self._backend.gather(None)
-            if self._writes:
-                for path in (*staged.rglob("*"), staged):
-                    _sync(path)
-        except (OSError, SafetensorError, RuntimeError) as error:
+            with writing(described, "Earlier checkpoints are untouched: resume with resume_from_checkpoint=True."):
+                yield staged
+                self._backend.gather(None)
+                if self._writes:
+                    for path in (*staged.rglob("*"), staged):
+                        sync(path)
+        except Exception:
             shutil.rmtree(staged, ignore_errors=True)
-            raise StorageError(
-                f"Could not write {described}: {error}. Earlier checkpoints are untouched. Check the disk's free "
-                "space and permissions, then resume with resume_from_checkpoint=True."
-            ) from error
+            raise
         self._backend.gather(None)
 
     @contextmanager

@@ -1,18 +1,16 @@
-"""What upstream's resume loses or ignores: changed settings, the schedule, and early stopping's patience."""
+"""What upstream's resume loses or ignores: changed settings, and the schedule."""
 
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import cast
 
 import numpy as np
 from accelerate.utils.deepspeed import DeepSpeedSchedulerWrapper
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
-from transformers import EarlyStoppingCallback, TrainerCallback, TrainingArguments
+from transformers import TrainingArguments
 from transformers.optimization import GreedyLR
-from transformers.trainer_callback import ExportableState
 
 from ..errors import InputError
 from ..logs import get_logger, warn
@@ -34,28 +32,6 @@ def apply_intervals(state: TrainerState, args: TrainingArguments) -> None:
     before = {name: getattr(state, name) for name in ("logging_steps", "eval_steps", "save_steps")}
     state.compute_steps(args, state.max_steps)
     _announce({name: (value, getattr(state, name)) for name, value in before.items() if getattr(state, name) != value})
-
-
-def restore_patience(state: TrainerState, callbacks: list[TrainerCallback], keep: bool) -> bool:
-    """Returns whether early stopping had already ended the run. Without ``keep``, the patience starts again."""
-    stopped, states = False, cast(dict[str, Options], state.stateful_callbacks)
-    for callback in callbacks:
-        name = type(callback).__name__
-        if isinstance(callback, ExportableState):
-            # Upstream's next save fails on a callback that the checkpoint did not have.
-            states.setdefault(name, callback.state())
-        if isinstance(callback, EarlyStoppingCallback):
-            stored = states[name]
-            if isinstance(stored, list):
-                # With several of a class, each save appends the states of all.
-                alike = [other for other in callbacks if type(other) is type(callback)]
-                stored = stored[max(alike.index(callback) - len(alike), -len(stored))]
-            counter = stored["attributes"].get("early_stopping_patience_counter", 0) if keep else 0
-            callback.early_stopping_patience_counter = counter
-            stopped = stopped or counter >= max(callback.early_stopping_patience, 1)
-    if stopped:
-        get_logger().info(f"Early stopping ended this run at step {state.global_step}, so nothing is left to train.")
-    return stopped
 
 
 def settings_of(optimizer: Optimizer | None, scheduler: LRScheduler | None) -> list[Options]:
@@ -87,7 +63,8 @@ def keeping_settings(
         # Other schedulers, such as OneCycleLR, vary the momentum by themselves.
         for key in settings if known else settings.keys() & {"initial_lr"}:
             # torch-xla saves tuples as lists.
-            if not np.array_equal(stored := {**settings, **group}[key], settings[key]):
+            stored = {**settings, **group}[key]
+            if not np.array_equal(stored, settings[key]):
                 changes[_OPTIMIZER_SETTINGS[key]] = stored, settings[key]
                 if key == "initial_lr":
                     group["lr"] = settings[key]
@@ -107,17 +84,20 @@ def keeping_settings(
 
 def note_initial_rates(optimizer: Optimizer | None, scheduler: LRScheduler | None) -> None:
     """Other schedulers store this in the optimizer's state, where a resume can tell it from a changed one."""
-    for group in optimizer.param_groups if optimizer and isinstance(scheduler, _FOLLOW_A_METRIC) else ():
-        group.setdefault("initial_lr", group["lr"])
+    if optimizer and isinstance(scheduler, _FOLLOW_A_METRIC):
+        for group in optimizer.param_groups:
+            group.setdefault("initial_lr", group["lr"])
 
 
 def _advance(scheduler: LRScheduler, step: int) -> None:
+    if isinstance(scheduler, _FOLLOW_A_METRIC):
+        return
     if isinstance(scheduler, LambdaLR):
         scheduler.last_epoch = step - 1
     with warnings.catch_warnings():
         # torch warns of a scheduler that steps before its optimizer.
         warnings.simplefilter("ignore")
-        for _ in range(0 if isinstance(scheduler, _FOLLOW_A_METRIC) else step - getattr(scheduler, "last_epoch", 0)):
+        for _ in range(step - getattr(scheduler, "last_epoch", 0)):
             scheduler.step()
 
 

@@ -1,6 +1,6 @@
 """The state of one call of ``train``."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -11,16 +11,28 @@ from transformers.trainer_utils import has_length
 from ..arguments import Seq2SeqTrainingArguments
 from ..backends import Backend
 from ..batching.batcher import Batcher, BatchLimits
+from ..config.keys import Values
+from ..config.model import ModelUsage
+from ..errors import DivergenceError
+from ..logs import warn
 from ..models.wrappers import base_model
+from ..runs import migrate
 from ..runs.archive import RunArchive
+from ..runs.criterion import Criterion
+from ..runs.history import evaluations_by_step
+from ..runs.layout import step_of
+from ..runs.resuming import choose_checkpoint
 from ..runs.run_folder import RunFolder
 from ..runs.signals import StopSignal
 from ..state import TrainerState
-from ..types import Inputs, Loader, Options, Rows
+from ..types import Inputs, Loader, LogLine, Nested, Options, Rows
 from . import resume
+from .divergence import DivergenceWatch, diverged
+from .patience import restore_patience
 from .step import ItemCount, OptimizerStep, with_item_count
 from .step_loader import Order, StepLoader, describe_batches, find_order
 from .throughput import ThroughputMeter
+from .validation import rescored
 
 
 class TrainingRun:
@@ -32,7 +44,12 @@ class TrainingRun:
     meter: ThroughputMeter
 
     def __init__(self, args: Seq2SeqTrainingArguments, backend: Backend, folder: RunFolder) -> None:
-        self._args, self._backend, self.folder = args, backend, folder
+        self._args = args
+        self._backend = backend
+        self.folder = folder
+        self.usage = ModelUsage()
+        """How the training rows would have the model used."""
+        self._rivals: dict[int, Path] = {}
         self.stop = StopSignal(backend)
         self.order: Order = None
         self.step: OptimizerStep | None = None
@@ -48,21 +65,45 @@ class TrainingRun:
         self._batches_in_epoch = 0
         self._last_step_weight: Tensor | None = None
         self._just_stepped = False
+        self._watch = DivergenceWatch(-1, backend)
+        self._has_diverged = False
 
     # Before the first step
 
     @contextmanager
-    def running(self, request: str | Path | bool | None) -> Iterator[str | None]:
+    def running(self, request: str | Path | bool | None, usage: ModelUsage) -> Iterator[str | None]:
         """Holds the folder and listens for SIGTERM. Yields the checkpoint that ``resume_from_checkpoint`` asks for."""
+        self.usage = usage
         listens = self._args.save_strategy != "no" or self._args.enable_jit_checkpoint
         with self.folder.lock.held(), self.stop.listen(listens, self.folder.lock.remove_file):
+            if request:
+                self.resumed_from = choose_checkpoint(self.folder.path, request, self._backend)
+                self._rivals = self.folder.rivals(self.resumed_from, usage)
+            self.folder.open(self.resumed_from)
             try:
-                yield str(self.folder.choose_checkpoint(request)) if request else None
+                yield str(self.resumed_from) if request else None
             finally:
                 self.step = None
 
+    def evaluated_rivals(self) -> dict[int, Path]:
+        """The checkpoints that compete for the best with the steps to come."""
+        if self.resumed_from is None or Criterion.of(self._args) is None:
+            return {}
+        evaluated = evaluations_by_step(migrate.read_state(self.resumed_from).log_history)
+        return {step: path for step, path in self._rivals.items() if step in evaluated}
+
+    def validate_with(self, today: Values, is_stale: bool, score: Callable[[int, Path], LogLine]) -> None:
+        """``is_stale`` if the scores so far do not compare with today's. Sharded weights cannot be scored again."""
+        record = self.folder.record
+        if self.resumed_from is None or not is_stale:
+            self.folder.record = record.updated({"validation": today})
+            return
+        weights = {} if self._args.fsdp or self._args.deepspeed else self.evaluated_rivals()
+        self.folder.record = rescored(record, today, step_of(self.resumed_from), weights, score)
+
     def plan(self, dataset: Rows | None, loader: Loader, batcher: Batcher, batch_size: int) -> None:
-        order, self.limits = self.order or find_order(loader), batcher.limits(batch_size, in_training=True)
+        order = self.order or find_order(loader)
+        self.limits = batcher.limits(batch_size, in_training=True)
         settings = describe_batches(dataset, order, self._args, self.limits)
         self.loader = StepLoader(order, settings, batcher.counter, self._backend, self._args, has_length(loader))
 
@@ -75,16 +116,17 @@ class TrainingRun:
         callbacks: list[TrainerCallback],
     ) -> tuple[int, int]:
         """The epoch and batch to begin with, given upstream's. Changes no file."""
-        self.state, self.step, self.flops_per_input = state, None, None
+        self.state = state
+        self.step = self.flops_per_input = None
         self.steps_per_epoch = steps_per_epoch if self.loader.sized else None
         if checkpoint is None:
             return start
-        self.resumed_from = Path(checkpoint)
         state.load_counters(checkpoint)
+        state.log_history = migrate.with_kinds(state.log_history)
         start = self.loader.resume(state.data_position, start)
         resume.apply_intervals(state, self._args)
-        chosen_again = self.folder.restore_best(state, self.resumed_from)
-        stopped = resume.restore_patience(state, callbacks, keep=not chosen_again)
+        chosen_again = self.folder.restore_best(state, self._rivals)
+        stopped = restore_patience(state, callbacks, chosen_again)
         self.trains = state.global_step < state.max_steps and not stopped
         # Resumed at its last step, upstream would take one more.
         return start if self.trains else (state.num_train_epochs, 0)
@@ -92,12 +134,13 @@ class TrainingRun:
     def begin(self, model: nn.Module) -> RunArchive:
         """Only now, when nothing is left that could refuse the run, do files change."""
         self.meter = ThroughputMeter(self.state, self._backend, self.loader.mix.names if self.loader.mix else ())
-        source = getattr(base_model(model), "name_or_path", "")
-        return self.folder.begin(self.state, self.resumed_from, self.trains, source)
+        self._watch = DivergenceWatch(self.state.global_step, self._backend)
+        return self.folder.begin(self.state, self.trains, getattr(base_model(model), "name_or_path", ""))
 
     def start_epoch(self, loader: Loader, epoch: int, batches_done: int, batches_in_epoch: int) -> None:
         self.loader.start_epoch(epoch, batches_done)
-        self.state.data_position, self._batches_in_epoch = self.loader.position, batches_in_epoch
+        self.state.data_position = self.loader.position
+        self._batches_in_epoch = batches_in_epoch
         self.hides_nonfinite = self._args.logging_nan_inf_filter
         # Before upstream wraps the loader to skip batches, which hides the sampler from its own call.
         if hasattr(loader, "set_epoch"):
@@ -121,14 +164,11 @@ class TrainingRun:
         """
         step = self.step
         assert step is not None
-        weight: float | Tensor
-        if divides_by_step:
-            count, weight = step_count, step.rank_scale
-        elif is_ours:
-            count, weight = step_count, step.share
-        else:
+        weight = step.rank_scale if divides_by_step else step.share
+        count = step_count
+        if not (divides_by_step or is_ours):
             # Told the batch's own count, a loss is the batch's mean whether or not it divides by that count.
-            count, weight = self._backend.scalar(max(step.current.stats.loss_terms, 1)), step.share
+            count = self._backend.scalar(max(step.current.stats.loss_terms, 1))
         step.trainer_weighs = True
         try:
             yield lambda *args, **kwargs: with_item_count(compute_loss)(*args, **kwargs) * weight, count
@@ -145,7 +185,9 @@ class TrainingRun:
         self._backend.flush()
         step.index += 1
         if step.index == len(step.batches):
-            self.step, self._last_step_weight, self._just_stepped = None, step.step_weight, True
+            self.step = None
+            self._last_step_weight = step.step_weight
+            self._just_stepped = True
             if step.step_weight is not None and not weighed:
                 self._backend.scale_gradients(model, step.step_weight)
             self.meter.add_step(step.totals)
@@ -153,7 +195,8 @@ class TrainingRun:
     @contextmanager
     def suspended(self) -> Iterator[None]:
         """For an evaluation in the middle of a step, whose batches are not the step's."""
-        step, self.step = self.step, None
+        step = self.step
+        self.step = None
         try:
             yield
         finally:
@@ -171,14 +214,15 @@ class TrainingRun:
             return loss
         return loss * (self.step.share_of(count) if is_mean else self.step.rank_scale)
 
-    def flops(self, main_input: object, count: Callable[[], int]) -> int:
+    def flops(self, model: nn.Module, inputs: dict[str, Nested], count: Callable[[dict[str, Nested]], int]) -> int:
         """Upstream's ``count`` adds up the model's parameters anew for every micro-batch."""
         if self.step is not None and self.step.current.is_filler:
             return 0
+        main_input = inputs.get(getattr(model, "main_input_name", "input_ids")) if isinstance(inputs, Mapping) else None
         if not isinstance(main_input, Tensor) or not main_input.numel():
-            return count()
+            return count(inputs)
         if self.flops_per_input is None:
-            self.flops_per_input = count() // main_input.numel()
+            self.flops_per_input = count(inputs) // main_input.numel()
         return self.flops_per_input * main_input.numel()
 
     # After a step
@@ -187,9 +231,43 @@ class TrainingRun:
     def epoch_is_over(self) -> bool:
         return self.loader.position["batches"] >= self._batches_in_epoch
 
+    def watch(
+        self, model: nn.Module, grad_norm: Tensor | float | None, control: TrainerControl, is_trial: bool
+    ) -> None:
+        """Ends a run whose weights are no longer finite, if it would go on to save them."""
+        is_due = control.should_log or control.should_evaluate or control.should_save
+        if is_due:
+            self.folder.lock.check_in_place()
+        if self._has_diverged:
+            control.should_save = False
+        if self._has_diverged or (self._args.save_strategy == "no" and self.folder.job is None):
+            return
+        # In fp16 a norm that is not finite only makes the scaler skip the step.
+        is_suspect = not self._args.fp16 and self._watch.add_step(self.state.global_step, grad_norm)
+        if not (is_suspect or is_due or control.should_training_stop):
+            return
+        try:
+            self.check_finite(model, self.state.global_step)
+        except DivergenceError as error:
+            if not is_trial:
+                raise
+            # The search goes on, and scores this trial as it is.
+            warn(str(error))
+            control.should_training_stop = True
+            control.should_save = False
+            self._has_diverged = True
+
+    def check_finite(self, model: nn.Module, step: int) -> None:
+        """Every rank must call this."""
+        when = self._watch.when_diverged(model, step)
+        if when is not None:
+            good = self.folder.stored().checkpoints
+            raise diverged(when, good.get(max(good, default=0)))
+
     def postpone_save(self, control: TrainerControl) -> bool:
         """Take back a save that would come just before its epoch's evaluation, and so resume without that one."""
-        after_step, self._just_stepped = self._just_stepped, False
+        after_step = self._just_stepped
+        self._just_stepped = False
         matters = self._args.eval_strategy == "epoch" and self._args.metric_for_best_model is not None
         if after_step and matters and control.should_save and (self.epoch_is_over or control.should_training_stop):
             control.should_save = False

@@ -1,6 +1,7 @@
 """Where upstream offers no hook, one object gets another attribute for the length of a block. Each patch says why."""
 
-from collections.abc import Callable, Iterator
+import glob
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from logging import LogRecord, getLogger
 from pathlib import Path
@@ -11,7 +12,7 @@ from transformers import GenerationConfig, PreTrainedModel, Trainer, TrainingArg
 from transformers.utils import logging
 from transformers.utils.hub import hf_api
 
-from .threads import Function, shadow_in_thread
+from .threads import shadow_in_thread
 
 Patch = AbstractContextManager[None]
 _ABSENT = object()
@@ -100,13 +101,27 @@ def checkpoints_under(trainer: Trainer, folder: Path) -> Patch:
     return shadow(trainer, _get_output_dir=lambda trial: str(folder), _push_from_checkpoint=lambda checkpoint: None)
 
 
-def not_uploading(pattern: str) -> Patch:
-    """Upstream pushes all of ``output_dir`` to the Hub, but for two patterns that it has no option for."""
+def uploading_only(allowed: Callable[[Path], Iterable[str]]) -> Patch:
+    """Upstream pushes whole folders to the Hub, and has no option to name the files."""
 
-    def wrap(upload: Function) -> Function:
-        return lambda *, ignore_patterns=(), **options: upload(ignore_patterns=[*ignore_patterns, pattern], **options)
+    def wrap(upload: Callable[..., object]) -> Callable[..., object]:
+        def limited(*, folder_path: str, **options: object) -> object:
+            patterns = [glob.escape(name) for name in allowed(Path(folder_path))]
+            return upload(folder_path=folder_path, allow_patterns=patterns, **options)
+
+        return limited
 
     return shadow_in_thread(hf_api(), "upload_folder", wrap)
+
+
+@contextmanager
+def without_logging(trainer: Trainer) -> Iterator[None]:
+    """Upstream's ``evaluate`` also logs its scores and hands them to early stopping, as those of the current step."""
+    with (
+        shadow(trainer, log=lambda *args, **kwargs: None),
+        shadow(trainer.callback_handler, on_evaluate=lambda args, state, control, metrics, **kwargs: control),
+    ):
+        yield
 
 
 # Models
@@ -145,7 +160,7 @@ def intercepting_calls(module: nn.Module, wrap: Callable[[Callable[..., object]]
 def masks_unread(device_type: str) -> Patch:
     """Upstream reads each attention mask to see whether it can drop it, unless it believes that it is being traced."""
 
-    def wrap(is_tracing: Function) -> Function:
+    def wrap(is_tracing: Callable[..., object]) -> Callable[..., object]:
         return lambda mask=None: (mask is not None and mask.device.type == device_type) or is_tracing(mask)
 
     return shadow_in_thread(masking_utils, "is_tracing", wrap)
@@ -159,7 +174,8 @@ def without_whispers_false_alarms() -> Iterator[None]:
     def keeps(record: LogRecord) -> bool:
         return not record.getMessage().startswith(starts)
 
-    (logger := getLogger("transformers.generation.utils")).addFilter(keeps)
+    logger = getLogger("transformers.generation.utils")
+    logger.addFilter(keeps)
     try:
         yield
     finally:

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 from transformers import GenerationConfig, PreTrainedConfig
 
+from ...config.data import PromptSettings
 from ...errors import InputError
 from ...models.kinds import Kind
 from ...models.whisper_prompt import WhisperPrompt
 from ...models.wrappers import TextProcessor, tokenizer_of
-from ...types import Options
 from ..audio import require_libraries
 from ..row_format import TokenizerOptions
 from .chat import ChatFormat, share_positions
@@ -30,10 +30,12 @@ def choose_format(
     processor: TextProcessor,
     generation_config: GenerationConfig | None,
     options: TokenizerOptions,
-    keys: Options,
+    settings: PromptSettings,
 ) -> Format:
-    """``generation_config`` is needed for Whisper, whose language and task are among the config's ``keys``."""
-    kind, room, tokenizer = Kind.of(config, "This"), positions(config), tokenizer_of(processor)
+    """``generation_config`` is needed for Whisper."""
+    kind = Kind.of(config, "This")
+    room = positions(config)
+    tokenizer = tokenizer_of(processor)
     if kind is Kind.CHAT:
         max_source, max_target = share_positions(options.max_source, options.max_target, room)
         return ChatFormat(tokenizer, replace(options, max_source=max_source, max_target=max_target))
@@ -44,4 +46,4 @@ def choose_format(
     if options.prefix:
         raise InputError("source_prefix is for text. Whisper takes language and task.")
     prompt = WhisperPrompt.of(generation_config or GenerationConfig())
-    return SpeechFormat(tokenizer, options, extractor_of(processor), prompt, keys.get("language"), keys.get("task"))
+    return SpeechFormat(tokenizer, options, extractor_of(processor), prompt, settings.language, settings.task)

@@ -1,6 +1,5 @@
 """Which kind of rows ``prepare_data`` made, and whether a collator suits them."""
 
-from collections.abc import Mapping
 from typing import cast
 
 from transformers import (
@@ -14,20 +13,17 @@ from ...errors import InputError
 from ...models.kinds import Kind
 from ...types import Collator
 from ..provenance import provenance_of
-from .speech import SpeechCollator, SpeechFormat
+from .speech import SpeechCollator
 
 PADS_TOKENS = (DataCollatorForSeq2Seq, DataCollatorWithPadding)
 
 
 def kind_of(*datasets: object) -> Kind | None:
-    return next((Kind[part.kind] for dataset in datasets for part in provenance_of(dataset)), None)
+    return next((Kind[part.kind] for dataset in datasets for part in provenance_of(dataset) if part), None)
 
 
 def has_clips(*datasets: object) -> bool:
-    """A list or a stream made from such rows has lost its provenance, but not its columns."""
-    firsts = (rows[0] if isinstance(rows, list) and rows else getattr(rows, "features", None) for rows in datasets)
-    named = (isinstance(row, Mapping) and {*SpeechFormat.unchecked} <= {*row} for row in firsts)
-    return kind_of(*datasets) is Kind.SPEECH or any(named)
+    return kind_of(*datasets) is Kind.SPEECH
 
 
 def check_collator(dataset: object, collator: Collator) -> None:

@@ -8,20 +8,14 @@ from typing import NamedTuple
 from huggingface_hub import EvalResult, ModelCard, ModelCardData
 
 from ...arguments import Seq2SeqTrainingArguments
-from ...data.sets import HOW_TO_ASK
+from ...config.data import PromptSettings
+from ...config.keys import Trait, Values
 from ...escaping import markdown_table, markdown_text, to_json
+from ...key_table import with_trait
 from ...models.kinds import Kind
 from ...types import Options
 from .snippet import snippet
 
-_TRAINING = (
-    *("learning_rate", "lr_scheduler_type", "warmup_steps", "weight_decay", "optim", "num_train_epochs", "max_steps"),
-    *("per_device_train_batch_size", "max_tokens_per_batch", "gradient_accumulation_steps", "sortish_sampler"),
-    *("label_smoothing_factor", "dropout", "freeze_encoder", "freeze_embeds", "lora_r", "lora_alpha", "lora_dropout"),
-    *("lora_target_modules", "max_train_samples", "max_target_length", "bf16", "fp16", "seed"),
-    *("student_encoder_layers", "student_decoder_layers", "distill_weight", "distill_temperature"),
-    *("early_stopping_patience", "dataset_weights", "sampling_temperature"),
-)
 _LANGUAGES = ("source_lang", "target_lang", "language")
 
 
@@ -62,7 +56,7 @@ class Card:
     example: Options
     kind: Kind
     has_language_codes: bool
-    corpora: dict[str, dict[str, str]]
+    corpora: dict[str, Values]
     scores: list[SplitScores]
 
     def save(self, path: Path) -> None:
@@ -71,11 +65,9 @@ class Card:
     def _metadata(self) -> ModelCardData:
         # The Hub takes ISO codes alone, with which mBART's en_XX and NLLB's eng_Latn begin.
         named = (own.get(key) or "" for own in (self.settings, *self.corpora.values()) for key in _LANGUAGES)
-        languages = list(dict.fromkeys(code[0] for name in named if (code := re.match(r"[a-z]{2,3}(?![a-z])", name))))
-        prefix = self.settings.get("source_prefix", "").lower()
-        task = "translation" if len(languages) > 1 or prefix.startswith("translate") else None
-        task = task or ("summarization" if prefix.startswith("summari") else None)
-        task = "automatic-speech-recognition" if self.kind is Kind.SPEECH else task
+        codes = (re.match(r"[a-z]{2,3}(?![a-z])", name) for name in named)
+        languages = list(dict.fromkeys(code[0] for code in codes if code))
+        task = self._task(languages)
         results = [
             EvalResult(task or "text-generation", own.data, own.data, key, float(shown(value)), dataset_split=own.split)
             for own in self.scores
@@ -89,8 +81,16 @@ class Card:
             language=languages or None,
             library_name="transformers",
             model_name=self.name,
-            tags=[*([task] if task else []), "s2strain"],
+            tags=[*filter(None, [task]), "s2strain"],
         )
+
+    def _task(self, languages: list[str]) -> str | None:
+        if self.kind is Kind.SPEECH:
+            return "automatic-speech-recognition"
+        prefix = self.settings.get("source_prefix", "").lower()
+        if len(languages) > 1 or prefix.startswith("translate"):
+            return "translation"
+        return "summarization" if prefix.startswith("summari") else None
 
     def _text(self) -> str:
         origin = f"{self.base or 'A model'}{f', fine-tuned on {self.data}' if self.data else ''}. {self.weights}"
@@ -101,9 +101,10 @@ class Card:
             "## Use",
             f"```python\n{code}\n```",
         ]
-        if asking := [key for key in HOW_TO_ASK if any(key in own for own in self.corpora.values())]:
-            rows = [[name, *(to_json(own.get(key, "")) for key in asking)] for name, own in self.corpora.items()]
-            parts += ["## Corpora", markdown_table(["corpus", *asking], rows)]
+        keys = [key for key in PromptSettings.names() if any(own.get(key) for own in self.corpora.values())]
+        if keys:
+            rows = [[name, *(to_json(own.get(key, "")) for key in keys)] for name, own in self.corpora.items()]
+            parts += ["## Corpora", markdown_table(["corpus", *keys], rows)]
         if self.scores:
             rows = [
                 [own.split, own.data, f"{own.rows:,}" if own.rows else "", key, shown(value)]
@@ -113,13 +114,15 @@ class Card:
             signatures = dict.fromkeys(signature for own in self.scores for signature in own.signatures)
             parts += ["## Scores", markdown_table(["split", "data", "rows", "metric", "score"], rows)]
             parts.append("\n".join(f"- {markdown_text(signature)}" for signature in signatures))
-        training = {key: self.config[key] for key in _TRAINING if self.config.get(key) is not None}
-        if teacher := self.config.get("teacher"):
+        training = {key: self.config[key] for key in with_trait(Trait.ON_CARD) if self.config.get(key) is not None}
+        teacher = self.config.get("teacher")
+        if teacher:
             defaults = {
                 key: getattr(Seq2SeqTrainingArguments, key) for key in ("distill_weight", "distill_temperature")
             }
             training = {"teacher": Path(teacher).name, **defaults, **training}
         for title, settings in (("Generation", self.settings), ("Training", training)):
-            if rows := [[key, to_json(value)] for key, value in settings.items() if value not in (None, "")]:
+            rows = [[key, to_json(value)] for key, value in settings.items() if value not in (None, "")]
+            if rows:
                 parts += [f"## {title}", markdown_table(["setting", "value"], rows)]
         return "\n\n".join(parts)

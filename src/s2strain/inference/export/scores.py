@@ -2,13 +2,15 @@
 
 import copy
 from dataclasses import dataclass
-from pathlib import Path
 from statistics import fmean
 
 from torch import nn
 
+from ...config.data import CorpusSettings, PromptSettings
+from ...config.inference import ValidationOptions
+from ...config.job import UNNAMED
 from ...data.columns import Example
-from ...data.sets import HOW_TO_ASK, UNNAMED, sets_of
+from ...errors import UserError
 from ...evaluation.means import MEAN
 from ...logs import warn
 from ...metrics.from_config import SPEECH_METRICS, ConfigMetrics
@@ -20,9 +22,8 @@ from ...models.wrappers import TextProcessor, tokenizer_of
 from ...runs.stored_run import StoredRun
 from ...types import Options
 from ..predictor import Predictor
+from ..run_data import corpora_of, data_name, examples_of
 from .card import SplitScores
-
-VALIDATION_KEYS = ("validation_file", "validation_target_file", "max_eval_samples", "metrics")
 
 
 def stored_scores(run: StoredRun, step: int) -> list[SplitScores]:
@@ -30,14 +31,16 @@ def stored_scores(run: StoredRun, step: int) -> list[SplitScores]:
     found = []
     for split, file in (("validation", "eval"), ("test", "test")):
         results = run.results(file)
-        for name in sets_of(run.config, split):
+        for name, corpus in corpora_of(run, split).items():
             prefix = f"{file}_{name}" if name else file
             signatures = results.get(f"{prefix}_scoring", {}).get("signatures", {})
             named = ((key, results.get(f"{prefix}_{key}")) for key in (*NAMES, *ROUGE_KEYS))
             values = {key: value for key, value in named if value is not None}
             if values and signatures and results.get("step") == step:
-                data, rows = run.data_name(split, name) or split, results.get(f"{prefix}_rows")
-                found.append(SplitScores(split, data, rows, values, list(signatures.values()), name))
+                data = data_name([corpus]) or split
+                found.append(
+                    SplitScores(split, data, results.get(f"{prefix}_rows"), values, [*signatures.values()], name)
+                )
     return found
 
 
@@ -50,50 +53,69 @@ def validation_scores(scores: list[SplitScores]) -> dict[str, float]:
     return means | {f"{name}_{key}": value for name, own in sets.items() for key, value in own.items()}
 
 
+def _corpora(run: StoredRun, given: Options, prompt: PromptSettings) -> dict[str, CorpusSettings]:
+    options = ValidationOptions.of(given)
+    corpora = corpora_of(run, "validation")
+    if options.validation_file:
+        whole = corpora_of(run, "test")[UNNAMED]
+        other = {"file": options.validation_file, "target_file": options.validation_target_file}
+        corpora = {UNNAMED: whole.updated({"split": "validation", "max_samples": None, **other})}
+    elif options.validation_target_file and UNNAMED in corpora:
+        corpora = {UNNAMED: corpora[UNNAMED].updated({"target_file": options.validation_target_file})}
+    for name, own in corpora.items():
+        changes = {"reading": own.reading.updated(given), "prompt": own.prompt if name else prompt}
+        if "max_eval_samples" in given:
+            changes["max_samples"] = given["max_eval_samples"]
+        corpora[name] = own.updated(changes)
+    return corpora
+
+
 @dataclass(frozen=True)
 class Validation:
-    """``asking`` has a named set's own prefix and languages."""
-
     name: str
-    data: str
+    corpus: CorpusSettings
     rows: list[Example]
     metrics: TextMetrics
-    asking: Options
+
+    @property
+    def data(self) -> str:
+        return data_name([self.corpus]) or "validation"
 
     @classmethod
-    def find(cls, run: StoredRun, given: Options, settings: Options, takes_audio: bool) -> list["Validation"]:
-        """``given`` are config keys over the run's. Without data there is a warning, unless the user named some.
-
-        ``takes_audio`` is for a Whisper whose folder has no config to say so.
-        """
-        file, found = given.get("validation_file"), []
-        changes = {"validation_target_file": None, "max_eval_samples": None, **given} if file else given
-        if takes_audio:
-            changes, given = {**changes, "takes_audio": True}, {"metrics": SPEECH_METRICS, **given}
-        for name, keys in ({UNNAMED: run.config} if file else sets_of(run.config, "validation")).items():
+    def find(cls, run: StoredRun, given: Options, prompt: PromptSettings, takes_audio: bool) -> list["Validation"]:
+        """``given`` are config keys over the run's. Without data there is a warning, unless the user named some."""
+        metrics = given.get("metrics") or run.config.scoring.metrics or (SPEECH_METRICS if takes_audio else None)
+        scoring = run.config.scoring.updated({"metrics": metrics, "confidence": False})
+        found = []
+        for name, corpus in _corpora(run, given, prompt).items():
+            why = "There are no validation rows."
             try:
-                rows, why = run.rows("validation", name, **changes), "There are no validation rows."
-            except (ValueError, OSError) as error:
-                if file:
+                rows = examples_of(corpus, takes_audio)
+            except (UserError, OSError) as error:
+                if given.get("validation_file"):
                     raise
-                rows, why = None, f"The run's validation data cannot be read. {error}"
+                rows = None
+                why = f"The run's validation data cannot be read. {error}"
             if not rows:
                 warn(f"{why} So the model is not scored; validation_file names data to score it on.")
                 return []
-            names = [file] if isinstance(file, str) else file or ()
-            data = ", ".join(Path(each).name for each in names) or run.data_name("validation", name) or "validation"
-            asking = {"source_prefix": "", **{key: keys[key] for key in HOW_TO_ASK if keys.get(key)}} if name else {}
-            metrics = ConfigMetrics({**keys, **settings, **asking, **given, "confidence": False}, run.path)
-            found.append(cls(name, data, rows, metrics, asking))
+            found.append(cls(name, corpus, rows, ConfigMetrics(scoring, corpus, run.path)))
         return found
 
-    def score(self, model: nn.Module, processor: TextProcessor, options: Options) -> SplitScores:
-        own = {key: value for key, value in self.asking.items() if key not in ("source_lang", "target_lang")}
-        if self.asking and hasattr(processor, "src_lang"):
-            set_languages(processor := copy.deepcopy(processor), self.asking, "The model")
-            own |= dict(adapter_for(model).language_named(self.asking["target_lang"], tokenizer_of(processor)))
-        predictions = Predictor(model, processor, **{**options, **own}).stream(self.rows)
-        heard = [(each.text, pair) for each, pair in zip(predictions, self.rows, strict=True) if not each.skipped]
-        texts, references = [text for text, _ in heard], [pair.references for _, pair in heard]
-        values, signatures = self.metrics.score_with_signatures(texts, references)
+    def score(self, model: nn.Module, processor: TextProcessor, arguments: Options) -> SplitScores:
+        arguments = dict(arguments)
+        prompt = self.corpus.prompt
+        # A named set has a prefix and languages of its own.
+        if self.name != UNNAMED:
+            arguments |= prompt.model_dump(include={"language", "task"}, exclude_none=True)
+            arguments["source_prefix"] = prompt.prefix
+            if hasattr(processor, "src_lang"):
+                processor = copy.deepcopy(processor)
+                set_languages(processor, prompt, "The model")
+                arguments |= dict(adapter_for(model).language_named(prompt.target_lang or "", tokenizer_of(processor)))
+        predictions = Predictor(model, processor, **arguments).stream(self.rows)
+        heard = [
+            (each.text, row.references) for each, row in zip(predictions, self.rows, strict=True) if not each.skipped
+        ]
+        values, signatures = self.metrics.score_with_signatures([text for text, _ in heard], [own for _, own in heard])
         return SplitScores("validation", self.data, len(heard), values, list(signatures.values()), self.name)

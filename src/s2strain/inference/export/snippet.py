@@ -5,7 +5,8 @@ from ...types import Options
 
 
 def snippet(name: str, kind: Kind, settings: Options, has_language_codes: bool) -> str:
-    loader, variable = ("AutoProcessor", "processor") if kind is Kind.SPEECH else ("AutoTokenizer", "tokenizer")
+    variable = "processor" if kind is Kind.SPEECH else "tokenizer"
+    loader = f"Auto{variable.capitalize()}"
     options = f", src_lang={settings['source_lang']!r}" if has_language_codes else ""
     lines = [
         *(["import soundfile", "import soxr"] if kind is Kind.SPEECH else []),
@@ -20,7 +21,8 @@ def snippet(name: str, kind: Kind, settings: Options, has_language_codes: bool) 
 
 
 def _text(settings: Options) -> list[str]:
-    prefix, limit = settings["source_prefix"], settings["max_source_length"]
+    prefix = settings["source_prefix"]
+    limit = settings["max_source_length"]
     return [
         'texts = ["Your text goes here."]',
         *([f"texts = [{prefix!r} + text for text in texts]"] if prefix else []),

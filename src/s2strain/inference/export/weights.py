@@ -16,17 +16,21 @@ from ...upstream.internals import float32_modules
 def _probe(model: nn.Module) -> Tensor:
     """Logits for a row that any vocabulary has."""
     base = base_model(model)
-    config, ids = base.config, torch.arange(4, 12, device=base.device).unsqueeze(0)
+    config = base.config
+    ids = torch.arange(4, 12, device=base.device).unsqueeze(0)
     inputs = {"input_ids": ids}
     if base.main_input_name == "input_features":
         frames = torch.arange(config.num_mel_bins * 2 * config.max_source_positions, device=base.device)
         inputs = {"input_features": frames.sin().view(1, config.num_mel_bins, -1).to(base.dtype)}
-    return model(**inputs, **({"decoder_input_ids": ids} if config.is_encoder_decoder else {})).logits.float()
+    if config.is_encoder_decoder:
+        inputs["decoder_input_ids"] = ids
+    return model(**inputs).logits.float()
 
 
 def merged(model: nn.Module, name: object) -> Model:
     """The base model with any adapter added into its weights."""
-    if (base := base_model(model)) is model:
+    base = base_model(model)
+    if base is model:
         return base
     if learns_prompts(model):
         raise InputError(f"{name} has learnt prompts, which cannot be merged into a plain model.")
@@ -51,7 +55,8 @@ def cast(model: Model, dtype: torch.dtype) -> None:
     kept = float32_modules(model, dtype)
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         if tensor.is_floating_point():
-            tensor.data = tensor.data if kept & {*name.split(".")} else tensor.data.to(dtype)
+            if kept.isdisjoint(name.split(".")):
+                tensor.data = tensor.data.to(dtype)
             if tensor.isnan().any() or (isinstance(tensor, nn.Parameter) and tensor.isinf().any()):
                 raise InputError(f"{name} is not finite in {dtype}. If float16 has overflowed, choose bfloat16.")
     model.config.dtype = dtype

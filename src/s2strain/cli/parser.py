@@ -1,22 +1,17 @@
-"""The arguments of predict, compare and export. Their flags are typed as a config's keys are."""
+"""The commands' arguments, and their help."""
 
 import argparse
-import inspect
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING
+import textwrap
+from collections.abc import Callable, Mapping, Sequence
 
-from ..config.checks import COLUMN_ALIASES
-from .job import Job, checked_delimiter
+from .. import __version__
+from ..config.data import ReadingSettings
+from ..config.job import GROUPS
 
-if TYPE_CHECKING:
-    from .values import Values
-
-COMMANDS = ("predict", "compare", "export")
+AddParser = Callable[..., argparse.ArgumentParser]
+_OVERRIDES = "--key value for any key of the config, such as --learning_rate 1e-4; flags override the file"
 _RUN = "a run's folder, a checkpoint, an adapter, an exported folder, or a model on the Hub"
-_AS_IN_CONFIGS = (
-    "source_column, target_column, encoding, delimiter, has_header, tsv_quoting, sheet, plain_text, audio_folder, "
-    "language_column and task_column"
-)
+_AS_IN_CONFIGS = ", ".join(ReadingSettings.names())
 _MODEL_FLAGS = {
     "source_prefix": ("TEXT", "put before each source"),
     "source_lang": ("CODE", "for a multilingual model, and for 'translation' rows"),
@@ -32,13 +27,6 @@ _MODEL_FLAGS = {
     "device": ("NAME", "such as cpu or cuda:1; default: a GPU if there is one"),
     "dtype": ("NAME", "of the weights: float32 (the default), bfloat16 or float16"),
 }
-_MODEL_TYPES: dict[str, object] = {
-    **dict.fromkeys(("device", "dtype", "autocast", "base_model", "corpus"), str),
-    **dict.fromkeys(("batch_size", "seed", "max_new_tokens", "num_beams", "num_return_sequences"), int),
-    **dict.fromkeys(("fast_decoding", "cuda_graphs", "do_sample"), bool),
-    "generation_config": dict | str,
-}
-_SPELLINGS = {**COLUMN_ALIASES, "per_device_eval_batch_size": "batch_size"}
 
 
 class _Flag(argparse.Action):
@@ -57,11 +45,35 @@ class _Flag(argparse.Action):
 
 def _add_flags(parser: argparse.ArgumentParser, flags: Mapping[str, tuple[str, str]]) -> None:
     for name, (value, text) in flags.items():
-        count = "+" if value.endswith("...") else None if value else 0
+        count = "+" if value.endswith("...") else {"": 0}.get(value)
         parser.add_argument(f"--{name}", action=_Flag, nargs=count, metavar=value.rstrip("."), help=text)
 
 
-def add_commands(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
+def _describe_keys() -> str:
+    lines = ["config keys, besides every field of Seq2SeqTrainingArguments:"]
+    for group in GROUPS:
+        for name, key in group.declared().items():
+            text = key.help
+            if group.model_fields[name].default:
+                text += f" Default: {group.model_fields[name].default}."
+            if key.aliases:
+                text += f" Also spelt {' or '.join(key.aliases)}."
+            lines.append(textwrap.fill(text, 80, initial_indent=f"  {name:<24}", subsequent_indent=" " * 26))
+    return "\n".join(lines)
+
+
+def _add_training(add_parser: AddParser) -> None:
+    for name, summary in (
+        ("train", "train, evaluate and predict as a config says; run it again to resume"),
+        ("sweep", "search for a config's best hyperparameters with Optuna; run it again to resume"),
+    ):
+        layout = argparse.RawDescriptionHelpFormatter
+        command = add_parser(name, help=summary, description=summary, epilog=_describe_keys(), formatter_class=layout)
+        command.add_argument("config", metavar="CONFIG", help="a YAML or JSON file")
+        command.add_argument("flags", nargs=argparse.REMAINDER, metavar="--key value", help=_OVERRIDES)
+
+
+def _add_after_training(add_parser: AddParser) -> None:
     def command(name: str, summary: str, epilog: str) -> argparse.ArgumentParser:
         parser = add_parser(name, help=summary, description=summary, epilog=epilog, allow_abbrev=False)
         parser.set_defaults(flags=[])
@@ -117,10 +129,31 @@ def add_commands(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
     _add_flags(export, {**flags, **_MODEL_FLAGS})
 
 
-def read_flags(flags: list[str], names: Iterable[str], own: Mapping[str, object]) -> "Values":
-    """``names`` have the type that they have in a config, or any. ``own`` are further keys, with their types."""
-    from .values import Keys
+def _add_others(add_parser: AddParser) -> None:
+    summary = "run an unmodified script with s2strain's trainer and arguments in place of transformers'"
+    run = add_parser("run", help=summary, description=summary)
+    run.add_argument("script", metavar="SCRIPT")
+    run.add_argument("flags", nargs=argparse.REMAINDER, metavar="ARGS", help="passed to the script")
+    summary = "draw the loss, metrics and throughput of one or more runs"
+    plot = add_parser("plot", help=summary, description=summary)
+    plot.add_argument("folders", nargs="+", metavar="OUTPUT_DIR")
+    plot.add_argument("--x", choices=("tokens", "steps", "flos"), default="tokens", help="default: tokens")
+    plot.add_argument("--output", metavar="FILE", help="a .png, .svg or .pdf; default: curves.png in the first folder")
+    plot.add_argument("--watch", type=float, metavar="SECONDS", help="draw again at this interval, until interrupted")
 
-    known = {**inspect.get_annotations(Job), **_MODEL_TYPES}
-    values = Keys({**{name: known.get(name, object) for name in names}, **own}, _SPELLINGS).read_flags(flags)
-    return {**values, "delimiter": checked_delimiter(values["delimiter"])} if "delimiter" in values else values
+
+def parse(argv: list[str] | None) -> argparse.Namespace:
+    description = "Fine-tune models for translation, summaries, chat and speech."
+    parser = argparse.ArgumentParser("s2strain", description=description)
+    parser.add_argument("--version", action="version", version=f"s2strain {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for add in (_add_training, _add_after_training, _add_others):
+        add(commands.add_parser)
+    options, others = parser.parse_known_args(argv)
+    if options.command in ("predict", "compare", "export"):
+        options.flags = [*options.flags, *others]
+    elif others:
+        parser.error(f"unrecognized arguments: {' '.join(others)}")
+    if options.command in ("train", "sweep") and {"-h", "--help"} & set(options.flags):
+        parser.parse_args([options.command, "--help"])
+    return options

@@ -1,0 +1,97 @@
+"""The keys that say which model is trained, and which of its weights."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from .data import PromptSettings
+from .keys import AtLeastOne, Effect, Key, Settings, Trait
+
+_Rate = Field(ge=0, lt=1)
+
+
+def _shape(help: str, traits: Trait = Trait.NONE) -> Key:
+    return Key(help, Effect.FIXED, Trait.OF_MODEL | traits)
+
+
+def _dropout(help: str, traits: Trait = Trait.NONE) -> Key:
+    return Key(help, Effect.TUNING, Trait.SWEPT | traits)
+
+
+class LoadingSettings(Settings):
+    """Training and predicting both take these."""
+
+    tokenizer_name: Annotated[str | None, _shape("If not the model's.", Trait.FOLDER)] = None
+    model_revision: Annotated[str | None, _shape("A branch, tag or commit on the Hub.")] = None
+    trust_remote_code: Annotated[bool, Key("Run the model repository's own code.", Effect.HARMLESS)] = False
+    cache_dir: Annotated[str | None, Key("For downloads and tokenised data.", Effect.HARMLESS)] = None
+    forced_bos_token: Annotated[
+        str | None,
+        Key(
+            "First generated token. Default: target_lang, if the model needs it.",
+            Effect.TUNING,
+            Trait.OF_MODEL | Trait.DECIDES_SCORES,
+        ),
+    ] = None
+
+
+class ModelSettings(LoadingSettings):
+    model_name_or_path: Annotated[str, _shape("A model on the Hub or in a folder. Required.", Trait.FOLDER)] = ""
+    teacher: Annotated[
+        str | None, Key("A model or a finished run to distil, with the same vocabulary.", Effect.TUNING, Trait.FOLDER)
+    ] = None
+    student_encoder_layers: Annotated[
+        int | None, AtLeastOne, _shape("Keep this many of the model's, evenly spaced.", Trait.ON_CARD)
+    ] = None
+    student_decoder_layers: Annotated[int | None, AtLeastOne, _shape("As student_encoder_layers.", Trait.ON_CARD)] = (
+        None
+    )
+    dropout: Annotated[float | None, _Rate, _dropout("Overrides the model's.", Trait.ON_CARD)] = None
+    attention_dropout: Annotated[float | None, _Rate, _dropout("Overrides the model's.")] = None
+    activation_dropout: Annotated[float | None, _Rate, _dropout("Overrides the model's.")] = None
+    freeze_encoder: Annotated[
+        bool, Key("Train none of the encoder's weights, shared embeddings included.", Effect.FIXED, Trait.ON_CARD)
+    ] = False
+    freeze_embeds: Annotated[bool, Key("Train no token or position embeddings.", Effect.FIXED, Trait.ON_CARD)] = False
+    lora_r: Annotated[
+        int | None,
+        AtLeastOne,
+        _shape("Train LoRA adapters of this rank instead of the model.", Trait.ON_CARD | Trait.SWEPT),
+    ] = None
+    lora_alpha: Annotated[int | None, AtLeastOne, _shape("Default: twice lora_r.", Trait.ON_CARD | Trait.SWEPT)] = None
+    lora_dropout: Annotated[float, _Rate, _dropout("On the adapters' inputs.", Trait.ON_CARD)] = 0.0
+    lora_target_modules: Annotated[
+        list[str] | None, _shape("Default: every linear layer but the output's.", Trait.ON_CARD)
+    ] = None
+
+
+class ModelUsage(PromptSettings):
+    """How a set of weights is to be used. The fields are the config keys of the same names.
+
+    Args:
+        corpora: Of a mixture, each one's prefix and languages.
+        generation: The options of ``generate`` that its run set. Its generation config has them too.
+    """
+
+    max_source_length: int | None = None
+    max_target_length: int | None = None
+    forced_bos_token: str | None = None
+    seed: int | None = None
+    corpora: dict[str, PromptSettings] | None = None
+    generation: dict[str, object] = Field(default_factory=dict)
+
+    @property
+    def prompt(self) -> PromptSettings:
+        return PromptSettings.of(dict(self))
+
+    @property
+    def usage(self) -> "ModelUsage":
+        """Without the fields of a subclass."""
+        return ModelUsage.of(dict(self))
+
+    def differences(self, other: PromptSettings) -> list[str]:
+        theirs = getattr(other, "corpora", None) or {}
+        in_corpora = [
+            key for name, own in (self.corpora or {}).items() if name in theirs for key in own.differences(theirs[name])
+        ]
+        return super().differences(other) or in_corpora

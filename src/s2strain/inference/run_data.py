@@ -1,0 +1,91 @@
+"""A stored run's data files, found from the current folder."""
+
+from collections.abc import Iterable
+from itertools import islice
+from pathlib import Path
+
+from ..config.data import CorpusSettings, Files
+from ..config.job import SPLITS
+from ..data.columns import Example
+from ..data.sources import find_source
+from ..errors import InputError
+from ..runs import layout
+from ..runs.stored_run import StoredRun
+
+
+def listed(names: Files | Iterable[str]) -> list[str]:
+    return [names] if isinstance(names, str) else list(names or ())
+
+
+def corpora_of(run: StoredRun, split: str) -> dict[str, CorpusSettings]:
+    return {name: _located(run, own) for name, own in run.config.corpora(split).items()}
+
+
+def _located(run: StoredRun, corpus: CorpusSettings) -> CorpusSettings:
+    audio_folder = corpus.reading.audio_folder
+    return corpus.updated(
+        {
+            "file": list(map(run.locate, listed(corpus.file))) or None,
+            "target_file": list(map(run.locate, listed(corpus.target_file))) or None,
+            "dataset_name": corpus.dataset_name and run.locate(corpus.dataset_name),
+            "reading": corpus.reading.updated({"audio_folder": audio_folder and run.locate(audio_folder)}),
+        }
+    )
+
+
+def takes_audio(run: StoredRun) -> bool:
+    return run.record is not None and run.record.takes_audio
+
+
+def corpus_with(run: StoredRun, file: str) -> CorpusSettings | None:
+    """If this is one of the run's data files, the settings that it was read with."""
+    path = Path(file).resolve()
+    for corpus in (own for split in SPLITS for own in corpora_of(run, split).values()):
+        named = [Path(name).resolve() for name in (*listed(corpus.file), *listed(corpus.target_file))]
+        if any(path == name or path.match(str(name)) for name in named):
+            return corpus
+    return None
+
+
+def examples_of(corpus: CorpusSettings, is_audio: bool) -> list[Example] | None:
+    """The validation or test rows, as a run chooses them."""
+    source = find_source(corpus, is_audio)
+    if source is None:
+        return None
+    examples = (example for example in source.read() if example is not None)
+    if corpus.split != "test":
+        examples = (own for own in examples if own.source.strip() and any(map(str.strip, own.references or ())))
+    return list(islice(examples, corpus.max_samples))
+
+
+def data_name(corpora: Iterable[CorpusSettings]) -> str | None:
+    """Without the folders, which are nobody else's business."""
+    return ", ".join(name for corpus in corpora for name in _names(corpus)) or None
+
+
+def _names(corpus: CorpusSettings) -> list[str]:
+    if corpus.file:
+        return [Path(name).name for name in listed(corpus.file)]
+    if corpus.dataset_name:
+        folder = Path(corpus.dataset_name)
+        name = folder.name if folder.exists() or folder.is_absolute() else corpus.dataset_name
+        return [f"{name} ({corpus.split})"]
+    return ["made-up travel bookings"] if corpus.demo_data else []
+
+
+def check_not_data(run: StoredRun, output: str | Path) -> None:
+    """Results must not replace what the run was made from."""
+    if Path(output).is_file() and corpus_with(run, str(output)):
+        raise InputError(f"{output} belongs to the run in {run.path}, and is not overwritten. Name another file.")
+
+
+def check_not_stored(output: str | Path) -> None:
+    """Results must not replace a file of any run or model."""
+    path = Path(output).resolve()
+    if not (path.is_file() and layout.find(path.parent, *layout.WEIGHTS, layout.HISTORY, layout.CONFIG)):
+        return
+    stored = (*layout.WEIGHTS, *layout.BESIDE_WEIGHTS, *layout.SCORES, *layout.TRAINING_RESULTS, *layout.LOGS)
+    if path in layout.find(path.parent, *stored, "s2strain_*", "*.pt", "*.pth"):
+        raise InputError(
+            f"{output} belongs to the run or model in {Path(output).parent}, and is not overwritten. Name another file."
+        )

@@ -1,0 +1,1 @@
+"""From a config to a finished folder: training, scoring and sweeps."""

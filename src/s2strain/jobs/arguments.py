@@ -1,0 +1,85 @@
+"""A config's training arguments, with a job's own defaults."""
+
+from collections.abc import Container
+
+import transformers
+
+from ..arguments import Seq2SeqTrainingArguments
+from ..config.job import UNNAMED, JobConfig
+from ..config.keys import Values
+from ..errors import InputError, checking_input
+from ..evaluation.means import MEAN
+from ..logs import set_up_logging, warn
+from ..metrics.text import TextMetrics
+
+_WITHOUT_GENERATION = ["loss", "perplexity"]
+_OF_GENERATION = ["gen_len", "gen_limit_ratio"]
+
+
+def with_defaults(config: JobConfig, splits: Container[str], generation_limit: int) -> JobConfig:
+    values = config.values
+    own_order = values.get("group_by_length") or values.get("train_sampling_strategy", "random") != "random"
+    defaults: Values = {"sortish_sampler": not own_order, "predict_with_generate": True, "logging_steps": 50}
+    if "generation_config" not in values:
+        defaults["generation_max_length"] = generation_limit
+    has_old_spelling = "evaluation_strategy" in values or "evaluate_during_training" in values
+    if "validation" in splits and "train" in splits and not has_old_spelling:
+        defaults["eval_strategy"] = "steps" if "eval_steps" in values else "epoch"
+        if values.get("load_best_model_at_end"):
+            defaults["save_strategy"] = values.get("eval_strategy", defaults["eval_strategy"])
+    return config.updated({key: value for key, value in defaults.items() if key not in values})
+
+
+def make_arguments(config: JobConfig, metrics: TextMetrics, sets: list[str], trains: bool) -> Seq2SeqTrainingArguments:
+    """``sets`` are the names of the validation sets."""
+    options = config.training_arguments
+    patience = config.run.early_stopping_patience
+    # Set afterwards: upstream asks that every evaluation be a step to save at, and our trainer saves each new best.
+    keeps_best = options.pop("load_best_model_at_end", None)
+    needs_metric = keeps_best or (sets and (keeps_best is None or patience))
+    metric = _deciding_metric(options, metrics, sets, trains)
+    options["metric_for_best_model"] = metric or ("loss" if needs_metric else None)
+    with checking_input():
+        if isinstance(options.get("generation_config"), dict):
+            options["generation_config"] = transformers.GenerationConfig(**options["generation_config"])
+        args = Seq2SeqTrainingArguments(**options)
+    evaluates = args.eval_strategy != "no"
+    # Sharded weights can be loaded again only from a whole checkpoint.
+    reloadable = not (args.save_only_model and (args.fsdp or args.deepspeed))
+    args.load_best_model_at_end = evaluates and (reloadable if keeps_best is None else keeps_best)
+    if evaluates and keeps_best is None and not reloadable:
+        warn("With save_only_model, FSDP and DeepSpeed cannot load the best checkpoint, so the last step is kept.")
+    for key, value in (("load_best_model_at_end", keeps_best), ("early_stopping_patience", patience)):
+        if value and trains and not evaluates:
+            lacking = "eval_strategy to steps or epoch" if sets else "validation_file"
+            raise InputError(f"{key} needs evaluations during training: set {lacking}.")
+    for key in ("distill_temperature", "distill_weight"):
+        if key in options and not config.model.teacher:
+            warn(f"{key} has no effect without a teacher.")
+    set_up_logging(args.log_level)
+    if not sets and (evaluates or args.eval_on_start):
+        raise InputError("The config asks for evaluation, but has no validation_file.")
+    return args
+
+
+def _deciding_metric(options: Values, metrics: TextMetrics, sets: list[str], trains: bool) -> str | None:
+    """With several sets, a metric without a set's name stands for its mean."""
+    given = options.get("metric_for_best_model")
+    keys = _WITHOUT_GENERATION
+    if options["predict_with_generate"]:
+        keys = [*keys, *_OF_GENERATION, *metrics.keys]
+        if given is None and (sets or not trains):
+            given = metrics.main_key
+    metric = (given or "loss").removeprefix("eval_")
+    named = [name for name in sets if name != UNNAMED]
+    if metric in keys:
+        return f"{MEAN}_{metric}" if named else given
+    if named and metric in [f"{name}_{key}" for name in (MEAN, *named) for key in keys]:
+        return given
+    # A run that had sets may be scored on one file.
+    if not trains and not named and metric.endswith(tuple(f"_{key}" for key in keys)):
+        return given
+    message = f"metric_for_best_model is {given!r}; this run reports {', '.join(keys)}."
+    if named:
+        message += f" Put one of {', '.join((MEAN, *named))} before it, as in {named[0]}_{keys[-1]}."
+    raise InputError(message)

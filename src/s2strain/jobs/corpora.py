@@ -1,0 +1,82 @@
+"""A job's data: each split's corpora, found and checked."""
+
+import json
+import zlib
+from collections.abc import Container, Mapping
+
+import datasets
+import pyarrow as pa
+
+from ..batching.mixture import check_weight_names
+from ..config.job import SPLITS, UNNAMED, JobConfig
+from ..data.corpus import Corpus, ModelParts
+from ..data.formats.speech import LANGUAGE
+from ..data.sources import find_source
+from ..errors import InputError
+
+Splits = dict[str, dict[str, Corpus]]
+"""By split, and by the names of its sets."""
+_SWITCHES = dict(zip(SPLITS, ("do_train", "do_eval", "do_predict"), strict=True))
+
+
+def find_corpora(config: JobConfig, model: ModelParts, takes_audio: bool) -> Splits:
+    """Reads no rows yet."""
+    sources = {}
+    for split, switch in _SWITCHES.items():
+        if config.values.get(switch) is False:
+            continue
+        for name, settings in config.corpora(split).items():
+            source = find_source(settings, takes_audio)
+            if source is not None:
+                sources[split, name] = settings, source
+            elif name != UNNAMED:
+                raise InputError(f"{split}_sets: {settings.dataset_name}, named for {name}, has no {split} split.")
+            elif config.values.get(switch):
+                raise InputError(f"{switch} is set, but there is no {split}_file.")
+    if not sources:
+        raise InputError("The config names no data: set train_file, validation_file, test_file or dataset_name.")
+    _check_sets(config, {split for split, _ in sources}, model.has_language_codes)
+    found: Splits = {}
+    for (split, name), (settings, source) in sources.items():
+        found.setdefault(split, {})[name] = Corpus.of(settings, source, config.lengths, model)
+    return found
+
+
+def _check_sets(config: JobConfig, splits: Container[str], has_language_codes: bool) -> None:
+    weights = config.values.get("dataset_weights")
+    prompts = config.prompts()
+    if not prompts:
+        if "train" in splits and (weights is not None or config.values.get("sampling_temperature") is not None):
+            raise InputError("dataset_weights and sampling_temperature need several corpora: name them in train_sets.")
+        return
+    if isinstance(weights, dict):
+        check_weight_names(weights, list(prompts))
+    for split in ("validation", "test"):
+        for name, own in config.corpora(split).items():
+            keys = own.prompt.ambiguous_keys(prompts.values(), has_language_codes)
+            if split not in splits or name in prompts or not keys:
+                continue
+            if name == UNNAMED:
+                raise InputError(
+                    f"The training sets differ in {keys[0]}. Set it beside them too, for the {split} data."
+                )
+            raise InputError(f"validation_sets: {name} needs its {keys[0]}, since the training sets differ in it.")
+
+
+def rows_name_languages(config: JobConfig, model: ModelParts) -> bool:
+    """Whether the rows that are scored must tell ``generate`` what to write, since other rows may differ."""
+    return model.has_language_codes and not config.model.forced_bos_token and bool(config.files.validation_sets)
+
+
+def dataset_of(corpus: Corpus, names_languages: bool) -> datasets.Dataset:
+    rows = corpus.rows.dataset
+    if not names_languages or corpus.settings.split == "train":
+        return rows
+    return rows.add_column(LANGUAGE, pa.repeat(corpus.settings.prompt.target_lang, len(rows)))
+
+
+def checksum_of(corpora: Mapping[str, Corpus]) -> int | None:
+    checksums = {name: corpus.rows.checksum for name, corpus in corpora.items()}
+    if not checksums or UNNAMED in checksums:
+        return checksums.get(UNNAMED)
+    return zlib.crc32(json.dumps(checksums, sort_keys=True).encode())

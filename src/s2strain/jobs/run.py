@@ -1,0 +1,200 @@
+"""``run_job``: from a config to a finished folder."""
+
+import copy
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from transformers import set_seed
+from transformers.trainer_utils import SaveStrategy
+
+from ..backends import decided_by_rank_zero
+from ..backends.launch import launch
+from ..config.keys import Effect, Values
+from ..errors import UserError
+from ..key_table import key_types, storable, with_effect
+from ..logs import get_logger, warn, without_bars_in_logs
+from ..models.kinds import Kind
+from ..runs import layout
+from ..runs.criterion import Criterion
+from ..runs.history import evaluations_by_step
+from ..runs.records import JobRecord, ModelRecord
+from ..runs.resuming import choose_checkpoint
+from ..runs.stored_run import StoredRun
+from ..training.patience import should_stop
+from ..types import LogLine
+from ..upstream.internals import explicit_generation_options
+from .config_file import Config, load_config, save_config
+from .inheritance import complete_config, output_dir, stand_in_for_base
+from .plan import RerunPlan, plan_rerun
+from .reopening import keys_changed_since, open_finished, open_unfinished
+from .results import save_results, score
+from .setup import JobSetup, set_up_job
+from .snapshot import take_snapshots
+from .summary import show_first_rows, show_model
+from .trainer import JobTrainer
+
+
+@dataclass(frozen=True)
+class JobResult:
+    """What ``run_job`` left.
+
+    Attributes:
+        folder: The run's ``output_dir``, which ``Predictor.from_pretrained`` and ``export_model`` take.
+        scores: The model's on the validation and test data, as in ``eval_bleu`` and ``test_bleu``.
+        step: Whose weights were scored; ``None`` if they are no run's.
+    """
+
+    folder: Path
+    scores: LogLine
+    step: int | None
+
+
+def run_job(config: Config, /, **overrides: object) -> JobResult:
+    """Does all that ``s2strain train`` does: trains or resumes, saves the best model, and scores it.
+
+    Under ``torchrun``, every rank calls it and gets the same result.
+
+    Args:
+        config: A YAML or JSON file, or a mapping of its keys.
+        overrides: Keys that win over the config's. ``None`` unsets one.
+
+    Raises:
+        UserError: The config, the data or the folder cannot be used. It is also a ``ValueError`` or an ``OSError``.
+    """
+    return run_config(load_config(config, key_types().read_mapping(overrides, "run_job")))
+
+
+def run_config(given: Values) -> JobResult:
+    if not given.get("xla_launch"):
+        return _run(given)
+    # So that a mistake is named once, and not by every rank.
+    complete_config(given)
+    launch(_run_as_rank, given)
+    results = StoredRun(output_dir(given)).results("all")
+    scores = {key: value for key, value in results.items() if key.startswith(("eval_", "test_"))}
+    numbers = {key: value for key, value in scores.items() if not isinstance(value, dict)}
+    return JobResult(output_dir(given), numbers, results.get("step"))
+
+
+def _run_as_rank(index: int, given: Values) -> None:
+    try:
+        # Ranks may be threads, which get the same object.
+        _run(copy.deepcopy(given))
+    except UserError as error:
+        sys.exit(f"s2strain: {error}")
+
+
+def _run(given: Values) -> JobResult:
+    with without_bars_in_logs():
+        config = complete_config(given)
+        setup = set_up_job(config, stand_in_for_base(config))
+        with setup.folder.lock.held():
+            return _carry_out(setup, _plan(setup, given))
+
+
+def _plan(setup: JobSetup, given: Values) -> RerunPlan:
+    # On every rank before any waits for rank 0, and so that a bad row ends the job before any work is spent.
+    setup.datasets  # noqa: B018
+    named = given.get("resume_from_checkpoint")
+    if isinstance(named, str) and setup.has_training_data:
+        choose_checkpoint(setup.folder.path, named, setup.backend)
+    plan = decided_by_rank_zero(setup.backend, lambda: plan_rerun(*take_snapshots(setup, given)))
+    if plan.warning:
+        warn(plan.warning)
+    if plan.note:
+        get_logger().info(plan.note)
+    return plan
+
+
+def _carry_out(setup: JobSetup, plan: RerunPlan) -> JobResult:
+    saved: ModelRecord | None = None
+    step: int | None = None
+    if plan.trains:
+        trainer = _train(setup, plan)
+        saved = trainer.outcome
+    elif plan.earlier is None:
+        trainer = JobTrainer(setup)
+    elif plan.earlier.finished is None:
+        trainer, step = open_unfinished(setup, plan.earlier)
+    else:
+        trainer = open_finished(setup, plan, plan.earlier, plan.earlier.finished)
+        saved = trainer.outcome
+    if saved is not None:
+        step = saved.step
+    scores = score(trainer, setup, step)
+    if saved is not None and trainer.is_world_process_zero():
+        show_model(setup, saved)
+    if saved is not None and setup.args.push_to_hub:
+        trainer.push_to_hub(commit_message="Model save")
+    get_logger().info(f"Everything is in {setup.args.output_dir}.")
+    return JobResult(setup.folder.path, scores, step)
+
+
+def _train(setup: JobSetup, plan: RerunPlan) -> JobTrainer:
+    args = setup.args
+    earlier = plan.earlier.record if plan.earlier else JobRecord()
+    changed = keys_changed_since(plan.earlier, setup) if plan.earlier else []
+    # Without checkpoints the best weights would be gone by the end, so they get one until then.
+    is_temporary = False
+    if args.load_best_model_at_end and args.save_strategy == "no":
+        is_temporary = plan.earlier is None or (earlier.config or {}).get("save_strategy") == "no"
+        args.save_strategy = SaveStrategy.BEST
+        args.save_total_limit = 1 if is_temporary else None
+    if setup.kind is Kind.CHAT:
+        show_first_rows(setup)
+    set_seed(args.seed)
+    trainer = JobTrainer(setup, None, None if "forced_bos_token" in changed else earlier.generation_defaults)
+    trainer.scoring_keys_changed = bool(with_effect(changed, Effect.SCORING))
+    setup.folder.job = _job_record(setup, plan, earlier)
+    trainer.listener.on_begin = lambda: _store(setup, trainer)
+    checkpoint = None
+    if plan.resume:
+        checkpoint = choose_checkpoint(setup.folder.path, plan.resume, setup.backend)
+        get_logger().info(f"Resuming from {checkpoint}.")
+    save_results(setup, "train", trainer.train(checkpoint).metrics)
+    patience = trainer.patience
+    if patience is not None and should_stop(patience) and trainer.state.global_step < trainer.state.max_steps:
+        trainer.outcome = trainer.outcome.updated({"spent_patience": patience.early_stopping_patience_counter})
+    _warn_of_equal_scores(trainer)
+    trainer.publish()
+    if is_temporary:
+        setup.folder.saver.remove_all()
+    return trainer
+
+
+def _job_record(setup: JobSetup, plan: RerunPlan, earlier: JobRecord) -> JobRecord:
+    values = setup.config.values
+    named = values.get("resume_from_checkpoint")
+    return JobRecord(
+        config=storable(values),
+        handed_on={key: values[key] for key in sorted(setup.config.handed_on)},
+        # Once there is a checkpoint, the run's own weights may stand in for the base.
+        base_checksum=earlier.base_checksum if earlier.train_checksum else setup.base_checksum,
+        teacher_checksum=setup.teacher_checksum,
+        train_checksum=setup.checksum("train"),
+        started_from=str(Path(named).resolve()) if plan.resume and isinstance(named, str) else earlier.started_from,
+        takes_audio=setup.kind is Kind.SPEECH,
+    )
+
+
+def _store(setup: JobSetup, trainer: JobTrainer) -> None:
+    """Only once training has begun has upstream brought the generation config in line with the tokenizer."""
+    folder = setup.folder
+    defaults = explicit_generation_options(trainer.base.generation_config)
+    folder.record = folder.record.updated({"generation_defaults": defaults})
+    if setup.args.should_save:
+        folder.record.write(folder.path)
+        save_config(storable(setup.config.values), folder.path / layout.CONFIG)
+
+
+def _warn_of_equal_scores(trainer: JobTrainer) -> None:
+    criterion = Criterion.of(trainer.args)
+    if criterion is None or trainer.outcome.chosen_by is None:
+        return
+    scores = [line.get(criterion.key) for line in evaluations_by_step(trainer.state.log_history).values()]
+    if len(scores) > 1 and len(set(scores)) == 1:
+        warn(
+            f"{criterion.name} was {scores[0]} at every evaluation, so the first one's weights count as the best. "
+            "Run again with --metric_for_best_model loss or --load_best_model_at_end false for other ones."
+        )
