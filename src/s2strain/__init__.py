@@ -82,16 +82,6 @@ def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
 
 
-def _ready_launched_process() -> None:
-    """``torch_xla.launch`` imports the script in each new process, and then starts one or two ranks as threads."""
-    from multiprocessing import current_process
-
-    if current_process().name != "MainProcess":
-        import_module(".upstream.threads", __name__).load_in_turns()
-        # transformers' lazy imports can fail when two threads make them at once.
-        import_module(".trainer", __name__)
-
-
-# torch-xla sets this in the launching process if the user has not.
-if "PJRT_DEVICE" in os.environ:
-    _ready_launched_process()
+# torch-xla sets this in the launching process if the user has not. The ranks' processes inherit it.
+if "PJRT_DEVICE" in os.environ and import_module("multiprocessing").current_process().name != "MainProcess":
+    import_module(".backends.launch", __name__).ready_launched_process()

@@ -21,6 +21,7 @@ from transformers.training_args import ParallelMode
 
 from .arguments import Seq2SeqTrainingArguments, complete_arguments
 from .backends import choose_backend
+from .backends.launch import LOADING
 from .batching.batcher import Batcher
 from .batching.checks import check_data, missing_column, warn_of_unknown_labels
 from .batching.lengths import GivenLengths, is_arrow
@@ -65,7 +66,6 @@ from .upstream import engines, patches
 from .upstream.engine_checkpoints import loading_all_of_a_checkpoint, saves_modules_under_fsdp1, saving_whole_weights
 from .upstream.hooks import check_hooks
 from .upstream.internals import NoBatches
-from .upstream.threads import LOADING
 
 
 class Seq2SeqTrainer(transformers.Seq2SeqTrainer):

@@ -135,10 +135,8 @@ def test_one_voice(launch):
     assert done.stdout.count("score 2 ") == 1 and "score 11" not in done.stdout
     assert done.stderr.count("a plain remark") == 1 and done.stderr.count("a real warning") == 2
     assert "[rank 1] a real warning" in done.stderr
-    assert sorted("[rank 1]" in line for line in done.stderr.splitlines() if "UserWarning: a python" in line) == [
-        False,
-        True,
-    ]
+    pythons = [line for line in done.stderr.splitlines() if "UserWarning: a python" in line]
+    assert len(pythons) == 2 and not any("[rank" in line for line in pythons)
     assert len(list(folder.glob("wandb/offline-run-*"))) == 1
     assert len((folder / "voice/log_history.jsonl").read_text().splitlines()) == 7
 

@@ -1,5 +1,6 @@
 """What differs by device, behind one small protocol."""
 
+import pickle
 from collections.abc import Callable
 from typing import TypeVar, cast
 
@@ -37,13 +38,23 @@ def enable_spmd() -> None:
 
 def decided_by_rank_zero(backend: Backend, decide: Callable[[], T]) -> T:
     """Every rank gets rank 0's answer, or raises its error."""
-    answer, failure = None, None
-    if backend.rank == 0:
-        try:
-            answer = decide()
-        except (ValueError, OSError) as error:
-            failure = error
-    answer, failure = backend.gather((answer, failure))[0]
-    if failure is not None:
-        raise failure
-    return cast(T, answer)
+    if backend.rank != 0:
+        answer, failure = backend.gather((None, None))[0]
+        if failure is not None:
+            raise failure
+        return cast(T, answer)
+    try:
+        decided = decide()
+    except Exception as error:
+        backend.gather((None, _sendable(error)))
+        raise
+    backend.gather((decided, None))
+    return decided
+
+
+def _sendable(error: Exception) -> Exception:
+    """Not every error survives pickling, and the other ranks must not be left waiting for it."""
+    try:
+        return pickle.loads(pickle.dumps(error))
+    except Exception:
+        return RuntimeError(f"Rank 0 failed with {error!r}")

@@ -2,11 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
 from typing import Protocol, TypeVar
 
 import torch
 
+from ..logs import get_logger
 from ..types import Inputs
+from ..upstream.hooks import Feature, missing_hook
 from ..upstream.internals import scale_in_place
 
 T = TypeVar("T")
@@ -98,9 +101,20 @@ class SingleDevice:
 
     def scale_gradients(self, model: torch.nn.Module, factor: torch.Tensor) -> None:
         gradients = [parameter.grad for parameter in model.parameters() if parameter.grad is not None]
+        if not self._scales_at_once:
+            for gradient in gradients:
+                gradient.mul_(float(factor))
+            return
         # One call cannot take both sharded and plain tensors.
         for kind in set(map(type, gradients)):
             scale_in_place([gradient for gradient in gradients if type(gradient) is kind], float(factor))
+
+    @cached_property
+    def _scales_at_once(self) -> bool:
+        missing = missing_hook(Feature.FUSED_SCALING)
+        if missing is not None:
+            get_logger().info(f"Gradients are scaled one by one: {missing}.")
+        return missing is None
 
     def autocast(self) -> AbstractContextManager[object]:
         return self._autocast()

@@ -1,7 +1,7 @@
 """Several processes over torch.distributed: DDP, FSDP and DeepSpeed."""
 
-import atexit
-import time
+import pickle
+from collections import deque
 from collections.abc import Sequence
 from datetime import timedelta
 from functools import lru_cache
@@ -14,12 +14,18 @@ from ..models.wrappers import is_sharded
 from ..upstream.internals import forget_preparation
 from .base import Autocast, SingleDevice, T
 
+# Whoever drops a collective last frees its tensors, which takes the GIL. If that is gloo's thread and Python has begun
+# to shut down, the process aborts. So the last few stay alive here.
+_recent_collectives: deque[dist.Work] = deque(maxlen=4)
+
+
+def _wait_for(collective: dist.Work) -> None:
+    _recent_collectives.append(collective)
+    collective.wait()
+
 
 @lru_cache(maxsize=1)
 def _host_group(world: dist.ProcessGroup | None, timeout: int) -> dist.ProcessGroup | None:
-    # If gloo's threads free the last collective's tensors after Python has begun to shut down, the process aborts.
-    # They need only a turn with the GIL, and destroy_process_group does not wait for them.
-    atexit.register(time.sleep, 0.2)
     # Counts and results are on the host already; over NCCL, reading them back would drain the GPU's queue.
     if dist.get_backend(world) == "gloo":
         return None
@@ -35,7 +41,7 @@ class Distributed(SingleDevice):
 
     def sum_counts(self, counts: Sequence[int]) -> torch.Tensor:
         totals = super().sum_counts(counts)
-        dist.all_reduce(totals, group=self._group)
+        _wait_for(dist.all_reduce(totals, group=self._group, async_op=True))
         return totals
 
     def model_to_wrap(self, model: torch.nn.Module, wrapped: torch.nn.Module) -> torch.nn.Module:
@@ -50,6 +56,15 @@ class Distributed(SingleDevice):
         return model if from_accelerate else wrapped
 
     def gather(self, value: T) -> list[T]:
-        values = [value] * self.world_size
-        dist.all_gather_object(values, value, group=self._group)
-        return values
+        # As all_gather_object does, which gives no way to keep its collectives.
+        payload = pickle.dumps(value)
+        longest = int(self._stacked(torch.tensor([len(payload)], device="cpu")).max())
+        # Unpickling ignores the padding.
+        padded = torch.frombuffer(bytearray(payload).ljust(longest, b"\0"), dtype=torch.uint8)
+        return [pickle.loads(part.numpy().data) for part in self._stacked(padded)]
+
+    def _stacked(self, own: torch.Tensor) -> torch.Tensor:
+        """Every rank's vector, in rank order."""
+        stacked = own.new_empty(self.world_size, len(own))
+        _wait_for(dist.all_gather(list(stacked), own, group=self._group, async_op=True))
+        return stacked

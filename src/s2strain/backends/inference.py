@@ -24,15 +24,18 @@ def choose_device(given: str | torch.device | None) -> torch.device:
         device = torch.device(kind)
     else:
         try:
-            device = torch.empty(0, device=given).device if str(given) != "cuda" else torch.device("cuda")
-            torch.empty(0, device=device)
+            device = torch.empty(0, device=given).device
+            # Without an index, so that each rank takes its own.
+            if str(given) == "cuda":
+                device = torch.device("cuda")
         except (RuntimeError, AssertionError, ImportError) as error:
             raise InputError(f"The device {given!r} cannot be used: {str(error).splitlines()[0]}") from error
     if device.type == "xla":
         raise InputError("On XLA, predict with the trainer. Otherwise set device to cpu.")
     if device.type in ("cuda", "xpu"):
-        own = int(os.environ.get("LOCAL_RANK", 0)) % torch.accelerator.device_count()
-        device = torch.device(device.type, own if device.index is None else device.index)
+        if device.index is None:
+            own = int(os.environ.get("LOCAL_RANK", 0)) % torch.accelerator.device_count()
+            device = torch.device(device.type, own)
         torch.accelerator.set_device_index(device)
     return device
 

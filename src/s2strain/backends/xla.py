@@ -15,6 +15,7 @@ from transformers.training_args import OptimizerNames, TrainingArguments
 
 from ..errors import InputError
 from ..types import Inputs
+from ..upstream.hooks import Feature, require_hooks
 from ..upstream.internals import drop_hub_kernels
 from ..upstream.patches import masks_unread
 from ..upstream.xla import raising_loader_errors
@@ -30,12 +31,15 @@ class Xla:
     owns_precision = True
 
     def __init__(self, args: TrainingArguments) -> None:
+        require_hooks(Feature.XLA)
         if args.fp16:
             raise InputError("XLA devices have no fp16 training: use bf16.")
         if args.optim == OptimizerNames.ADAMW_TORCH_FUSED:
             # The fused kernel rejects XLA tensors, and the compiler fuses the plain one anyway.
             args.optim = OptimizerNames.ADAMW_TORCH
-        self.device, self.rank, self.world_size = args.device, args.process_index, args.world_size
+        self.device = args.device
+        self.rank = args.process_index
+        self.world_size = args.world_size
         self._bf16 = args.mixed_precision == "bf16"
         end_job_if_rank_fails(self.world_size)
         self._mesh = None
@@ -68,7 +72,9 @@ class Xla:
         return torch.tensor([value]).to(self.device)[0]
 
     def shard(self, batch: Inputs) -> None:
-        for value in batch.values() if self._mesh is not None else ():
+        if self._mesh is None:
+            return
+        for value in batch.values():
             if isinstance(value, torch.Tensor) and value.device.type == "xla" and value.ndim:
                 spmd.mark_sharding(value, self._mesh, ("rows", *[None] * (value.ndim - 1)))
 

@@ -11,13 +11,13 @@ from transformers.integrations import TensorBoardCallback, WandbCallback
 from transformers.integrations.integration_utils import default_logdir
 
 from ..arguments import Seq2SeqTrainingArguments as Arguments
+from ..backends.launch import launched_rank
 from ..escaping import printable
 from ..logs import current_rank
 from ..runs.uploads import SAMPLES_SUFFIX
 from ..state import TrainerState
 from ..types import LogLine, TextRecord
 from ..upstream.patches import without_default_run_name
-from ..upstream.xla import launched_rank
 
 if TYPE_CHECKING:
     import wandb

@@ -1,7 +1,7 @@
 """Patches without which a model under FSDP or DeepSpeed is saved or loaded in part, mostly without a word."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 
 import torch
@@ -14,7 +14,7 @@ from transformers import Trainer
 from ..types import Nested
 from .engines import fsdp_of
 from .patches import Patch, shadow
-from .threads import Function, shadow_in_thread
+from .threads import PatchedFunction, shadow_in_thread
 
 
 def saving_whole_weights(trainer: Trainer, model: nn.Module, sharded: bool) -> Patch:
@@ -43,20 +43,29 @@ def saves_modules_under_fsdp1(trainer: Trainer, model: nn.Module) -> bool:
 
 @contextmanager
 def loading_all_of_a_checkpoint(before_deepspeed_loads: Callable[[], None] = lambda: None) -> Iterator[None]:
-    def announced(load: Function, *args: object, **options: object) -> object:
+    def announced(load: PatchedFunction, *args: object, **options: object) -> object:
         before_deepspeed_loads()
         return load(*args, **options)
 
-    with (
-        shadow_in_thread(transformers.trainer, "load_fsdp_model", lambda load: partial(_load_model, load)),
-        shadow_in_thread(transformers.trainer, "load_fsdp_optimizer", lambda load: partial(_load_optimizer, load)),
-        shadow_in_thread(transformers.trainer, "deepspeed_load_checkpoint", lambda load: partial(announced, load)),
-    ):
+    wrappers: dict[str, PatchedFunction] = {
+        "load_fsdp_model": _load_model,
+        "load_fsdp_optimizer": _load_optimizer,
+        "deepspeed_load_checkpoint": announced,
+    }
+    with ExitStack() as stack:
+        for name, wrapper in wrappers.items():
+            # A trainer without the engine does not need its function.
+            if hasattr(transformers.trainer, name):
+                stack.enter_context(_wrapping(name, wrapper))
         yield
 
 
+def _wrapping(name: str, wrapper: PatchedFunction) -> Patch:
+    return shadow_in_thread(transformers.trainer, name, lambda load: partial(wrapper, load))
+
+
 def _load_model(
-    load: Function,
+    load: PatchedFunction,
     fsdp: FullyShardedDataParallelPlugin,
     accelerator: Accelerator,
     model: nn.Module,
@@ -64,23 +73,26 @@ def _load_model(
     **options: object,
 ) -> object:
     """Under FSDP1, PEFT loads nothing: it is misled by a prefix in the weights' names, and by ranks that list none."""
-    named_parameters, state_dict = model.named_parameters, model.state_dict
+    if fsdp.fsdp_version != 1 or not is_peft_model(model):
+        return load(fsdp, accelerator, model, *args, **options)
+    named_parameters = model.named_parameters
+    state_dict = model.state_dict
 
     def plainly_named(*args: Nested, **options: Nested) -> Iterator[tuple[str, nn.Parameter]]:
         named = named_parameters(*args, **options)
         return ((name.removeprefix("_fsdp_wrapped_module."), weight) for name, weight in named)
 
     def with_all_names() -> Mapping[str, Tensor | None]:
-        names = broadcast_object_list([list(held := state_dict())])[0]
+        held = state_dict()
+        names = broadcast_object_list([list(held)])[0]
         return held or dict.fromkeys(names)
 
-    affected = fsdp.fsdp_version == 1 and is_peft_model(model)
-    with shadow(model, named_parameters=plainly_named, state_dict=with_all_names) if affected else nullcontext():
+    with shadow(model, named_parameters=plainly_named, state_dict=with_all_names):
         return load(fsdp, accelerator, model, *args, **options)
 
 
 def _load_optimizer(
-    load: Function,
+    load: PatchedFunction,
     fsdp: FullyShardedDataParallelPlugin,
     accelerator: Accelerator,
     optimizer: torch.optim.Optimizer,
@@ -102,7 +114,9 @@ def _take_empty_step(optimizer: torch.optim.Optimizer) -> None:
     for group in optimizer.param_groups:
         group["lr"] = 0.0
         for weight in group["params"]:
-            weight.grad = torch.zeros_like(weight) if weight.requires_grad and weight.numel() else None
+            weight.grad = None
+            if weight.requires_grad and weight.numel():
+                weight.grad = torch.zeros_like(weight)
     optimizer.step()
     optimizer.zero_grad()
     for group, rate in zip(optimizer.param_groups, rates, strict=True):

@@ -12,7 +12,15 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel, Trainer
 from transformers.integrations.fsdp import update_fsdp_plugin_peft
 
+from .hooks import Feature, require_hooks
 from .patches import Patch, shadow
+
+
+def require_engine_hooks(trainer: Trainer) -> None:
+    if trainer.is_fsdp_enabled:
+        require_hooks(Feature.FSDP)
+    if trainer.is_deepspeed_enabled:
+        require_hooks(Feature.DEEPSPEED)
 
 
 def fsdp_of(trainer: Trainer) -> FullyShardedDataParallelPlugin | None:
@@ -26,7 +34,8 @@ def forward_dtype(trainer: Trainer) -> torch.dtype | None:
 
 def leave_outputs_unrounded(trainer: Trainer) -> None:
     """accelerate has FSDP2 cast the model's outputs to half precision, the loss among them."""
-    if (fsdp := fsdp_of(trainer)) and getattr(fsdp.mixed_precision_policy, "output_dtype", None):
+    fsdp = fsdp_of(trainer)
+    if fsdp and getattr(fsdp.mixed_precision_policy, "output_dtype", None):
         fsdp.mixed_precision_policy = replace(fsdp.mixed_precision_policy, output_dtype=None)
 
 
@@ -40,10 +49,10 @@ def sharding_embeddings_with_root(trainer: Trainer, model: nn.Module) -> Patch:
 @contextmanager
 def preparing_for_evaluation(trainer: Trainer, model: nn.Module) -> Iterator[None]:
     """Around upstream's evaluation loop, so that an evaluation can come first and a training can follow it."""
-    fsdp, first = fsdp_of(trainer), not trainer.accelerator._models
+    fsdp = fsdp_of(trainer)
     with ExitStack() as stack:
         stack.enter_context(sharding_embeddings_with_root(trainer, model))
-        if first and fsdp and fsdp.fsdp_version == 1 and is_peft_model(model):
+        if fsdp and fsdp.fsdp_version == 1 and is_peft_model(model) and not trainer.accelerator._models:
             update_fsdp_plugin_peft(model, trainer.accelerator)
         if trainer.is_deepspeed_enabled and trainer.deepspeed is None:
             stack.enter_context(_before_deepspeed_trains(trainer, model))
@@ -55,7 +64,8 @@ def _before_deepspeed_trains(trainer: Trainer, model: nn.Module) -> Iterator[Non
     settings = trainer.accelerator.state.deepspeed_plugin.hf_ds_config
     if not settings.is_zero3():
         # Upstream refuses, but these stages shard nothing that evaluation needs. The engine would cast alike.
-        if (dtype := settings.dtype()) != torch.float32 and not getattr(model, "is_quantized", False):
+        dtype = settings.dtype()
+        if dtype != torch.float32 and not getattr(model, "is_quantized", False):
             model.to(dtype)
         with shadow(trainer, is_deepspeed_enabled=False):
             yield
@@ -72,10 +82,13 @@ def _before_deepspeed_trains(trainer: Trainer, model: nn.Module) -> Iterator[Non
 @contextmanager
 def recomputing_exactly(trainer: Trainer, model: nn.Module) -> Iterator[None]:
     """FSDP's own activation checkpointing runs a block again with other dropout, and with T5's cache already full."""
-    recomputes = getattr(fsdp_of(trainer), "activation_checkpointing", False)
+    if not getattr(fsdp_of(trainer), "activation_checkpointing", False):
+        yield
+        return
     with ExitStack() as stack:
-        for module in model.modules() if recomputes else ():
-            if isinstance(recompute := vars(module).get("checkpoint_fn"), partial):
+        for module in model.modules():
+            recompute = vars(module).get("checkpoint_fn")
+            if isinstance(recompute, partial):
                 stack.enter_context(shadow(module, checkpoint_fn=partial(recompute, preserve_rng_state=True)))
             if isinstance(module, PreTrainedModel) and getattr(module.config, "use_cache", False):
                 stack.enter_context(shadow(module.config, use_cache=False))

@@ -1,12 +1,14 @@
 """Every private name that s2strain overrides, calls, reads or patches, and the check that each still exists.
 
 A renamed hook raises no error by itself: our override is simply never called, and the results go quietly wrong.
+A miss costs only the feature that needs the hook.
 """
 
 import inspect
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
+from enum import Enum
 from functools import cache
 from importlib import import_module
 from importlib.metadata import version
@@ -40,19 +42,50 @@ class Hook:
     overridden: bool = False
 
 
+class Feature(Enum):
+    """Each value is how a message names it."""
+
+    TRAINER = "every trainer"
+    SEARCH = "hyperparameter search"
+    PUSHING = "pushing to the Hub"
+    WANDB = "reporting to W&B"
+    TENSORBOARD = "reporting to TensorBoard"
+    DDP = "training on several ranks"
+    FSDP = "FSDP"
+    DEEPSPEED = "DeepSpeed"
+    WHOLE_COPY = "gathering sharded weights"
+    XLA = "XLA"
+    COMPILE = "compiled models"
+    SPLIT_STREAMS = "streams on several ranks"
+    SACREBLEU = "BLEU and chrF"
+    CASTING = "changing a model's dtype"
+    # Fast paths, which fall back.
+    FAST_DECODER = "the fast decoder"
+    T5_ADAPTER = "T5's adapter"
+    CUDA_GRAPHS = "CUDA graphs"
+    SHARED_ENCODER = "sharing the encoder's output"
+    LEAN_LOSS = "the lean loss"
+    ARROW_LENGTHS = "reading lengths from Arrow"
+    FUSED_SCALING = "scaling all gradients at once"
+
+
 _TRAINER = "transformers.trainer:Trainer"
+_MODEL = "transformers.modeling_utils:PreTrainedModel"
+_GENERATION = "transformers.generation.utils:GenerationMixin"
+_TRACKERS = "transformers.integrations.integration_utils"
+_MODULE = "torch.nn.modules.module:Module"
+_FORWARD_HOOKS = (Hook(_MODULE, "_forward_hooks"), Hook(_MODULE, "_forward_pre_hooks"))
 
 
 def _override(name: str, parameters: str = "") -> Hook:
     return Hook(_TRAINER, name, parameters, overridden=True)
 
 
-HOOKS = (
+_OF_EVERY_TRAINER = (
     # Overridden.
     _override("_build_accelerator_args"),
     _override("_move_model_to_device", "model device"),
     _override("_get_dataloader", "dataset description batch_size sampler_fn is_training dataloader_key"),
-    _override("_hp_search_setup", "trial"),
     _override("_init_training_state", "max_steps num_update_steps_per_epoch num_train_epochs resume_from_checkpoint"),
     _override("_prepare_for_training", "max_steps train_dataloader resume_from_checkpoint"),
     _override(
@@ -66,12 +99,10 @@ HOOKS = (
     _override("_get_num_items_in_batch", "batch_samples device"),
     _override("_evaluate", "trial ignore_keys_for_eval skip_scheduler"),
     _override("_determine_best_metric", "metrics trial"),
-    _override("_report_to_hp_search", "trial step metrics"),
     _override("_save_checkpoint", "model trial"),
     _override("_load_optimizer_and_scheduler", "checkpoint"),
     _override("_load_rng_state", "checkpoint"),
     _override("_issue_warnings_after_load", "load_result"),
-    Hook("transformers.integrations.integration_utils:TensorBoardCallback", "_init_summary_writer", "args", True),
     # Public, but as silent if upstream stopped calling them.
     _override("set_initial_training_values", "args dataloader"),
     _override("get_batch_samples", "epoch_iterator num_batches device"),
@@ -80,88 +111,126 @@ HOOKS = (
     _override("autocast_smart_context_manager"),
     # Patched for the length of a block, or asked whether a subclass overrides them.
     _override("_get_output_dir", "trial"),
-    _override("_push_from_checkpoint", "checkpoint_folder"),
     _override("_get_train_sampler"),
     _override("_get_eval_sampler"),
     _override("_prepare_inputs", "inputs"),
     Hook(_TRAINER, "current_gradient_accumulation_steps"),
     Hook("transformers.training_args:TrainingArguments", "_setup_devices"),
-    Hook("transformers.trainer", "load_fsdp_model"),
-    Hook("transformers.trainer", "load_fsdp_optimizer"),
-    Hook("transformers.trainer", "deepspeed_load_checkpoint"),
-    Hook("transformers.masking_utils", "is_tracing"),
     Hook("transformers.modeling_utils", "should_save_on_this_rank"),
-    Hook("torch.nn.modules.module:Module", "_call_impl", ""),
     # Called.
     Hook(_TRAINER, "_remove_unused_columns", "dataset description"),
     Hook(_TRAINER, "_get_collator_with_removed_columns", "data_collator description"),
     Hook(_TRAINER, "_wrap_model", "model training"),
-    Hook(_TRAINER, "_finish_current_push", ""),
-    Hook("torch", "_foreach_mul_"),
     # Read or set.
     Hook(_TRAINER, "_train_batch_size"),
     Hook(_TRAINER, "_globalstep_last_logged"),
     Hook(_TRAINER, "_tr_loss"),
     Hook(_TRAINER, "_memory_tracker"),
     Hook("transformers.trainer_seq2seq", "_gen_kwargs"),
-    Hook("transformers.integrations.integration_utils:WandbCallback", "_wandb"),
-    Hook("transformers.integrations.integration_utils:WandbCallback", "_initialized"),
-    Hook("transformers.generation.utils:GenerationMixin", "_sample"),
-    Hook("transformers.generation.utils:GenerationMixin", "_beam_search"),
-    Hook("transformers.generation.utils:GenerationMixin", "_prepare_model_inputs"),
-    Hook("transformers.generation.utils:GenerationMixin", "_prefill", "input_ids generation_config model_kwargs"),
-    Hook(
-        "transformers.generation.utils:GenerationMixin", "_update_model_kwargs_for_generation", "outputs model_kwargs"
-    ),
-    Hook("transformers.modeling_utils:PreTrainedModel", "_keep_in_fp32_modules"),
-    Hook("transformers.modeling_utils:PreTrainedModel", "_keep_in_fp32_modules_strict"),
-    Hook("accelerate.accelerator", "_is_accelerate_prepared"),
-    Hook("accelerate.accelerator", "_models"),
     Hook("accelerate.state:PartialState", "_shared_state"),
-    Hook("torch.nn.modules.module:Module", "_forward_hooks"),
-    Hook("torch.nn.modules.module:Module", "_forward_pre_hooks"),
-    Hook("torch.nn.modules.module:Module", "_modules"),
-    Hook("torch.nn.modules.module:Module", "_parameters"),
-    Hook("torch.nn.modules.module:Module", "_buffers"),
-    Hook("torch.nn.modules.module:Module", "_non_persistent_buffers_set"),
-    Hook("torch.nn.modules.module:Module", "_compiled_call_impl"),
+    Hook(_MODULE, "_modules"),
 )
-# Checked only where the user's program has imported them.
-HOOKS_IF_IMPORTED = (
-    Hook("datasets.arrow_dataset:Dataset", "_indices"),
-    Hook("datasets.iterable_dataset:IterableDataset", "_distributed"),
-    Hook("sacrebleu.metrics.base:Metric", "_extract_corpus_statistics", "hypotheses references"),
-    Hook("sacrebleu.metrics.base:Metric", "_compute_score_from_stats", "stats"),
-    Hook("torch._dynamo.eval_frame:OptimizedModule", "_orig_mod"),
-    Hook("torch.distributed.algorithms._checkpoint.checkpoint_wrapper", "_checkpoint_wrapped_module"),
-    Hook("torch_xla", "_XLAC"),
-    Hook("torch_xla._internal.pjrt", "_xla_runtime_is_initialized"),
-    Hook("transformers.models.t5.modeling_t5:T5Attention", "_relative_position_bucket"),
+HOOKS: dict[Feature, tuple[Hook, ...]] = {
+    Feature.TRAINER: _OF_EVERY_TRAINER,
+    Feature.SEARCH: (_override("_hp_search_setup", "trial"), _override("_report_to_hp_search", "trial step metrics")),
+    Feature.PUSHING: (
+        _override("_push_from_checkpoint", "checkpoint_folder"),
+        Hook(_TRAINER, "_finish_current_push", ""),
+    ),
+    Feature.WANDB: (Hook(f"{_TRACKERS}:WandbCallback", "_wandb"), Hook(f"{_TRACKERS}:WandbCallback", "_initialized")),
+    Feature.TENSORBOARD: (Hook(f"{_TRACKERS}:TensorBoardCallback", "_init_summary_writer", "args", overridden=True),),
+    Feature.DDP: (Hook("accelerate.accelerator", "_is_accelerate_prepared"),),
+    Feature.FSDP: (
+        Hook("transformers.trainer", "load_fsdp_model"),
+        Hook("transformers.trainer", "load_fsdp_optimizer"),
+        Hook("accelerate.accelerator", "_models"),
+        Hook("torch.distributed.fsdp.fully_sharded_data_parallel", "_fsdp_wrapped_module"),
+    ),
+    Feature.DEEPSPEED: (Hook("transformers.trainer", "deepspeed_load_checkpoint"),),
+    Feature.WHOLE_COPY: (
+        *_FORWARD_HOOKS,
+        Hook(_MODULE, "_parameters"),
+        Hook(_MODULE, "_buffers"),
+        Hook(_MODULE, "_non_persistent_buffers_set"),
+        Hook(_MODULE, "_compiled_call_impl"),
+        Hook("torch.distributed.fsdp._fully_shard._fully_shard", "_is_fsdp_managed_module"),
+        Hook("torch.distributed.algorithms._checkpoint.checkpoint_wrapper", "_checkpoint_wrapped_module"),
+    ),
+    Feature.XLA: (
+        Hook("transformers.masking_utils", "is_tracing"),
+        Hook(_MODEL, "_use_kernels"),
+        Hook("torch_xla", "_XLAC"),
+        Hook("torch_xla._internal.pjrt", "_xla_runtime_is_initialized"),
+    ),
+    Feature.COMPILE: (Hook("torch._dynamo.eval_frame:OptimizedModule", "_orig_mod"),),
+    Feature.SPLIT_STREAMS: (Hook("datasets.iterable_dataset:IterableDataset", "_distributed"),),
+    Feature.SACREBLEU: (
+        Hook("sacrebleu.metrics.base:Metric", "_extract_corpus_statistics", "hypotheses references"),
+        Hook("sacrebleu.metrics.base:Metric", "_compute_score_from_stats", "stats"),
+    ),
+    Feature.CASTING: (Hook(_MODEL, "_keep_in_fp32_modules"), Hook(_MODEL, "_keep_in_fp32_modules_strict")),
+    Feature.FAST_DECODER: (
+        *_FORWARD_HOOKS,
+        Hook(_GENERATION, "_sample", "input_ids logits_processor stopping_criteria generation_config"),
+        Hook(_GENERATION, "_beam_search", ""),
+        Hook(_GENERATION, "_prepare_model_inputs", ""),
+        Hook(_GENERATION, "_prefill", "input_ids generation_config model_kwargs"),
+        Hook(_GENERATION, "_update_model_kwargs_for_generation", "outputs model_kwargs"),
+    ),
+    Feature.T5_ADAPTER: (Hook("transformers.models.t5.modeling_t5:T5Attention", "_relative_position_bucket"),),
+    Feature.CUDA_GRAPHS: (Hook("accelerate.hooks", "_hf_hook"),),
+    Feature.SHARED_ENCODER: (Hook(_MODULE, "_call_impl", ""),),
+    Feature.LEAN_LOSS: _FORWARD_HOOKS,
+    Feature.ARROW_LENGTHS: (Hook("datasets.arrow_dataset:Dataset", "_indices"),),
+    Feature.FUSED_SCALING: (Hook("torch", "_foreach_mul_"),),
+}
+# Nothing is lost where these do not exist, so no feature asks for them.
+OPTIONAL_HOOKS = (
+    Hook(_GENERATION, "_reorder_cache"),
+    Hook("transformers.integrations.hub_kernels", "_kernels_device"),
+    Hook("torch.ops.mkldnn", "_linear_pointwise"),
 )
 
 
 def check_hooks() -> None:
-    """Raise if an installed library lacks something that s2strain relies on."""
-    for hook in (*HOOKS, *(hook for hook in HOOKS_IF_IMPORTED if hook.owner.partition(":")[0] in sys.modules)):
-        if (fault := _fault(hook)) is not None:
-            library = hook.owner.partition(":")[0].partition(".")[0]
-            raise MissingLibraryError(
-                f"s2strain relies on {hook.owner.replace(':', '.')}.{hook.name}, which {fault} in the installed "
-                f"{library} {version(library)}. It is tested with {library} {TESTED[library]}: install such a "
-                "version, or upgrade s2strain."
+    """Raise if an installed library lacks something that every trainer relies on."""
+    require_hooks(Feature.TRAINER)
+
+
+def require_hooks(feature: Feature) -> None:
+    """Call where a feature starts that has no slower way."""
+    missing = missing_hook(feature)
+    if missing is not None:
+        raise MissingLibraryError(f"For {feature.value}, {missing}.")
+
+
+def missing_hook(feature: Feature) -> str | None:
+    """Why the installed libraries cannot serve ``feature``, with the cure. Too slow to ask for each batch."""
+    for hook in HOOKS[feature]:
+        fault = _fault(hook)
+        if fault is not None:
+            path = f"{hook.owner.replace(':', '.')}.{hook.name}"
+            library = path.partition(".")[0]
+            return (
+                f"s2strain relies on {path}, which {fault} in the installed {library} {version(library)}. It is "
+                f"tested with {library} {TESTED[library]}: install such a version, or upgrade s2strain"
             )
+    return None
 
 
 def _fault(hook: Hook) -> str | None:
     module, _, class_name = hook.owner.partition(":")
     try:
-        owner = getattr(import_module(module), class_name) if class_name else import_module(module)
+        owner = import_module(module)
+        if class_name:
+            owner = getattr(owner, class_name)
     except (ImportError, AttributeError):
         return "does not exist"
-    if hook.parameters is None:
-        return None if hasattr(owner, hook.name) or hook.name in _names_used_by(module) else "does not exist"
     if not hasattr(owner, hook.name):
-        return "does not exist"
+        set_at_run_time = hook.parameters is None and hook.name in _names_used_by(module)
+        return None if set_at_run_time else "does not exist"
+    if hook.parameters is None:
+        return None
     if hook.overridden and hook.name not in _names_used_by(module):
         return "is never called"
     found = list(inspect.signature(getattr(owner, hook.name)).parameters.values())[1:]
@@ -170,19 +239,21 @@ def _fault(hook: Hook) -> str | None:
         return None
     wanted = hook.parameters.split()
     names = [parameter.name for parameter in found]
-    return None if names[: len(wanted)] == wanted else f"takes ({', '.join(names)}) and not ({', '.join(wanted)})"
+    if names[: len(wanted)] != wanted:
+        return f"takes ({', '.join(names)}) and not ({', '.join(wanted)})"
+    return None
 
 
 @cache
 def _names_used_by(module: str) -> frozenset[str]:
     """The attributes and globals that a module's functions name, as installed and whatever has been patched since."""
 
-    def functions(code: CodeType) -> Iterator[CodeType]:
+    def names(code: CodeType) -> Iterator[str]:
+        # Not those of a class's body, which names each method that it defines.
+        if code.co_flags & inspect.CO_OPTIMIZED:
+            yield from code.co_names
         for inner in code.co_consts:
             if isinstance(inner, CodeType):
-                # A class's body names each method that it defines.
-                yield from [inner] if inner.co_flags & inspect.CO_OPTIMIZED else []
-                yield from functions(inner)
+                yield from names(inner)
 
-    code = sys.modules[module].__spec__.loader.get_code(module)  # type: ignore[union-attr]
-    return frozenset(name for function in functions(code) for name in function.co_names)
+    return frozenset(names(sys.modules[module].__spec__.loader.get_code(module)))  # type: ignore[union-attr]

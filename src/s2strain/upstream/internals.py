@@ -11,7 +11,9 @@ import torch
 from torch import Tensor, nn
 from transformers import GenerationConfig, GenerationMixin, LogitsProcessorList, MaxLengthCriteria, StoppingCriteriaList
 
+from ..errors import checking_input
 from ..types import Nested
+from .hooks import Feature, require_hooks
 
 if TYPE_CHECKING:
     from datasets import Dataset
@@ -19,12 +21,13 @@ if TYPE_CHECKING:
 
     from ..models.base import Model
 
-State = dict[str, Nested]
+GenerationState = dict[str, Nested]
 GENERATION_LOOPS = ("generate", "_sample", "_beam_search")
 
 
 def forget_preparation(model: nn.Module) -> bool:
     """Let accelerate prepare ``model`` again. Returns whether it had."""
+    require_hooks(Feature.DDP)
     # Wrappers such as PEFT's answer with the mark of the model inside them.
     marks = [vars(module).pop("_is_accelerate_prepared", False) for module in model.modules()]
     return any(marks)
@@ -58,27 +61,40 @@ def forward_hooks(module: nn.Module) -> list[Callable[..., object]]:
     return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
 
 
+def has_accelerate_hook(module: nn.Module) -> bool:
+    """Such a hook may move the module's weights or inputs at each call."""
+    return hasattr(module, "_hf_hook")
+
+
 def innermost_function(function: Callable[..., object]) -> Callable[..., object]:
     """The function under every decorator and binding, such as accelerate's mixed-precision wrappers."""
     while True:
         inner = getattr(function, "__func__", None) or inspect.unwrap(function)
-        inner = inner.func if isinstance(inner, partial) else inner
+        if isinstance(inner, partial):
+            inner = inner.func
         if inner is function:
             return function
         function = inner
 
 
 def without_compile(model: nn.Module) -> nn.Module:
-    return vars(model).get("_modules", {}).get("_orig_mod", model)
+    inner = vars(model).get("_modules", {}).get("_orig_mod", model)
+    if type(inner).__name__ == "OptimizedModule":
+        require_hooks(Feature.COMPILE)
+    return inner
 
 
 def arrow_row_numbers(dataset: "Dataset") -> np.ndarray | None:
     """Which rows of its table a shuffled or filtered ``datasets.Dataset`` shows; ``None`` for all, in order."""
-    return None if dataset._indices is None else dataset._indices.column(0).to_numpy()
+    if dataset._indices is None:
+        return None
+    return dataset._indices.column(0).to_numpy()
 
 
 def is_split_by_node(stream: object) -> bool:
     """Whether ``datasets.distributed.split_dataset_by_node`` already gave this rank its own share."""
+    if type(stream).__module__.startswith("datasets."):
+        require_hooks(Feature.SPLIT_STREAMS)
     return getattr(stream, "_distributed", None) is not None
 
 
@@ -118,28 +134,32 @@ def has_own_loop(model: "Model") -> bool:
     return own or hasattr(model, "_reorder_cache")
 
 
-def first_step(model: "Model", prompts: Tensor, config: GenerationConfig, state: State) -> tuple[Tensor, State]:
+def first_step(
+    model: "Model", prompts: Tensor, config: GenerationConfig, state: GenerationState
+) -> tuple[Tensor, GenerationState]:
     """The next token's logits, and what ``generate`` would carry on to its next step."""
     return _after_step(model, model._prefill(prompts, config, state), state)  # type: ignore[misc, arg-type]
 
 
-def next_step(model: "Model", tokens: Tensor, state: State) -> tuple[Tensor, State]:
+def next_step(model: "Model", tokens: Tensor, state: GenerationState) -> tuple[Tensor, GenerationState]:
     inputs = model.prepare_inputs_for_generation(tokens, next_sequence_length=1, **state)
     return _after_step(model, model(**inputs, return_dict=True), state)
 
 
-def _after_step(model: "Model", outputs: Nested, state: State) -> tuple[Tensor, State]:
+def _after_step(model: "Model", outputs: Nested, state: GenerationState) -> tuple[Tensor, GenerationState]:
     is_encoder_decoder = model.config.is_encoder_decoder
     state = model._update_model_kwargs_for_generation(outputs, state, is_encoder_decoder=is_encoder_decoder)
     return outputs.logits[:, -1], state
 
 
 def greedy_logits(
-    model: "Model", prompts: Tensor, config: GenerationConfig, length: int, state: State
+    model: "Model", prompts: Tensor, config: GenerationConfig, length: int, state: GenerationState
 ) -> tuple[Tensor, tuple[Tensor, ...]]:
     """Upstream's own loop without processors, up to ``length``: the sequences, and each step's logits."""
     config = copy.copy(config)
-    config.do_sample, config.return_dict_in_generate, config.output_logits = False, True, True
+    config.do_sample = False
+    config.return_dict_in_generate = True
+    config.output_logits = True
     stop = StoppingCriteriaList([MaxLengthCriteria(length)])
     output: Nested = model._sample(prompts, LogitsProcessorList(), stop, config, **state)  # type: ignore[misc, arg-type]
     return output.sequences, output.logits
@@ -160,6 +180,7 @@ class NoBatches:
         return len(self._loader)  # type: ignore[arg-type]
 
 
+@checking_input()
 def as_generation_config(given: object) -> GenerationConfig | None:
     """From its options, or as the argument ``generation_config`` takes it."""
     if isinstance(given, dict):
@@ -173,5 +194,8 @@ def as_generation_config(given: object) -> GenerationConfig | None:
 
 def float32_modules(model: "Model", dtype: torch.dtype) -> set[str]:
     """The names of the modules that ``from_pretrained`` would not cast to ``dtype``."""
-    in_float16 = model._keep_in_fp32_modules if dtype == torch.float16 else None
-    return {*(model._keep_in_fp32_modules_strict or ()), *(in_float16 or ())}
+    require_hooks(Feature.CASTING)
+    names = set(model._keep_in_fp32_modules_strict or ())
+    if dtype == torch.float16:
+        names.update(model._keep_in_fp32_modules or ())
+    return names

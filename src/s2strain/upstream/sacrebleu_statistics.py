@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from itertools import zip_longest
 from typing import TYPE_CHECKING
 
+from .hooks import Feature, require_hooks
+
 if TYPE_CHECKING:
     from sacrebleu.metrics.base import Metric, Score
 
@@ -11,6 +13,7 @@ if TYPE_CHECKING:
 def row_statistics(
     metric: "Metric", predictions: Sequence[str], references: Sequence[Sequence[str]]
 ) -> list[list[int]]:
+    require_hooks(Feature.SACREBLEU)
     # It takes one stream for each reference, with None where a row has fewer.
     return metric._extract_corpus_statistics(predictions, [list(stream) for stream in zip_longest(*references)])
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 
+from .hooks import Feature, require_hooks
 from .internals import innermost_function, is_zero3_parameter
 
 _ENGINES = ("torch.distributed.", "deepspeed.")
@@ -27,6 +28,7 @@ def whole_size(model: nn.Module, ranks: int) -> int:
 
 def whole_copy(model: nn.Module, device: torch.device, dtype: torch.dtype | None) -> nn.Module:
     """Every rank must call this. Beside the copy, it holds one block's weights at most."""
+    require_hooks(Feature.WHOLE_COPY)
     for module in model.modules():
         if isinstance(module, FSDPModule):
             module.reshard()
@@ -46,13 +48,15 @@ def _is_engines(function: Callable[..., object]) -> bool:
 
 def only_wraps_method(module: nn.Module, name: str) -> bool:
     """Whether an attribute of the object is its class's method again, under accelerate's or FSDP's decorators."""
-    own, method = vars(module)[name], getattr(type(module), name, None)
+    own = vars(module)[name]
+    method = getattr(type(module), name, None)
     return callable(own) and callable(method) and innermost_function(own) is innermost_function(method)
 
 
 class _Copier:
     def __init__(self, device: torch.device, dtype: torch.dtype | None) -> None:
-        self._device, self._dtype = device, dtype
+        self._device = device
+        self._dtype = dtype
         self.modules: dict[int, nn.Module] = {}
         # Each original is kept, so that no later one can take its id.
         self._weights: dict[int, tuple[Tensor, nn.Parameter]] = {}
@@ -62,15 +66,19 @@ class _Copier:
             with FullyShardedDataParallel.summon_full_params(module, recurse=False, writeback=False):
                 return self.module(module.module)
         for name in _WRAPPED:
-            if (inner := module._modules.get(name)) is not None:
+            inner = module._modules.get(name)
+            if inner is not None:
                 return self.module(inner)
         if id(module) not in self.modules:
             self.modules[id(module)] = self._twin(module)
         return self.modules[id(module)]
 
     def _twin(self, module: nn.Module) -> nn.Module:
-        # FSDP2 gives a module a new class, which has the old one as its last base.
-        twin: nn.Module = object.__new__(type(module).__bases__[-1] if isinstance(module, FSDPModule) else type(module))
+        cls = type(module)
+        if isinstance(module, FSDPModule):
+            # FSDP2 gives a module a new class, which has the old one as its last base.
+            cls = cls.__bases__[-1]
+        twin = object.__new__(cls)
         for name, value in vars(module).items():
             if name.endswith("_hooks") and isinstance(value, dict):
                 vars(twin)[name] = OrderedDict((key, hook) for key, hook in value.items() if not _is_engines(hook))
@@ -94,7 +102,9 @@ class _Copier:
 
     @torch.no_grad()
     def _gathered(self, parameter: nn.Parameter) -> Tensor:
-        dtype = (self._dtype if parameter.is_floating_point() else None) or parameter.dtype
+        dtype = parameter.dtype
+        if self._dtype is not None and parameter.is_floating_point():
+            dtype = self._dtype
         if isinstance(parameter, DTensor):
             return parameter.to(parameter.device_mesh.device_type, dtype).full_tensor().to(self._device)  # type: ignore[attr-defined]
         if is_zero3_parameter(parameter):

@@ -1,8 +1,6 @@
 """What torch-xla offers no way to ask or to change."""
 
-import inspect
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING
 
@@ -10,18 +8,6 @@ from .threads import shadow_in_thread
 
 if TYPE_CHECKING:
     import torch
-
-
-def launched_rank() -> Future[object] | None:
-    """If ``torch_xla.launch`` runs this thread, the future that will hold the rank's result or error."""
-    frame, launched = inspect.currentframe(), False
-    while frame is not None:
-        module = frame.f_globals.get("__name__")
-        launched = launched or module == "torch_xla._internal.pjrt"
-        if launched and module == "concurrent.futures.thread":
-            return getattr(frame.f_locals.get("self"), "future", None)
-        frame = frame.f_back
-    return None
 
 
 def raising_loader_errors() -> AbstractContextManager[None]:
@@ -35,7 +21,8 @@ def raising_loader_errors() -> AbstractContextManager[None]:
             next_item = loader.next_item
 
             def next_or_error(device: "torch.device") -> object:
-                if (item := next_item(device)) is None and watched.error is not None:
+                item = next_item(device)
+                if item is None and watched.error is not None:
                     raise watched.error
                 return item
 
