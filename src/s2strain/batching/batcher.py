@@ -64,8 +64,13 @@ class Batcher:
         max_tokens = self.args.max_tokens_per_batch
         if max_tokens is not None and self.args.auto_find_batch_size and in_training:
             max_tokens = batch_size
-        rows = batch_size * self.backend.devices_per_process
-        return BatchLimits(rows, max_tokens and max_tokens * max(self.args.n_gpu, 1))
+        if max_tokens is not None:
+            max_tokens *= max(self.args.n_gpu, 1)
+        return BatchLimits(batch_size * self.backend.devices_per_process, max_tokens)
+
+    def _process_budget(self, max_tokens: int | None) -> int | None:
+        """The tokens in this process's batch, over all its devices."""
+        return None if max_tokens is None else max_tokens * self.backend.devices_per_process
 
     def length_reader(self, collate: Collator, exact: bool = True) -> LengthReader:
         return LengthReader(self.args.length_column_name, exact, self.counter.decoder_only, collate)
@@ -107,7 +112,7 @@ class Batcher:
         """``raw`` is ``dataset`` with all its columns."""
         batch_size, max_tokens = limits
         exact = max_tokens is not None or self.backend.fixed_shapes
-        budget = max_tokens and max_tokens * self.backend.devices_per_process
+        budget = self._process_budget(max_tokens)
         if isinstance(dataset, IterableDataset):
             buckets = self.buckets(None, batch_size, max_tokens)
             stream = self._stream(dataset, self.length_reader(collate, exact), buckets, batch_size, budget)
@@ -132,14 +137,18 @@ class Batcher:
         """``raw`` is ``corpora`` with all their columns."""
         check_same_columns(raw)
         # So that the order in which they are written down does not matter.
-        raw, corpora = ({name: own[name] for name in sorted(own)} for own in (raw, corpora))
-        (batch_size, max_tokens), args, backend = limits, self.args, self.backend
-        budget, dataset = max_tokens and max_tokens * backend.devices_per_process, Concatenated(corpora)
+        raw = dict(sorted(raw.items()))
+        dataset = Concatenated({name: corpora[name] for name in raw})
+        args = self.args
+        backend = self.backend
+        batch_size, max_tokens = limits
+        budget = self._process_budget(max_tokens)
         sizes = {name: len(cast(IndexedRows, rows)) for name, rows in raw.items()}
         multiple = batch_size if args.dataloader_drop_last and not budget else 1
         weights = cast(dict[str, float] | None, args.dataset_weights)
         mix = Mix(sizes, weights, args.sampling_temperature, self.seed, multiple)
-        lengths, buckets = Lengths.of(np.zeros(len(dataset), np.int32)), None
+        lengths = Lengths.of(np.zeros(len(dataset), np.int32))
+        buckets = None
         if args.sortish_sampler:
             lengths = self._measure_corpora(raw, collate, exact=max_tokens is not None or backend.fixed_shapes)
             buckets = self._announced(self.buckets(lengths, batch_size, max_tokens), lengths)
@@ -179,7 +188,9 @@ class Batcher:
         dataset = cast(IndexedRows, dataset)
         if given is None:
             lengths = self.length_reader(collate, exact).measure(dataset, self.backend)
-        elif len(lengths := Lengths.of(cast(GivenLengths, given))) != len(dataset):
+        else:
+            lengths = Lengths.of(cast(GivenLengths, given))
+        if len(lengths) != len(dataset):
             raise InputError(f"train_lengths has {len(lengths)} entries, but train_dataset has {len(dataset)} rows.")
         return lengths.as_padded_by(self.collator)
 
@@ -190,15 +201,19 @@ class Batcher:
             lengths = length_reader.measure_rows(rows).as_padded_by(self.collator)
             return self._planned(lengths, buckets, buckets.max_tokens if buckets else None)
 
-        shared = not is_split_by_node(dataset)
+        rank = self.backend.rank
+        ranks = self.backend.world_size
+        if ranks > 1 and is_split_by_node(dataset):
+            rank = 0
+            ranks = 1
         return SortishStream(
             row_loader(dataset, self.args),
             measure,
             batch_size=batch_size,
             max_tokens=budget,
             buffer_size=self.args.sortish_buffer_size,
-            rank=self.backend.rank if shared else 0,
-            ranks=self.backend.world_size if shared else 1,
+            rank=rank,
+            ranks=ranks,
             seed=self.seed,
             drop_last=self.args.dataloader_drop_last,
         )

@@ -76,29 +76,39 @@ class Buckets:
         return Lengths.of([self.shape_for(key >> 32, key & 0xFFFFFFFF) for key in keys.tolist()])[places]
 
     def describe(self, lengths: Lengths) -> str:
-        padded = self.round_up(lengths)
-        real, total = (
-            int(each.source.sum(dtype=np.int64) + each.target.sum(dtype=np.int64)) for each in (lengths, padded)
-        )
+        real_share = lengths.total / max(self.round_up(lengths).total, 1)
         shapes = ", ".join(f"{self.rows_for(shape)} x ({shape[0]} + {shape[1]})" for shape in self.shapes)
-        return f"XLA buckets, as rows x (source + target): {shapes}; at least {1 - real / max(total, 1):.0%} padding."
+        return f"XLA buckets, as rows x (source + target): {shapes}; at least {1 - real_share:.0%} padding."
+
+    def _padding_of(self, key: str) -> int:
+        if key == "labels":
+            return IGNORED
+        return self.pad_token_id if key.endswith("input_ids") else 0
 
     def __call__(self, inputs: Inputs) -> Inputs:
         batch = dict(inputs)
         if self.decoder_inputs is not None and "labels" in batch and "decoder_input_ids" not in batch:
             batch["decoder_input_ids"] = self.decoder_inputs(batch["labels"])
-        sides = ((*_SOURCE_KEYS, "labels"), ()) if self.decoder_only else (_SOURCE_KEYS, _TARGET_KEYS)
+        source = 0
+        target = 0
+        source_keys: tuple[str, ...] = ()
+        target_keys: tuple[str, ...] = ()
         # Without input_ids, an attention mask belongs to audio, which keeps its width.
-        present = [[key for key in side if key in batch] if side and side[0] in batch else [] for side in sides]
-        source, target = (batch[side[0]].shape[1] if side else 0 for side in present)
+        if "input_ids" in batch:
+            source = batch["input_ids"].shape[1]
+            source_keys = (*_SOURCE_KEYS, "labels") if self.decoder_only else _SOURCE_KEYS
+        if "labels" in batch and not self.decoder_only:
+            target = batch["labels"].shape[1]
+            target_keys = _TARGET_KEYS
         shape = self.shape_for(source, target)
-        for side, width in zip(present, shape, strict=True):
-            for key in side:
-                fill = IGNORED if key == "labels" else self.pad_token_id if key.endswith("input_ids") else 0
-                batch[key] = torch.nn.functional.pad(batch[key], (0, width - batch[key].shape[1]), value=fill)
+        for keys, width in zip((source_keys, target_keys), shape, strict=True):
+            for key in batch.keys() & keys:
+                added = width - batch[key].shape[1]
+                batch[key] = torch.nn.functional.pad(batch[key], (0, added), value=self._padding_of(key))
         rows = find_batch_size(batch)
         # Copies of a real row, since a row of nothing but padding can give NaN. Their labels count for nothing.
-        batch = take_rows(batch, [*range(rows), *[0] * (self.rows_for(shape) - rows)], rows)
+        copies = [0] * (self.rows_for(shape) - rows)
+        batch = take_rows(batch, [*range(rows), *copies], rows)
         if "labels" in batch:
             batch["labels"][rows:] = IGNORED
         return batch

@@ -14,8 +14,7 @@ from ..data.unknown import REPORTED, UnknownTokens
 from ..errors import InputError
 from ..logs import LogOnce
 from ..types import IGNORED, Collator, Row, Rows
-from ..upstream.internals import arrow_row_numbers
-from .lengths import is_stored, list_lengths
+from .lengths import is_stored, list_lengths, reads_arrow_directly, shown_rows
 
 _ROWS_SAMPLED = 500
 _MODEL_COLUMNS = ("input_ids", "attention_mask", "decoder_input_ids", "labels")
@@ -26,14 +25,18 @@ def check_data(dataset: Rows, name: str, collator: Collator, required: Sequence[
     if isinstance(dataset, Sized) and len(dataset) == 0:
         raise InputError(f"The {name} data set is empty. Check its file and any filter applied to it.")
     check_collator(dataset, collator)
-    if (columns := _stored_columns(dataset)) is None:
+    columns = _stored_columns(dataset)
+    if columns is None:
         return
     # Any other collator may make the columns itself.
     if type(collator) in PADS_TOKENS:
         for column in (cast(DataCollatorWithPadding, collator).tokenizer.model_input_names[0], *required):
             if column not in columns and not (column == "labels" and {"label", "label_ids"} & set(columns)):
                 raise missing_column(column, name, columns)
-    if "labels" in required and "labels" in columns and len(empty := _rows_without_labels(dataset)):
+    if "labels" not in required or "labels" not in columns:
+        return
+    empty = _rows_without_labels(dataset)
+    if empty:
         raise InputError(
             f"Row {empty[0]} of the {name} data set has no target tokens: its labels are empty (rows like it: "
             f"{len(empty)}). Filter such rows out, or end every target with the EOS token."
@@ -42,11 +45,14 @@ def check_data(dataset: Rows, name: str, collator: Collator, required: Sequence[
 
 def check_same_columns(corpora: Mapping[str, Rows]) -> None:
     """Rows of all corpora meet in one batch, and collators go by its first row."""
-    known = {
-        name: {*_MODEL_COLUMNS} & {*columns} for name, rows in corpora.items() if (columns := _stored_columns(rows))
-    }
+    known = {}
+    for name, rows in corpora.items():
+        columns = _stored_columns(rows)
+        if columns:
+            known[name] = set(columns).intersection(_MODEL_COLUMNS)
     for (one, own), (other, theirs) in permutations(known.items(), 2):
-        if lacking := sorted(own - theirs):
+        lacking = sorted(own - theirs)
+        if lacking:
             raise InputError(
                 f"The corpus {one!r} has the column {lacking[0]!r}, and {other!r} lacks it. Add or drop it."
             )
@@ -55,7 +61,9 @@ def check_same_columns(corpora: Mapping[str, Rows]) -> None:
 def _stored_columns(dataset: Rows) -> list[str] | None:
     if is_stored(dataset):
         return dataset.column_names
-    return list(dataset[0]) if isinstance(dataset, list | tuple) and isinstance(dataset[0], Mapping) else None
+    if isinstance(dataset, list | tuple) and isinstance(dataset[0], Mapping):
+        return list(dataset[0])
+    return None
 
 
 def warn_of_unknown_labels(
@@ -64,26 +72,30 @@ def warn_of_unknown_labels(
     """From a sample of the training rows, if they are stored."""
     if tokenizer is None or not log_once.is_new(f"unknown labels in {name}"):
         return
-    labels: Iterable[object]
-    if is_stored(dataset) and "labels" in dataset.column_names and dataset not in REPORTED:
-        labels = dataset.with_format(None, columns=["labels"])[_spread(len(dataset))]["labels"]
-    elif isinstance(dataset, list | tuple):
-        labels = (row.get("labels") for at in _spread(len(dataset)) if isinstance(row := dataset[at], Mapping))
-    else:
+    ignored = (IGNORED, tokenizer.pad_token_id)
+    rows = []
+    for ids in _sampled_labels(dataset):
+        if isinstance(ids, np.ndarray | Tensor):
+            ids = ids.tolist()
+        # A collator of the user's may take labels that are text.
+        if isinstance(ids, list):
+            rows.append([token for token in ids if type(token) is int and token not in ignored])
+    if not rows:
         return
-    # A collator of the user's may take labels that are text.
-    rows = (ids.tolist() if isinstance(ids, np.ndarray | Tensor) else ids for ids in labels)
-    ignored, unknown = (IGNORED, tokenizer.pad_token_id), UnknownTokens()
-    unknown.add(
-        tokenizer,
-        [
-            [token for token in ids if type(token) is int and token not in ignored]
-            for ids in rows
-            if isinstance(ids, list)
-        ],
-    )
-    if warning := unknown.warning(f"The {name} data", "target"):
+    unknown = UnknownTokens()
+    unknown.add(tokenizer, rows)
+    warning = unknown.warning(f"The {name} data", "target")
+    if warning:
         log_once.warn(warning)
+
+
+def _sampled_labels(dataset: Rows) -> Iterable[object]:
+    if is_stored(dataset) and "labels" in dataset.column_names and dataset not in REPORTED:
+        return dataset.with_format(None, columns=["labels"])[_spread(len(dataset))]["labels"]
+    if isinstance(dataset, list | tuple):
+        rows = (dataset[number] for number in _spread(len(dataset)))
+        return [row.get("labels") for row in rows if isinstance(row, Mapping)]
+    return []
 
 
 def _spread(count: int) -> list[int]:
@@ -99,10 +111,10 @@ def missing_column(column: str, name: str, columns: Sequence[str]) -> InputError
 
 
 def _rows_without_labels(dataset: Rows) -> Sequence[int]:
-    if not is_stored(dataset):
+    if not (is_stored(dataset) and reads_arrow_directly()):
         labels = (row.get("labels") for row in cast(Iterable[Row], dataset))
         return [row for row, ids in enumerate(labels) if ids is None or (isinstance(ids, list) and not ids)]
-    if (lengths := list_lengths(dataset, "labels")) is None:
+    lengths = list_lengths(dataset, "labels")
+    if lengths is None:
         return []
-    rows = arrow_row_numbers(dataset)
-    return np.flatnonzero((lengths if rows is None else lengths[rows]) == 0).tolist()
+    return np.flatnonzero(lengths[shown_rows(dataset)] == 0).tolist()

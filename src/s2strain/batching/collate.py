@@ -41,7 +41,9 @@ class Batch(UserDict[str, Any]):
     @classmethod
     def of(cls, inputs: Inputs, stats: BatchStats, order: list[int] | None = None) -> "Batch":
         batch = cls()
-        batch.data, batch.stats, batch.order = cast(dict[str, Any], inputs), stats, order
+        batch.data = cast(dict[str, Any], inputs)
+        batch.stats = stats
+        batch.order = order
         return batch
 
     def to(self, device: torch.device, non_blocking: bool = False) -> "Batch":
@@ -64,11 +66,13 @@ class TokenCounter:
     def count(self, inputs: Inputs) -> BatchStats:
         ids, mask, labels = (inputs.get(name) for name in ("input_ids", "attention_mask", "labels"))
         rows = count_rows(inputs)
-        source = target = padded = 0
+        source = 0
+        padded = 0
         if isinstance(ids, torch.Tensor):
             if mask is None or mask.shape != ids.shape:
-                mask = torch.ones_like(ids) if self.pad_token_id is None else ids != self.pad_token_id
-            source, padded = int(mask.count_nonzero()), ids.numel()
+                mask = self._not_padding(ids)
+            source = int(mask.count_nonzero())
+            padded = ids.numel()
         if not isinstance(labels, torch.Tensor):
             return BatchStats(rows, source, 0, padded, rows)
         if self.decoder_only:
@@ -82,6 +86,11 @@ class TokenCounter:
             return BatchStats(rows, source, 0, padded, terms)
         return BatchStats(rows, source, target, padded + labels.numel(), terms)
 
+    def _not_padding(self, ids: torch.Tensor) -> torch.Tensor:
+        if self.pad_token_id is None:
+            return torch.ones_like(ids)
+        return ids != self.pad_token_id
+
     def count_each(self, inputs: Inputs, order: list[int] | None) -> list[int]:
         size = count_rows(inputs)
         counted = {name: inputs[name] for name in ("input_ids", "attention_mask", "labels") if name in inputs}
@@ -92,15 +101,16 @@ class TokenCounter:
         """The inputs of any loader's batch, and its stats."""
         if isinstance(batch, dict | UserDict):
             batch.pop(provenance.COLUMN, None)
-        if not isinstance(batch, Batch):
-            stats = (
-                self.count(batch)
-                if isinstance(batch, Mapping)
-                else BatchStats(rows := count_rows(batch), loss_terms=rows or 1)
-            )
-            return cast(dict[str, Any], batch), stats
-        # torch-xla's loader turns tuples into lists.
-        return batch.data, self.count(batch) if batch.stats is None else BatchStats(*batch.stats)
+        inputs = cast(dict[str, Any], batch)
+        if isinstance(batch, Batch):
+            inputs = batch.data
+            if batch.stats is not None:
+                # torch-xla's loader turns tuples into lists.
+                return inputs, BatchStats(*batch.stats)
+        if isinstance(batch, Mapping):
+            return inputs, self.count(batch)
+        rows = count_rows(batch)
+        return inputs, BatchStats(rows, loss_terms=rows or 1)
 
 
 @dataclass(frozen=True)
@@ -143,19 +153,21 @@ class Collate:
                 "train_lengths, or pad only to the longest row."
             )
         order = order_in_batch(given, inputs, pad)
-        row_tokens = self.counter.count_each(inputs, order) if self.counts_each_row else None
-        if self.reshape is not None:
-            inputs = self.reshape(inputs)
-            stats = stats._replace(padded_tokens=self.counter.count(inputs).padded_tokens)
         batch = Batch.of(inputs, stats, order)
-        batch.row_tokens = row_tokens
+        if self.counts_each_row:
+            batch.row_tokens = self.counter.count_each(inputs, order)
+        if self.reshape is not None:
+            batch.data = cast(dict[str, Any], self.reshape(inputs))
+            batch.stats = stats._replace(padded_tokens=self.counter.count(batch.data).padded_tokens)
         return batch
 
 
 def count_rows(inputs: Inputs) -> int:
     """Not by the first tensor, which may hold all images' patches."""
-    named = (inputs.get(name) for name in ("input_ids", "labels")) if isinstance(inputs, Mapping) else ()
-    return int(find_batch_size(next((value for value in named if isinstance(value, torch.Tensor)), inputs)) or 0)
+    for name in ("input_ids", "labels"):
+        if isinstance(inputs, Mapping) and isinstance(inputs.get(name), torch.Tensor):
+            return int(find_batch_size(inputs[name]) or 0)
+    return int(find_batch_size(inputs) or 0)
 
 
 def lacks_targets(row: object) -> bool:

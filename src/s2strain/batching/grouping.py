@@ -33,7 +33,8 @@ class Capacity:
         if not self.in_tokens:
             return np.arange(self.size, len(source), self.size)
         cuts = [0]
-        while (start := cuts[-1]) < len(source):
+        while cuts[-1] < len(source):
+            start = cuts[-1]
             window = slice(start, start + self.rows(int(source[start] + target[start])))
             cuts.append(start + int(_padded(source[window], target[window]).searchsorted(self.size, side="right")))
         return np.array(cuts[1:-1], dtype=np.int64)
@@ -59,7 +60,8 @@ def _sorted(part: list[np.ndarray], key: int) -> list[np.ndarray]:
 
 
 def _best_cut(part: list[np.ndarray], capacity: Capacity) -> tuple[int, int, list[np.ndarray]]:
-    source, target = part[_SOURCE], part[_TARGET]
+    source = part[_SOURCE]
+    target = part[_TARGET]
     cuts = capacity.cuts(source, target)
     costs = _padded(source, target)[cuts - 1] + _padded(source[::-1], target[::-1])[len(source) - cuts - 1]
     return int(costs.min()), int(cuts[costs.argmin()]), part
@@ -75,9 +77,12 @@ def group(
     order = rng.permutation(len(source)).astype(np.int32)
     if not jitter:
         order = order[np.argsort((source.astype(np.int64) << 32 | target)[order], kind="stable")]
-    source, target = source[order], target[order]
+    source = source[order]
+    target = target[order]
     pending = [[source, target, _sort_keys(source, rng, jitter), _sort_keys(target, rng, jitter), order]]
-    finished, bounds, done = [], [], 0
+    finished = []
+    bounds = []
+    done = 0
     while pending:
         part = pending.pop()
         count = len(part[_ROW])
@@ -101,8 +106,10 @@ def group(
 
 def split_to_count(bounds: np.ndarray, count: int) -> np.ndarray:
     """Halve the batches with the most rows until there are ``count``, or each has one row."""
-    while (missing := min(count, bounds[-1]) - (len(bounds) - 1)) > 0:
+    count = min(count, bounds[-1])
+    while len(bounds) - 1 < count:
         sizes = np.diff(bounds)
+        missing = count - len(sizes)
         largest = np.argsort(-sizes, kind="stable")[:missing]
         bounds = np.union1d(bounds, bounds[largest] + sizes[largest] // 2)
     return bounds

@@ -4,13 +4,16 @@ import sys
 import zlib
 from collections.abc import Container, Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass
+from functools import cache
 from typing import TYPE_CHECKING, TypeGuard, cast
 
 import numpy as np
 from tqdm.auto import tqdm
 
-from ..errors import InputError, WrongTypeError
+from ..errors import InputError, WrongTypeError, checking_input
+from ..logs import get_logger
 from ..types import Collator, IndexedRows, Row
+from ..upstream.hooks import Feature, missing_hook
 from ..upstream.internals import arrow_row_numbers
 
 if TYPE_CHECKING:
@@ -31,13 +34,15 @@ class Lengths:
     @classmethod
     def of(cls, values: GivenLengths) -> "Lengths":
         """From one length, or one (source, target) pair, for each row."""
-        array = np.asarray(values)
+        with checking_input():
+            array = np.asarray(values)
         if array.ndim == 1:
             array = np.stack([array, np.zeros_like(array)], axis=1)
         if array.shape[1:] != (2,) or array.dtype.kind not in "iuf" or not (array >= 0).all():
             raise InputError("Lengths must be one number, or one (source, target) pair, for each row; none negative.")
-        source, target = np.ceil(array.T).astype(np.int32, order="C") if array.dtype.kind == "f" else array.T
-        return cls(source.astype(np.int32), target.astype(np.int32))
+        if array.dtype.kind == "f":
+            array = np.ceil(array)
+        return cls(array[:, 0].astype(np.int32), array[:, 1].astype(np.int32))
 
     @classmethod
     def joined(cls, parts: Sequence["Lengths"]) -> "Lengths":
@@ -49,22 +54,38 @@ class Lengths:
     def __getitem__(self, rows: slice | np.ndarray) -> "Lengths":
         return Lengths(self.source[rows], self.target[rows])
 
+    @property
+    def total(self) -> int:
+        return int(self.source.sum(dtype=np.int64) + self.target.sum(dtype=np.int64))
+
+    @property
+    def longest_output(self) -> int:
+        """The longest target, or source if there are no targets."""
+        return int(self.target.max()) or int(self.source.max())
+
     def checksum(self, earlier: int = 0) -> int:
         return zlib.crc32(self.target.astype("<i4").tobytes(), zlib.crc32(self.source.astype("<i4").tobytes(), earlier))
 
     def as_padded_by(self, collator: Collator) -> "Lengths":
         """The widths that one of transformers' collators would give each row on its own."""
-        fixed = getattr(collator, "max_length", None) if getattr(collator, "padding", None) == "max_length" else None
+        fixed = 0
+        if getattr(collator, "padding", None) == "max_length":
+            fixed = getattr(collator, "max_length", None) or 0
         multiple = getattr(collator, "pad_to_multiple_of", None) or 1
+        if not fixed and multiple == 1:
+            return self
 
         def padded(lengths: np.ndarray) -> np.ndarray:
-            return -(-np.maximum(lengths, fixed or 0) // multiple) * multiple if lengths.any() else lengths
+            if not lengths.any():
+                return lengths
+            return -(-np.maximum(lengths, fixed) // multiple) * multiple
 
-        return Lengths(padded(self.source), padded(self.target)) if fixed or multiple > 1 else self
+        return Lengths(padded(self.source), padded(self.target))
 
     def check_budget(self, max_tokens: int, first_row: int = 0) -> None:
         total = self.source + self.target
-        if (over := int((total > max_tokens).sum())) > 0:
+        over = int((total > max_tokens).sum())
+        if over:
             row = int(total.argmax())
             raise InputError(
                 f"Row {first_row + row} has {total[row]} tokens ({self.source[row]} source, {self.target[row]} "
@@ -89,8 +110,11 @@ def sampled_checksum(dataset: object, checksum: int = 0) -> int | None:
         return None
     for number in np.linspace(0, len(dataset) - 1, _SAMPLED_ROWS, dtype=int).tolist():
         row = dataset[number]
+        if not isinstance(row, Mapping):
+            continue
         for name in ("input_ids", "labels"):
-            if isinstance(row, Mapping) and (ids := np.asarray(row.get(name))).dtype.kind in "iu":
+            ids = np.asarray(row.get(name))
+            if ids.dtype.kind in "iu":
                 checksum = zlib.crc32(ids.astype("<i8").tobytes(), checksum)
     return checksum
 
@@ -112,13 +136,17 @@ class LengthReader:
     collate: Collator | None = None
 
     def _source_column(self, columns: Container[str | None]) -> str | None:
-        choices = ("input_ids", self.length_column) if self.exact else (self.length_column, "input_ids", "input_values")
+        choices = [self.length_column, "input_ids", "input_values"]
+        if self.exact:
+            choices = ["input_ids", self.length_column]
         return next((name for name in choices if name in columns), None)
 
     def measure(self, dataset: IndexedRows, backend: "Backend | None" = None) -> Lengths:
         """Every rank of ``backend`` must call this, as they share the rows that have to be built."""
-        if is_arrow(dataset) and (lengths := self._from_table(dataset)) is not None:
-            return lengths
+        if is_arrow(dataset) and reads_arrow_directly():
+            lengths = self._from_table(dataset)
+            if lengths is not None:
+                return lengths[shown_rows(dataset)]
         if backend is None or isinstance(dataset, list | tuple):
             return self.measure_rows(dataset[row] for row in range(len(dataset)))
         share: Iterable[int] = range(backend.rank, len(dataset), backend.world_size)
@@ -135,26 +163,31 @@ class LengthReader:
     def _measure_row(self, row: Row) -> tuple[float, float]:
         if isinstance(row, Mapping):
             column = self._source_column(row)
-            given = np.ravel(row[column]) if column is not None and column == self.length_column else None
-            if given is not None and len(given) == 2:
-                return given[0], given[1]
+            source: float = _size(row.get(column or ""))
+            if column is not None and column == self.length_column:
+                given = np.ravel(row[column])
+                if len(given) == 2:
+                    return given[0], given[1]
+                source = given[0]
             labels = row.get("labels")
             if (column is not None or labels is not None) and not isinstance(labels, str):
-                source = given[0] if given is not None else _size(row.get(column or ""))
-                return source, 0 if self.decoder_only else _size(labels)
+                return source, self._target_size(labels)
         if self.collate is None:
             raise InputError(
                 "Cannot tell a row's length: it has neither 'input_ids' nor 'labels'. Tokenise the data set, or "
                 "pass the lengths instead."
             )
         batch = self.collate([row])
-        source, target = (
-            _size(batch[name][0]) if isinstance(batch, Mapping) and name in batch else 0
-            for name in ("input_ids", "labels")
-        )
-        return source, 0 if self.decoder_only else target
+        if not isinstance(batch, Mapping):
+            return 0, 0
+        collated = {name: batch[name][0] for name in ("input_ids", "labels") if name in batch}
+        return _size(collated.get("input_ids")), self._target_size(collated.get("labels"))
+
+    def _target_size(self, labels: object) -> int:
+        return 0 if self.decoder_only else _size(labels)
 
     def _from_table(self, dataset: "Dataset") -> Lengths | None:
+        """Of all the table's rows, whichever of them the data set shows."""
         import pyarrow as pa
 
         column = self._source_column(dataset.column_names)
@@ -162,7 +195,7 @@ class LengthReader:
         if column is not None and column == self.length_column:
             given = dataset.data.column(column)
             if pa.types.is_nested(given.type):
-                return _shown(dataset, Lengths.of(given.combine_chunks().flatten().to_numpy().reshape(-1, 2)))
+                return Lengths.of(given.combine_chunks().flatten().to_numpy().reshape(-1, 2))
             source = Lengths.of(given.to_numpy()).source
         elif is_stored(dataset):
             source = list_lengths(dataset, column)
@@ -172,7 +205,7 @@ class LengthReader:
         if source is None and target is None:
             return None
         zeros = np.zeros(dataset.data.num_rows, np.int32)
-        return _shown(dataset, Lengths(zeros if source is None else source, zeros if target is None else target))
+        return Lengths(*(zeros if side is None else side for side in (source, target)))
 
 
 def _size(value: object) -> int:
@@ -182,9 +215,18 @@ def _size(value: object) -> int:
         return int(value is not None)
 
 
-def _shown(dataset: "Dataset", lengths: Lengths) -> Lengths:
+@cache
+def reads_arrow_directly() -> bool:
+    missing = missing_hook(Feature.ARROW_LENGTHS)
+    if missing is not None:
+        get_logger().info(f"Rows are measured one by one: {missing}.")
+    return missing is None
+
+
+def shown_rows(dataset: "Dataset") -> np.ndarray | slice:
+    """Which rows of its table a data set shows. Only if ``reads_arrow_directly``."""
     rows = arrow_row_numbers(dataset)
-    return lengths if rows is None else lengths[rows]
+    return slice(None) if rows is None else rows
 
 
 def list_lengths(dataset: "Dataset", column: str | None) -> np.ndarray | None:

@@ -21,7 +21,8 @@ def is_mixture(dataset: object) -> TypeGuard[Mapping[str, Rows]]:
 def check_corpora(corpora: Mapping[str, Rows], has_weights: bool) -> None:
     if "input_ids" in corpora:
         raise InputError("train_dataset is a dict of columns. Make it a data set: datasets.Dataset.from_dict(...).")
-    if "train" in corpora and (held_out := sorted(_HELD_OUT & {*corpora})) and not has_weights:
+    held_out = sorted(_HELD_OUT & {*corpora})
+    if "train" in corpora and held_out and not has_weights:
         raise InputError(
             f"train_dataset holds all the splits, and would train on {held_out[0]!r} too. Pass its ['train'], or "
             "set dataset_weights to mix them."
@@ -37,8 +38,9 @@ def check_weight_names(weights: Mapping[str, float], names: list[str]) -> None:
     for name in weights:
         if name not in names:
             raise InputError(f"dataset_weights: there is no corpus {name!r} among {names}.{did_you_mean(name, names)}")
-    if lacking := [name for name in names if name not in weights]:
-        raise InputError(f"dataset_weights has no weight for {lacking[0]!r}. A weight of 0 leaves a corpus out.")
+    for name in names:
+        if name not in weights:
+            raise InputError(f"dataset_weights has no weight for {name!r}. A weight of 0 leaves a corpus out.")
 
 
 class Concatenated:
@@ -71,14 +73,17 @@ class Mix:
         seed: int,
         multiple: int = 1,
     ) -> None:
-        self.names, self.sizes, self._seed = list(sizes), np.array(list(sizes.values())), seed
+        self.names = list(sizes)
+        self.sizes = np.array(list(sizes.values()))
+        self._seed = seed
         self._starts = np.cumsum([0, *self.sizes])
         if weights is None:
             wanted = (self.sizes / self.sizes.max()) ** (1 / (temperature or 1))
         else:
             check_weight_names(weights, self.names)
             wanted = np.array([weights[name] for name in self.names], dtype=float)
-        if (rows := int(self.sizes.sum()) // multiple * multiple) < len(self.names):
+        rows = int(self.sizes.sum()) // multiple * multiple
+        if rows < len(self.names):
             raise InputError(f"dataloader_drop_last leaves too few of {self.sizes.sum()} rows. Turn it off.")
         self.quotas = _whole_rows(wanted / wanted.sum(), rows)
 
@@ -87,7 +92,10 @@ class Mix:
 
     def draw(self, number: int) -> tuple[np.ndarray, np.ndarray]:
         """A round's rows with the corpora evenly interleaved, and the places at which one of them starts over."""
-        rng, rows, keys, restarts = np.random.default_rng([self._seed, number]), [], [], []
+        rng = np.random.default_rng([self._seed, number])
+        rows = []
+        keys = []
+        restarts = []
         for corpus, (size, quota) in enumerate(zip(self.sizes.tolist(), self.quotas.tolist(), strict=True)):
             if not quota:
                 continue
@@ -102,8 +110,9 @@ class Mix:
 
     def describe(self, epochs: float) -> list[str]:
         width = max(map(len, self.names))
+        digits = len(f"{self.sizes.max():,}")
         return [
-            f"  {name:<{width}}  {size:>{len(f'{self.sizes.max():,}')},} rows  {quota / self.quotas.sum():>6.1%} of "
+            f"  {name:<{width}}  {size:>{digits},} rows  {quota / self.quotas.sum():>6.1%} of "
             f"the mix  {quota / size:.3g} time(s) an epoch, {epochs * quota / size:.3g} in the run"
             for name, size, quota in zip(self.names, self.sizes, self.quotas, strict=True)
         ]
@@ -111,7 +120,8 @@ class Mix:
 
 def _whole_rows(shares: np.ndarray, rows: int) -> np.ndarray:
     """By largest remainders. No corpus with a share goes without a row."""
-    quotas = np.floor(exact := np.round(shares * rows, 6)).astype(np.int64)
+    exact = np.round(shares * rows, 6)
+    quotas = np.floor(exact).astype(np.int64)
     quotas[np.argsort(quotas - exact, kind="stable")[: rows - quotas.sum()]] += 1
     for corpus in np.flatnonzero((quotas == 0) & (shares > 0)):
         quotas[quotas.argmax()] -= 1

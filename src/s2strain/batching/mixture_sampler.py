@@ -8,7 +8,7 @@ import numpy as np
 from .grouping import Capacity, group, split_to_count
 from .lengths import Lengths
 from .mixture import Mix
-from .plan import FILLER, SPARE_BATCHES, Plan, by_cost, step_weights
+from .plan import FILLER, SPARE_BATCHES, EpochPlan, by_cost, step_weights
 from .sampler import DistributedSortishSampler
 
 Stretch = list[np.ndarray]
@@ -21,13 +21,18 @@ class MixtureSampler(DistributedSortishSampler):
     def __init__(
         self, mix: Mix, lengths: Lengths, capacity: Capacity, sortish: bool, ranks: int, rank: int, seed: int
     ) -> None:
-        self.mix, self.sortish, self._capacity = mix, sortish, capacity
+        self.mix = mix
+        self.sortish = sortish
+        self._capacity = capacity
         self._rewind()
-        rows, tokens = (None, capacity.size) if capacity.in_tokens else (capacity.size, None)
-        super().__init__(lengths, rows, max_tokens=tokens, num_replicas=ranks, rank=rank, seed=seed)
+        if capacity.in_tokens:
+            super().__init__(lengths, max_tokens=capacity.size, num_replicas=ranks, rank=rank, seed=seed)
+        else:
+            super().__init__(lengths, capacity.size, num_replicas=ranks, rank=rank, seed=seed)
 
     def _rewind(self) -> None:
-        self._next_epoch = self._next_round = 0
+        self._next_epoch = 0
+        self._next_round = 0
         self._waiting: list[Stretch] = []
 
     def _count_steps(self) -> int:
@@ -35,11 +40,14 @@ class MixtureSampler(DistributedSortishSampler):
         if not self._capacity.in_tokens:
             return math.ceil(rows / (self._size * self.num_replicas))
         self.lengths.check_budget(self._size)
-        return math.ceil(min(int(sum(map(len, self._round(0))) * SPARE_BATCHES), rows) / self.num_replicas)
+        batches = sum(map(len, self._round(0)))
+        return math.ceil(min(int(batches * SPARE_BATCHES), rows) / self.num_replicas)
 
     def _round(self, number: int) -> list[Stretch]:
         rows, restarts = self.mix.draw(number)
-        source, target, rng = self.lengths.source, self.lengths.target, np.random.default_rng([self.seed, number, 2])
+        source = self.lengths.source
+        target = self.lengths.target
+        rng = np.random.default_rng([self.seed, number, 2])
         block = self._capacity.rows(int(source[rows].mean() + target[rows].mean()))
         # A batch's worth of rows around each restart stays in the order in which it was drawn.
         in_order = np.full(math.ceil(len(rows) / block), not self.sortish)
@@ -61,13 +69,16 @@ class MixtureSampler(DistributedSortishSampler):
         if epoch < self._next_epoch:
             self._rewind()
         while self._next_epoch <= epoch:
-            taken, self._next_epoch = self._take(len(self) * self.num_replicas), self._next_epoch + 1
+            taken = self._take(len(self) * self.num_replicas)
+            self._next_epoch += 1
         return taken
 
     def _take(self, room: int) -> list[Stretch]:
         if sum(map(len, self._waiting)) < room:
-            self._waiting, self._next_round = self._waiting + self._round(self._next_round), self._next_round + 1
-        taken, left = [], []
+            self._waiting += self._round(self._next_round)
+            self._next_round += 1
+        taken = []
+        left = []
         for stretch in self._waiting:
             taken.append(stretch[:room])
             left.append(stretch[room:])
@@ -75,20 +86,24 @@ class MixtureSampler(DistributedSortishSampler):
         self._waiting = list(filter(None, left))
         return list(filter(None, taken))
 
-    def _make_plan(self) -> Plan:
-        stretches, ranks = self._stretches(self.epoch), self.num_replicas
+    def _make_plan(self) -> EpochPlan:
+        stretches = self._stretches(self.epoch)
+        ranks = self.num_replicas
         batches = [batch for stretch in stretches for batch in stretch]
-        order, bounds = np.concatenate(batches), np.cumsum([0, *map(len, batches)])
+        order = np.concatenate(batches)
+        bounds = np.cumsum([0, *map(len, batches)])
         edges = bounds[np.cumsum([0, *map(len, stretches)])]
         if self._capacity.in_tokens:
             bounds = split_to_count(bounds, len(self) * ranks)
-        rng, table = np.random.default_rng([self.seed, self.epoch, 3]), np.full(len(self) * ranks, FILLER)
+        rng = np.random.default_rng([self.seed, self.epoch, 3])
+        table = np.full(len(self) * ranks, FILLER)
         table[: len(bounds) - 1] = np.arange(len(bounds) - 1)
         for start, stop in pairwise(bounds.searchsorted(edges).tolist()):
             if stop - start > 1:
-                rows, own = order[bounds[start] : bounds[stop]], bounds[start : stop + 1] - bounds[start]
+                rows = order[bounds[start] : bounds[stop]]
+                own = bounds[start : stop + 1] - bounds[start]
                 table[start:stop] = start + by_cost(self.lengths.source, self.lengths.target, rows, own)
                 # Whole steps are shuffled, so that ranks get batches of like cost. The most costly stays first.
                 rng.shuffle(table[(start // ranks + 1) * ranks : stop // ranks * ranks].reshape(-1, ranks))
         steps = rng.permuted(table.reshape(-1, ranks), axis=1)
-        return Plan(order, bounds, steps, step_weights(self.lengths.target, order, bounds, steps))
+        return EpochPlan(order, bounds, steps, step_weights(self.lengths.target, order, bounds, steps))

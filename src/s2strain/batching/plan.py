@@ -13,7 +13,7 @@ SPARE_BATCHES = 1.01
 
 
 @dataclass(frozen=True)
-class Plan:
+class EpochPlan:
     order: np.ndarray
     """Row numbers; batch ``b`` is ``order[bounds[b]:bounds[b + 1]]``."""
     bounds: np.ndarray
@@ -24,17 +24,18 @@ class Plan:
 
     def rows(self, step: int, rank: int) -> list[int]:
         batch = self.steps[step, rank]
-        # A filler is a real row, since models fail on rows without labels, and a short one.
-        rows = self.order[-1:] if batch == FILLER else self.order[self.bounds[batch] : self.bounds[batch + 1]]
-        return rows.tolist()
+        if batch == FILLER:
+            # A filler is a real row, since models fail on rows without labels, and a short one.
+            return self.order[-1:].tolist()
+        return self.order[self.bounds[batch] : self.bounds[batch + 1]].tolist()
 
 
 def plan_by_rows(
     source: np.ndarray, target: np.ndarray, rng: np.random.Generator, batch_size: int, ranks: int, drop_last: bool
-) -> Plan:
+) -> EpochPlan:
     # The rows that fill no batch are drawn at random: were they the shortest, drop_last would never train on those.
-    odd = len(source) % (batch_size * ranks) if drop_last else 0
-    if odd:
+    odd = len(source) % (batch_size * ranks)
+    if drop_last and odd:
         kept = np.delete(np.arange(len(source)), rng.choice(len(source), odd, replace=False))
         order, bounds = group(source[kept], target[kept], Capacity(batch_size), rng)
         order = kept[order]
@@ -51,7 +52,7 @@ def count_token_steps(source: np.ndarray, target: np.ndarray, max_tokens: int, r
 
 def plan_by_tokens(
     source: np.ndarray, target: np.ndarray, rng: np.random.Generator, max_tokens: int, ranks: int, steps: int | None
-) -> Plan:
+) -> EpochPlan:
     """Plan exactly ``steps`` micro-steps (from ``count_token_steps``), or as few as it takes if ``None``."""
     for jitter in (JITTER, JITTER / 2, JITTER / 4, 0):
         order, bounds = group(source, target, Capacity(max_tokens, in_tokens=True), rng, jitter)
@@ -70,13 +71,13 @@ def _deal(
     rng: np.random.Generator,
     ranks: int,
     steps: int,
-) -> Plan:
+) -> EpochPlan:
     """Give the ranks batches of like cost in each step, and shuffle all steps but the most costly."""
     table = np.full(steps * ranks, FILLER)
     table[: len(bounds) - 1] = by_cost(source, target, order, bounds)
     shuffled = np.concatenate([[0], 1 + rng.permutation(steps - 1)])
     table = rng.permuted(table.reshape(steps, ranks)[shuffled], axis=1)
-    return Plan(order, bounds, table, step_weights(target, order, bounds, table))
+    return EpochPlan(order, bounds, table, step_weights(target, order, bounds, table))
 
 
 def by_cost(source: np.ndarray, target: np.ndarray, order: np.ndarray, bounds: np.ndarray) -> np.ndarray:

@@ -17,7 +17,8 @@ def _mark(ids: object, pad_token_id: int | None) -> bytes | None:
         ids = ids.cpu().numpy()
     if not isinstance(ids, np.ndarray) and not (isinstance(ids, list) and ids and type(ids[0]) is int):
         return None
-    if (array := np.asarray(ids)).ndim != 1 or array.dtype.kind not in "iu":
+    array = np.asarray(ids)
+    if array.ndim != 1 or array.dtype.kind not in "iu":
         return None
     return array[(array != IGNORED) & (array != pad_token_id)].astype(np.int64).tobytes()
 
@@ -32,9 +33,11 @@ def marks_of_rows(rows: list[Row], pad_token_id: int | None) -> Marks:
 
 def order_in_batch(given: Marks, batch: Inputs, pad_token_id: int | None) -> list[int] | None:
     """Which given row each row of the batch is. ``None`` if they are in order, or their tokens were changed."""
-    before, after = [], []
+    before = []
+    after = []
     for name, marks in given.items():
-        if isinstance(ids := batch.get(name), Tensor) and ids.ndim == 2 and not ids.is_floating_point():
+        ids = batch.get(name)
+        if isinstance(ids, Tensor) and ids.ndim == 2 and not ids.is_floating_point():
             made = [_mark(row, pad_token_id) or b"" for row in ids.cpu().numpy()]
             if sorted(made) == sorted(marks):
                 before.append(marks)

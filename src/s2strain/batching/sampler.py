@@ -10,7 +10,7 @@ from torch.utils.data import Sampler
 from ..errors import InputError
 from ..types import IndexedRows
 from .lengths import GivenLengths, Lengths, as_lengths
-from .plan import FILLER, Plan, count_token_steps, plan_by_rows, plan_by_tokens
+from .plan import FILLER, EpochPlan, count_token_steps, plan_by_rows, plan_by_tokens
 
 
 class DistributedSortishSampler(Sampler[list[int]]):
@@ -43,18 +43,25 @@ class DistributedSortishSampler(Sampler[list[int]]):
     ) -> None:
         if (batch_size is None) == (max_tokens is None):
             raise InputError("Give either batch_size or max_tokens.")
-        self._size = batch_size if batch_size is not None else max_tokens or 0
+        self._size = batch_size or max_tokens or 0
         if self._size < 1:
             raise InputError(f"batch_size or max_tokens must be at least 1, but is {self._size}.")
         grouped = dist.is_available() and dist.is_initialized()
-        self.num_replicas = num_replicas if num_replicas is not None else dist.get_world_size() if grouped else 1
-        self.rank = rank if rank is not None else dist.get_rank() if grouped else 0
+        if num_replicas is None:
+            num_replicas = dist.get_world_size() if grouped else 1
+        if rank is None:
+            rank = dist.get_rank() if grouped else 0
+        self.num_replicas = num_replicas
+        self.rank = rank
         if not 0 <= self.rank < self.num_replicas:
             raise InputError(f"rank must be from 0 to num_replicas - 1 = {self.num_replicas - 1}, but is {self.rank}.")
         self.lengths: Lengths = as_lengths(data)
-        self.batch_size, self.max_tokens, self.seed, self.drop_last = batch_size, max_tokens, seed, drop_last
+        self.batch_size = batch_size
+        self.max_tokens = max_tokens
+        self.seed = seed
+        self.drop_last = drop_last
         self.epoch = 0
-        self._plan: Plan | None = None
+        self._plan: EpochPlan | None = None
         self._steps = self._count_steps()
 
     def _count_steps(self) -> int:
@@ -73,12 +80,12 @@ class DistributedSortishSampler(Sampler[list[int]]):
         return rows // per_step if self.drop_last else math.ceil(rows / per_step)
 
     @property
-    def plan(self) -> Plan:
+    def plan(self) -> EpochPlan:
         if self._plan is None:
             self._plan = self._make_plan()
         return self._plan
 
-    def _make_plan(self) -> Plan:
+    def _make_plan(self) -> EpochPlan:
         start = (self.lengths.source, self.lengths.target, np.random.default_rng([self.seed, self.epoch]))
         if self.max_tokens is None:
             return plan_by_rows(*start, self._size, self.num_replicas, self.drop_last)
@@ -87,7 +94,8 @@ class DistributedSortishSampler(Sampler[list[int]]):
     def set_epoch(self, epoch: int) -> None:
         """Call before each epoch, on every rank, to get that epoch's order."""
         if epoch != self.epoch:
-            self.epoch, self._plan = epoch, None
+            self.epoch = epoch
+            self._plan = None
 
     def is_filler(self, step: int) -> bool:
         """Whether this rank's batch number ``step`` of the current epoch only keeps it in step with the others."""

@@ -1,6 +1,7 @@
 """Sortish batches from a data set that can only be iterated."""
 
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple, TypeVar
 
@@ -29,31 +30,27 @@ def windows(rows: Iterable[T], size: int) -> Iterator[list[T]]:
         yield window
 
 
+@dataclass(eq=False, repr=False)
 class SortishStream(IterableDataset[list[Row]]):
     """Yields one rank's batches as lists of rows.
 
     Every rank reads the whole stream and plans each buffer alike, so no row travels between ranks.
     """
 
-    def __init__(
-        self,
-        rows: Iterable[Row],
-        measure: Callable[[list[Row]], Lengths],
-        *,
-        batch_size: int,
-        max_tokens: int | None,
-        buffer_size: int,
-        rank: int,
-        ranks: int,
-        seed: int,
-        drop_last: bool,
-    ) -> None:
-        self._rows, self._measure = rows, measure
-        self._batch_size, self._max_tokens, self._seed, self._drop_last = batch_size, max_tokens, seed, drop_last
-        self.rank, self.ranks = rank, ranks
+    rows: Iterable[Row]
+    measure: Callable[[list[Row]], Lengths]
+    batch_size: int
+    max_tokens: int | None
+    buffer_size: int
+    rank: int
+    ranks: int
+    seed: int
+    drop_last: bool
+
+    def __post_init__(self) -> None:
         # A whole number of steps, so that only the last buffer has short batches.
-        per_step = ranks * (1 if max_tokens else batch_size)
-        self._buffer_size = max(buffer_size // per_step, 1) * per_step
+        per_step = self.ranks if self.max_tokens else self.ranks * self.batch_size
+        self.buffer_size = max(self.buffer_size // per_step, 1) * per_step
         self._epoch = 0
         # The loader reads ahead of training, so what is known of its last few batches waits here.
         self._infos: dict[int, BatchInfo] = {}
@@ -70,7 +67,8 @@ class SortishStream(IterableDataset[list[Row]]):
         return self._infos[step]
 
     def __iter__(self) -> Iterator[list[Row]]:
-        expected, self._expected = self._expected, None
+        expected = self._expected
+        self._expected = None
         for step, (rows, info) in enumerate(self._batches()):
             if expected and step + 1 == expected[0]:
                 if info.checksum != expected[1]:
@@ -86,21 +84,21 @@ class SortishStream(IterableDataset[list[Row]]):
             )
 
     def _batches(self) -> Iterator[tuple[list[Row], BatchInfo]]:
-        source = getattr(self._rows, "dataset", self._rows)
+        source = getattr(self.rows, "dataset", self.rows)
         if hasattr(source, "set_epoch"):
             source.set_epoch(self._epoch)
         checksum = 0
-        for number, buffer in enumerate(windows(self._rows, self._buffer_size)):
-            lengths = self._measure(buffer)
+        for number, buffer in enumerate(windows(self.rows, self.buffer_size)):
+            lengths = self.measure(buffer)
             checksum = lengths.checksum(checksum)
-            start = (lengths.source, lengths.target, np.random.default_rng([self._seed, self._epoch, number]))
-            if self._max_tokens is not None:
-                lengths.check_budget(self._max_tokens, first_row=number * self._buffer_size)
-                plan = plan_by_tokens(*start, self._max_tokens, self.ranks, None)
-            elif self._drop_last and len(buffer) < self._batch_size * self.ranks:
+            rng = np.random.default_rng([self.seed, self._epoch, number])
+            if self.max_tokens is not None:
+                lengths.check_budget(self.max_tokens, first_row=number * self.buffer_size)
+                plan = plan_by_tokens(lengths.source, lengths.target, rng, self.max_tokens, self.ranks, None)
+            elif self.drop_last and len(buffer) < self.batch_size * self.ranks:
                 return
             else:
-                plan = plan_by_rows(*start, self._batch_size, self.ranks, self._drop_last)
+                plan = plan_by_rows(lengths.source, lengths.target, rng, self.batch_size, self.ranks, self.drop_last)
             for step, batch in enumerate(plan.steps[:, self.rank]):
                 info = BatchInfo(bool(batch == FILLER), plan.step_weight[step, self.rank], checksum)
                 yield [buffer[row] for row in plan.rows(step, self.rank)], info

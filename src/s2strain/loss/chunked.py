@@ -9,7 +9,8 @@ from torch import Tensor
 
 # As (logits, least positions). On a CPU, 512 positions of a 32k vocabulary; fewer than the least would leave the
 # products bound by memory. An accelerator needs four times as many to stay busy between two launches.
-_CPU_CHUNK, _ACCELERATOR_CHUNK = (2**24, 256), (2**26, 1024)
+_CPU_CHUNK = 2**24, 256
+_ACCELERATOR_CHUNK = 2**26, 1024
 
 
 def _chunk_rows(positions: int, vocabulary: int, device: str) -> int:
@@ -36,10 +37,8 @@ class SoftTargets:
     def add(self, scores: Tensor, rows: slice, product_type: torch.dtype) -> Tensor:
         """Returns this term's part of d loss / d logits."""
         temperature = self.temperature
-        own, taught = (
-            softened(scores, temperature),
-            softened(self.logits(rows, product_type).to(scores.dtype), temperature),
-        )
+        own = softened(scores, temperature)
+        taught = softened(self.logits(rows, product_type).to(scores.dtype), temperature)
         gaps = taught - own
         self.divergence = self.divergence + temperature**2 * gaps.mul_(taught.exp_()).sum()
         return own.exp_().sub_(taught).mul_(self.weight * temperature)
@@ -71,14 +70,20 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         train: bool,
         soft: SoftTargets | None,
     ) -> tuple[Tensor, Tensor]:
-        device, vocabulary = hidden.device.type, len(weight)
+        device = hidden.device.type
+        vocabulary = len(weight)
         product_type = weight.dtype
         if torch.is_autocast_enabled(device) and product_type != torch.float64:
             product_type = torch.get_autocast_dtype(device)
         sum_type = torch.promote_types(weight.dtype, torch.float32)
-        hidden_grad = torch.empty_like(hidden) if train and ctx.needs_input_grad[0] else None
-        weight_grad = torch.zeros_like(weight, dtype=sum_type) if train and ctx.needs_input_grad[1] else None
-        nll, spread = hidden.new_zeros((), dtype=sum_type), hidden.new_zeros((), dtype=sum_type)
+        hidden_grad = None
+        if train and ctx.needs_input_grad[0]:
+            hidden_grad = torch.empty_like(hidden)
+        weight_grad = None
+        if train and ctx.needs_input_grad[1]:
+            weight_grad = torch.zeros_like(weight, dtype=sum_type)
+        nll = hidden.new_zeros((), dtype=sum_type)
+        spread = hidden.new_zeros((), dtype=sum_type)
 
         size = _chunk_rows(len(hidden), vocabulary, device)
         with torch.autocast(device, enabled=False):
@@ -114,7 +119,8 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         ctx.mark_non_differentiable(nll)
         loss = (1 - smoothing) * nll + smoothing * spread
         if soft is not None:
-            soft.cross_entropy, loss = loss, (1 - soft.weight) * loss + soft.weight * soft.divergence
+            soft.cross_entropy = loss
+            loss = (1 - soft.weight) * loss + soft.weight * soft.divergence
         return loss, nll
 
     @staticmethod
@@ -123,8 +129,12 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         if ctx.gradients is None:
             raise RuntimeError("The lean loss supports one backward pass for each forward: set lean_loss=False.")
         # Scaled in place and handed over, since the weight's gradient is as large as the embedding.
-        gradients, ctx.gradients = ctx.gradients, None
-        return (*(None if gradient is None else gradient.mul_(scale) for gradient in gradients), *[None] * 5)
+        gradients = ctx.gradients
+        ctx.gradients = None
+        for gradient in gradients:
+            if gradient is not None:
+                gradient.mul_(scale)
+        return *gradients, None, None, None, None, None
 
 
 def summed_cross_entropy(

@@ -1,6 +1,6 @@
 """(1 - w) x cross-entropy + w x T^2 x KL(teacher || student), as a mean over the real target tokens."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 
@@ -15,18 +15,22 @@ from ..types import IGNORED, Inputs, Nested
 from ..upstream.patches import replacing_forward
 from .chunked import SoftTargets, softened
 from .lean import lean_adapter, lean_loss, real_positions, targets_of
-from .objective import Loss, Objective
+from .objective import Loss, Objective, logits_of, smoothing_of
 
 
 def check_teacher(teacher: nn.Module, student: nn.Module) -> None:
     if not isinstance(teacher, nn.Module):
         raise InputError(f"teacher must be a model, but is a {type(teacher).__name__}. Load it with from_pretrained.")
-    theirs, ours = adapter_for(teacher), adapter_for(student)
+    theirs = adapter_for(teacher)
+    ours = adapter_for(student)
     if not (theirs.can_generate and ours.can_generate) or theirs.decoder_only != ours.decoder_only:
         raise InputError("The teacher and the model must both be encoder-decoders, or both decoder-only models.")
     if is_sharded(teacher):
         raise InputError("The teacher's weights are sharded, as ZeRO-3 does on loading. Each rank needs them whole.")
-    for key in ("vocab_size", "eos_token_id") if theirs.is_encoder_decoder else ("vocab_size",):
+    keys = ["vocab_size"]
+    if theirs.is_encoder_decoder:
+        keys.append("eos_token_id")
+    for key in keys:
         own, other = (getattr(each.model.config.get_text_config(), key, None) for each in (theirs, ours))
         if own != other and None not in (own, other):
             raise InputError(
@@ -58,11 +62,13 @@ class Distillation:
         if inputs.get("labels") is None:
             raise InputError("Distillation needs labels, which say where the teacher and the model are compared.")
         own = adapter_for(model)
-        labels, given = targets_of(own, inputs["labels"]), own.with_positions(own.in_own_precision(inputs))
-        if not need_outputs and (adapter := self.objective.lean_adapter(model, given, smoother)):
+        labels = targets_of(own, inputs["labels"])
+        given = own.for_loss(inputs)
+        adapter = None if need_outputs else self.objective.lean_adapter(model, given, smoother)
+        if adapter is not None:
             real = real_positions(labels, targets)
             soft = SoftTargets(self._logits_at(inputs, real), self.weight, self.temperature)
-            loss = Loss(*lean_loss(model, adapter, given, smoother.epsilon if smoother else 0.0, len(real), soft))
+            loss = Loss(*lean_loss(model, adapter, given, smoothing_of(smoother), len(real), soft))
             count = max(len(real), 1)
             return loss, {"ce_loss": soft.cross_entropy / count, "kl_loss": soft.divergence / count}
         plain = self.objective.mean_loss(model, inputs, smoother, True)
@@ -78,15 +84,17 @@ class Distillation:
 
     def _forward(self, inputs: Inputs) -> Nested:
         adapter = adapter_for(self.teacher)
-        given = adapter.without_labels(adapter.with_positions(adapter.in_own_precision(inputs)))
+        given = adapter.without_labels(adapter.for_loss(inputs))
         with torch.no_grad(), self.precision():
             return self.teacher(**{**given, "use_cache": False})
 
     def _logits_at(self, inputs: Inputs, real: Tensor) -> Callable[[slice, torch.dtype], Tensor]:
         """Where it can, from the teacher's last hidden states, so that its logits too exist a chunk at a time."""
         with suppress(NotApplicable):
-            adapter, states = lean_adapter(self.teacher, adapter_for(self.teacher).in_own_precision(inputs)), []
-            weight, bias = adapter.head.weight.detach(), adapter.logits_bias
+            adapter = lean_adapter(self.teacher, adapter_for(self.teacher).in_own_precision(inputs))
+            weight = adapter.head.weight.detach()
+            bias = adapter.logits_bias
+            states = []
 
             def head(hidden: Tensor) -> Tensor:
                 states.append(hidden.flatten(0, 1).index_select(0, real))
@@ -105,5 +113,4 @@ class Distillation:
 
 def _logits(outputs: Nested, labels: Tensor) -> Tensor:
     """One row for each label. Learnt prompts come before those."""
-    logits = outputs["logits"] if isinstance(outputs, Mapping) else outputs[1 if outputs[0].ndim == 0 else 0]
-    return logits[:, -labels.shape[1] :].flatten(0, 1)
+    return logits_of(outputs)[:, -labels.shape[1] :].flatten(0, 1)

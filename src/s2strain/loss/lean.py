@@ -38,22 +38,27 @@ def lean_adapter(model: nn.Module, inputs: Inputs) -> ModelAdapter:
         raise NotApplicable("the labels are longer than the model's positions")
     known = isinstance(adapter, LayeredAdapter) and adapter.knows_layers
     if not known or (adapter.decoder_only and not inputs.keys() <= _PLAIN_INPUTS):
-        faults, case = _faults.setdefault(adapter.model, {}), (adapter.model.training, frozenset(inputs))
+        faults = _faults.setdefault(adapter.model, {})
+        case = adapter.model.training, frozenset(inputs)
         if case not in faults:
             faults[case] = _find_fault(adapter, inputs)
-        if (fault := faults[case]) is not None:
-            raise NotApplicable(fault)
+        if faults[case] is not None:
+            raise NotApplicable(faults[case])
     return adapter
 
 
 @torch.no_grad()
 def _find_fault(adapter: ModelAdapter, inputs: Inputs) -> str | None:
     """Try one row with a head that gives made-up logits, large enough to show any cap or scale that follows it."""
-    model, name, device = adapter.model, type(adapter.model).__name__, adapter.head.weight.device
-    row, generator = take_rows(inputs, slice(1), count_rows(inputs)), torch.Generator().manual_seed(0)
-    if not isinstance(labels := row["labels"], Tensor) or labels.ndim != 2:
+    model = adapter.model
+    name = type(model).__name__
+    device = adapter.head.weight.device
+    row = take_rows(inputs, slice(1), count_rows(inputs))
+    if not isinstance(row["labels"], Tensor) or row["labels"].ndim != 2:
         return "the labels are not one sequence for each row"
-    row["labels"], given = labels.clamp(min=0), []
+    row["labels"] = row["labels"].clamp(min=0)
+    generator = torch.Generator().manual_seed(0)
+    given = []
 
     def made_up(hidden: Tensor) -> Tensor:
         noise = torch.randn(len(adapter.head.weight), generator=generator) * 20
@@ -65,25 +70,32 @@ def _find_fault(adapter: ModelAdapter, inputs: Inputs) -> str | None:
             with replacing_forward(adapter.head, made_up):
                 loss = model(**row, use_cache=False, return_dict=True).loss
             lean_loss(model, adapter, row, 0.0, None)
-        logits = given[0][0] if adapter.logits_bias is None else given[0][0] + adapter.logits_bias
+        logits = given[0][0]
+        if adapter.logits_bias is not None:
+            logits = logits + adapter.logits_bias
         plain = nn.functional.cross_entropy(logits, targets_of(adapter, row["labels"]))
     except Exception as error:
         if should_reduce_batch_size(error):
             raise
         return f"{name} does not compute its loss in the usual way ({type(error).__name__})"
-    same = len(given) == 1 and torch.isclose(loss.float(), plain.float(), rtol=1e-5).all()
-    return None if same else f"the loss of {name} is more than the cross-entropy of its lm_head"
+    if len(given) == 1 and torch.isclose(loss.float(), plain.float(), rtol=1e-5).all():
+        return None
+    return f"the loss of {name} is more than the cross-entropy of its lm_head"
 
 
 def targets_of(adapter: ModelAdapter, labels: Tensor) -> Tensor:
     """What each position predicts."""
-    return (nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORED) if adapter.decoder_only else labels).reshape(-1)
+    if adapter.decoder_only:
+        labels = nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORED)
+    return labels.reshape(-1)
 
 
 def real_positions(labels: Tensor, count: int | None) -> Tensor:
     """Of flat labels. Knowing their ``count`` saves a host read."""
     ignored = labels == IGNORED
-    return ignored.to(torch.uint8).argsort(stable=True)[: int((~ignored).sum()) if count is None else count]
+    if count is None:
+        count = int((~ignored).sum())
+    return ignored.to(torch.uint8).argsort(stable=True)[:count]
 
 
 def lean_loss(

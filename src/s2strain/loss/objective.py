@@ -13,6 +13,7 @@ from ..logs import LogOnce
 from ..models import ModelAdapter, NotApplicable, adapter_for
 from ..models.wrappers import base_model, is_overridden
 from ..types import IGNORED, Inputs, Nested
+from ..upstream.hooks import Feature, missing_hook
 from .lean import lean_adapter, lean_loss
 
 
@@ -20,6 +21,17 @@ class Loss(NamedTuple):
     mean: Tensor
     unsmoothed: Tensor | None = None
     outputs: Nested = None
+
+
+def smoothing_of(smoother: LabelSmoother | None) -> float:
+    return smoother.epsilon if smoother else 0.0
+
+
+def logits_of(outputs: Nested) -> Tensor:
+    if isinstance(outputs, Mapping):
+        return outputs["logits"]
+    has_loss = outputs[0].ndim == 0
+    return outputs[1] if has_loss else outputs[0]
 
 
 @dataclass
@@ -35,6 +47,9 @@ class Objective:
     obstacle: str | None = None
     log_once: LogOnce = field(default_factory=LogOnce)
 
+    def __post_init__(self) -> None:
+        self.obstacle = self.obstacle or missing_hook(Feature.LEAN_LOSS)
+
     def mean_loss(
         self,
         model: nn.Module,
@@ -43,16 +58,17 @@ class Objective:
         need_outputs: bool,
         targets: int | None = None,
     ) -> Loss:
-        inputs = (own := adapter_for(model)).with_positions(own.in_own_precision(inputs))
+        inputs = adapter_for(model).for_loss(inputs)
         labelled = inputs.get("labels") is not None
-        if labelled and not need_outputs and (adapter := self.lean_adapter(model, inputs, smoother)):
-            return Loss(*lean_loss(model, adapter, inputs, smoother.epsilon if smoother else 0.0, targets))
+        if labelled and not need_outputs:
+            adapter = self.lean_adapter(model, inputs, smoother)
+            if adapter is not None:
+                return Loss(*lean_loss(model, adapter, inputs, smoothing_of(smoother), targets))
         # The labels stay in even for smoothing: some models can make their decoder's input in no other way.
         outputs = model(**inputs)
         named = isinstance(outputs, Mapping)
         if labelled and smoother is not None:
-            logits = outputs["logits"] if named else outputs[1 if outputs[0].ndim == 0 else 0]
-            smoothed = smoother({"logits": logits}, inputs["labels"], shift_labels=self.decoder_only)
+            smoothed = smoother({"logits": logits_of(outputs)}, inputs["labels"], shift_labels=self.decoder_only)
             return Loss(smoothed, self._of_tokens(model, inputs, outputs), outputs)
         if named and outputs.get("loss") is None:
             raise InputError(
@@ -66,15 +82,16 @@ class Objective:
         """For perplexity: the model's loss, without what a router or a subclass adds to it."""
         if torch.is_grad_enabled() or not isinstance(outputs, Mapping):
             return None
-        added = any(name.endswith("_loss") for name in outputs) or is_overridden(base_model(model), "forward")
-        return self.unsmoothed(outputs, inputs.get("labels")) if added else outputs.get("loss")
+        if any(name.endswith("_loss") for name in outputs) or is_overridden(base_model(model), "forward"):
+            return self.unsmoothed(outputs, inputs.get("labels"))
+        return outputs.get("loss")
 
     def user_loss(
         self, function: Callable[..., Tensor], model: nn.Module, inputs: Inputs, count: Tensor | int | None
     ) -> Loss:
         """``compute_loss_func``, which gets the outputs of a forward without labels."""
         adapter = adapter_for(model)
-        outputs = model(**adapter.without_labels(adapter.with_positions(adapter.in_own_precision(inputs))))
+        outputs = model(**adapter.without_labels(adapter.for_loss(inputs)))
         return Loss(function(outputs, inputs.get("labels"), num_items_in_batch=count), None, outputs)
 
     def count_targets(self, batches: list[Inputs]) -> Tensor | None:
@@ -89,7 +106,8 @@ class Objective:
         if logits is None or labels is None or logits.ndim != 3 or logits.shape[:2] != labels.shape:
             return None
         if self.decoder_only:
-            logits, labels = logits[:, :-1], labels[:, 1:]
+            logits = logits[:, :-1]
+            labels = labels[:, 1:]
         return torch.nn.functional.cross_entropy(logits.flatten(0, 1).float(), labels.flatten(), ignore_index=IGNORED)
 
     def lean_adapter(self, model: nn.Module, inputs: Inputs, smoother: LabelSmoother | None) -> ModelAdapter | None:

@@ -12,7 +12,9 @@ _HALF = (torch.float16, torch.bfloat16)
 
 
 def _to_float32(head: nn.Module, inputs: object, logits: object) -> object:
-    return logits.float() if isinstance(logits, Tensor) and logits.dtype in _HALF else logits
+    if isinstance(logits, Tensor) and logits.dtype in _HALF:
+        return logits.float()
+    return logits
 
 
 def float32_logits(model: nn.Module, forward_dtype: torch.dtype | None) -> AbstractContextManager[object]:

@@ -40,7 +40,7 @@ class Bart(LayeredAdapter):
     def find_sizes(self) -> Sizes:
         config = self.model.config
         heads = config.decoder_attention_heads
-        return Sizes(heads, config.d_model // heads, config.decoder_ffn_dim)
+        return Sizes(heads, config.d_model // heads, config.decoder_ffn_dim, key_heads=heads)
 
     def _positions(self, length: int) -> Tensor:
         return torch.arange(min(length, self.position_limit or length), device=self.model.device)

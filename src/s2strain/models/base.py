@@ -69,7 +69,7 @@ class ModelAdapter:
         """The longest sequence that the decoder has position embeddings for."""
         config = getattr(self.model.config, "decoder", None) or self.model.config
         limit = getattr(config, "max_target_positions", None) or getattr(config, "max_position_embeddings", None)
-        return limit and int(limit)
+        return int(limit) if limit else None
 
     @property
     def head(self) -> nn.Linear:
@@ -84,24 +84,27 @@ class ModelAdapter:
         owners = (tokenizer, getattr(self.model, "generation_config", None), getattr(self.model, "config", None))
         for name in ("pad_token_id", "eos_token_id"):
             for owner in owners:
-                if (token := getattr(owner, name, None)) is not None:
+                token = getattr(owner, name, None)
+                if token is not None:
                     return token[0] if isinstance(token, list) else token
         return None
 
     def in_own_precision(self, inputs: Inputs) -> Inputs:
         """Audio and image features come as float32, which a model in half precision rejects."""
         features = [name for name in ("input_features", "input_values", "pixel_values") if inputs.get(name) is not None]
-        if not features or (dtype := getattr(self.model, "dtype", None)) is None:
+        dtype = getattr(self.model, "dtype", None) if features else None
+        if dtype is None:
             return inputs
         return {**inputs, **{name: inputs[name].to(dtype) for name in features}}
 
-    def with_positions(self, inputs: Inputs) -> Inputs:
-        """For the loss, so that it does not depend on the padding."""
-        return inputs
+    def for_loss(self, inputs: Inputs) -> Inputs:
+        """As the model's forward needs them for a loss that does not depend on the padding."""
+        return self.in_own_precision(inputs)
 
     def decoder_input_ids(self, labels: Tensor) -> Tensor:
-        if (own := getattr(self.model, "prepare_decoder_input_ids_from_labels", None)) is not None:
-            return own(labels=labels)
+        prepare = getattr(self.model, "prepare_decoder_input_ids_from_labels", None)
+        if prepare is not None:
+            return prepare(labels=labels)
         shifted = nn.functional.pad(labels[:, :-1], (1, 0), value=self.model.config.decoder_start_token_id)
         return shifted.masked_fill(shifted == IGNORED, self.model.config.pad_token_id)
 
@@ -120,7 +123,9 @@ class ModelAdapter:
     def language_named(self, name: str | int | list[str], tokenizer: PreTrainedTokenizerBase | None) -> Language:
         """From a tokenizer's language code or a token id. Empty if the tokenizer has no such code."""
         token = name if isinstance(name, int) else language_token(tokenizer, str(name))
-        return () if token is None else ((self.language_option(tokenizer), token),)
+        if token is None:
+            return ()
+        return ((self.language_option(tokenizer), token),)
 
     def language_option(self, tokenizer: PreTrainedTokenizerBase | None) -> str:
         return "forced_bos_token_id"
@@ -130,10 +135,13 @@ def language_token(tokenizer: PreTrainedTokenizerBase | None, code: str) -> int 
     if tokenizer is None:
         raise InputError(f"Looking up the language {code!r} needs a tokenizer: pass processing_class.")
     token = getattr(tokenizer, "lang_code_to_id", {}).get(code)
-    token = tokenizer.convert_tokens_to_ids(code) if token is None else token
+    if token is None:
+        token = tokenizer.convert_tokens_to_ids(code)
     return token if isinstance(token, int) and token != tokenizer.unk_token_id else None
 
 
 def token_ids(setting: int | list[int] | Tensor | None) -> tuple[int, ...]:
     """A setting that may be ``None``, one id or several."""
-    return () if setting is None else tuple(torch.as_tensor(setting).flatten().tolist())
+    if setting is None:
+        return ()
+    return tuple(torch.as_tensor(setting).flatten().tolist())

@@ -5,7 +5,7 @@ from typing import cast
 from jinja2 import TemplateError
 from transformers import GenerationConfig, PreTrainedTokenizerBase
 
-from ..errors import InputError
+from ..errors import InputError, checking_input
 from .base import token_ids
 
 Turns = list[dict[str, str]]
@@ -27,7 +27,7 @@ def ready_for_chat(tokenizer: PreTrainedTokenizerBase) -> None:
         tokenizer.pad_token = tokenizer.eos_token
     if not tokenizer.chat_template:
         adds_start = tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id]
-        tokenizer.chat_template = "{{ bos_token }}" * adds_start + _PLAIN
+        tokenizer.chat_template = "{{ bos_token }}" + _PLAIN if adds_start else _PLAIN
 
 
 class ChatTemplate:
@@ -37,14 +37,18 @@ class ChatTemplate:
         self._tail = probe.rpartition(_PROBE)[2]
         special = {number for number, token in tokenizer.added_tokens_decoder.items() if token.special}
         ids = self.ids(self._tail)
-        end = next((place for place, token in enumerate(ids) if token in special), None)
-        self.end_ids: list[int] = [tokenizer.eos_token_id] if end is None else ids[: end + 1]
+        self.end_ids: list[int] = [tokenizer.eos_token_id]
         """What follows an answer, up to the token at which generation stops."""
-        self.end_text = "" if end is None else self._tail[: self.spans(self._tail)[end][1]]
+        self.end_text = ""
+        end = next((place for place, token in enumerate(ids) if token in special), None)
+        if end is not None:
+            self.end_ids = ids[: end + 1]
+            self.end_text = self._tail[: self.spans(self._tail)[end][1]]
 
     def _render(self, turns: Turns, asks: bool, where: str) -> str:
         try:
-            return cast(str, self._tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=asks))
+            with checking_input():
+                return cast(str, self._tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=asks))
         except TemplateError as error:
             raise InputError(f"{where or 'A row'}: the model's chat template refuses it: {error}") from error
 
@@ -64,11 +68,14 @@ class ChatTemplate:
         whole = self._render([*turns, {"role": "assistant", "content": text}], False, where)
         if whole.startswith(prompt) and whole.endswith(self._tail):
             text = whole[len(prompt) : len(whole) - len(self._tail)]
-        before, joined = self.ids(prompt[-_CONTEXT:]), self.ids(prompt[-_CONTEXT:] + text)
-        return joined[len(before) :] if joined[: len(before)] == before else self.ids(text)
+        before = self.ids(prompt[-_CONTEXT:])
+        joined = self.ids(prompt[-_CONTEXT:] + text)
+        if joined[: len(before)] == before:
+            return joined[len(before) :]
+        return self.ids(text)
 
 
 def answer_ends(config: GenerationConfig, tokenizer: PreTrainedTokenizerBase) -> int | list[int]:
     """For ``eos_token_id``. A base model does not know the token with which its template ends a turn."""
     ends = list(dict.fromkeys((*token_ids(config.eos_token_id), ChatTemplate(tokenizer).end_ids[-1])))
-    return ends if ends[1:] else ends[0]
+    return ends[0] if len(ends) == 1 else ends

@@ -8,8 +8,9 @@ class DecoderOnly(ModelAdapter):
     decoder_only = True
     prompt_tokens = 0
 
-    def with_positions(self, inputs: Inputs) -> Inputs:
+    def for_loss(self, inputs: Inputs) -> Inputs:
         """GPT-2 and its relatives learn absolute positions, and would count padding at the left."""
+        inputs = super().for_loss(inputs)
         mask = inputs.get("attention_mask")
         if not hasattr(self.model.base_model, "wpe") or "position_ids" in inputs or mask is None or mask.ndim != 2:
             return inputs

@@ -2,10 +2,18 @@
 
 from torch import nn
 
+from ..upstream.hooks import Feature, missing_hook
 from . import adapter_for
 from .base import NotApplicable
 from .layered import LayeredAdapter
 from .wrappers import has_user_hooks, is_overridden, learns_prompts, unwrap
+
+
+def check_hooks_exist(feature: Feature) -> None:
+    """As ``require_hooks``, for a fast path: raises ``NotApplicable``."""
+    missing = missing_hook(feature)
+    if missing is not None:
+        raise NotApplicable(missing)
 
 
 def check_plain_wrapper(model: nn.Module) -> None:

@@ -43,8 +43,8 @@ class Sizes(NamedTuple):
     heads: int
     head_size: int
     feed_forward: int
-    key_heads: int | None = None
-    """If several heads share their keys and values."""
+    key_heads: int
+    """Fewer than ``heads`` if several share their keys and values."""
 
 
 class LayeredAdapter(ModelAdapter, ABC):

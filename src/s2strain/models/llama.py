@@ -15,7 +15,8 @@ if TYPE_CHECKING:
 
 
 def _layer(layer: "LlamaDecoderLayer") -> Layer:
-    own, mlp = layer.self_attn, layer.mlp
+    own = layer.self_attn
+    mlp = layer.mlp
     # Some of SmolLM3's layers have no positions, and Qwen3 normalises each head.
     rotates = bool(getattr(own, "use_rope", True))
     head_norms = tuple(getattr(own, name) for name in ("q_norm", "k_norm") if hasattr(own, name))
@@ -42,8 +43,9 @@ class Llama(LayeredAdapter):
     def window(self) -> int:
         """Up to this length, every layer attends to all earlier tokens."""
         config = self.model.config
-        slides = getattr(config, "use_sliding_window", True) and getattr(config, "sliding_window", None)
-        return slides or sys.maxsize
+        if not getattr(config, "use_sliding_window", True):
+            return sys.maxsize
+        return getattr(config, "sliding_window", None) or sys.maxsize
 
     def find_layers(self) -> list[Layer]:
         if self.decoder.rotary_emb.rope_type in ("dynamic", "longrope"):
@@ -52,9 +54,9 @@ class Llama(LayeredAdapter):
         return [_layer(cast("LlamaDecoderLayer", layer)) for layer in layers]
 
     def find_sizes(self) -> Sizes:
-        config, first = self.model.config, cast("LlamaDecoderLayer", self.decoder.layers[0])
-        heads, key_heads = config.num_attention_heads, config.num_key_value_heads
-        return Sizes(heads, first.self_attn.head_dim, config.intermediate_size, key_heads)
+        config = self.model.config
+        head_size = cast("LlamaDecoderLayer", self.decoder.layers[0]).self_attn.head_dim
+        return Sizes(config.num_attention_heads, head_size, config.intermediate_size, config.num_key_value_heads)
 
     def rotations(self, length: int) -> Tensor:
         """For each position the cosines, and the sines with the signs that a head rolled by half needs.

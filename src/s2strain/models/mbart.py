@@ -19,5 +19,6 @@ class MBart(Bart):
 
     def language_option(self, tokenizer: PreTrainedTokenizerBase | None) -> str:
         """The first mBART starts its decoder with the language; mBART-50 starts with EOS and then forces it."""
-        starts = type(tokenizer).__name__.removesuffix("Fast") in ("MBartTokenizer", "PLBartTokenizer")
-        return "decoder_start_token_id" if starts else super().language_option(tokenizer)
+        if type(tokenizer).__name__.removesuffix("Fast") in ("MBartTokenizer", "PLBartTokenizer"):
+            return "decoder_start_token_id"
+        return super().language_option(tokenizer)

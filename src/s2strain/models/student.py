@@ -14,19 +14,23 @@ from .base import ADAPTERS, ModelAdapter
 from .wrappers import is_sharded
 
 Teacher = TypeVar("Teacher", bound=PreTrainedModel)
-_LAYER = re.compile(r"\b(encoder|decoder)\.(?:block|layers)\.(\d+)\.")
+_LAYER = re.compile(r"\b(?P<side>encoder|decoder)\.(?:block|layers)\.(?P<number>\d+)\.")
 
 
 def student_config(
     config: PreTrainedConfig, encoder_layers: int | None, decoder_layers: int | None
 ) -> tuple[PreTrainedConfig, dict[str, list[int]]]:
     """With the teacher's layers that the encoder and the decoder keep."""
-    if not (keys := ADAPTERS.get(config.model_type, ModelAdapter).depth_keys):
+    keys = ADAPTERS.get(config.model_type, ModelAdapter).depth_keys
+    if not keys:
         raise InputError(f"Students can be made of the T5, BART and Whisper families, but not of {config.model_type}.")
-    config, kept = copy.deepcopy(config), {}
-    for side, wanted in (("encoder", encoder_layers), ("decoder", decoder_layers)):
+    config = copy.deepcopy(config)
+    kept = {}
+    for side, count in (("encoder", encoder_layers), ("decoder", decoder_layers)):
         depth = getattr(config, keys[side])
-        check_count(f"The student's number of {side} layers", count := depth if wanted is None else wanted)
+        if count is None:
+            count = depth
+        check_count(f"The student's number of {side} layers", count)
         if count > depth:
             raise InputError(f"The student is to have {count} {side} layers, but the model has only {depth}.")
         kept[side] = [place * (depth - 1) // max(count - 1, 1) for place in range(count)]
@@ -52,18 +56,23 @@ def make_student(teacher: Teacher, *, encoder_layers: int | None = None, decoder
     weights: dict[str, Tensor] = {}
     copies: dict[int, Tensor] = {}
     for name, weight in teacher.state_dict(keep_vars=True).items():
-        if layer := _LAYER.search(name):
-            if int(layer[2]) not in kept[layer[1]]:
+        match = _LAYER.search(name)
+        if match:
+            layers = kept[match["side"]]
+            number = int(match["number"])
+            if number not in layers:
                 continue
-            name = f"{name[: layer.start(2)]}{kept[layer[1]].index(int(layer[2]))}{name[layer.end(2) :]}"
+            name = name[: match.start("number")] + str(layers.index(number)) + name[match.end("number") :]
         if id(weight) not in copies:
             copies[id(weight)] = weight.detach().to("cpu", copy=True)
         weights[name] = copies[id(weight)]
     with patches.without_progress_bars():
         student = type(teacher).from_pretrained(None, config=config, state_dict=weights, dtype=teacher.dtype)
-    student.generation_config = generation = copy.deepcopy(teacher.generation_config)
+    generation = copy.deepcopy(teacher.generation_config)
+    student.generation_config = generation
     # Whisper's heads for word timestamps are named by their layer.
-    if heads := getattr(generation, "alignment_heads", None):
+    heads = getattr(generation, "alignment_heads", None)
+    if heads:
         layers = kept["decoder"]
         vars(generation)["alignment_heads"] = [[layers.index(layer), head] for layer, head in heads if layer in layers]
     return student.to(teacher.device)

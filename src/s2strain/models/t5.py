@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING, ClassVar, cast
 import torch
 from torch import Tensor, nn
 
+from ..upstream.hooks import Feature
 from ..upstream.internals import t5_distance_buckets
+from .eligibility import check_hooks_exist
 from .layered import Attention, FeedForward, Layer, LayeredAdapter, Sizes
 
 if TYPE_CHECKING:
@@ -21,7 +23,7 @@ def _attention(norm: nn.Module, attention: "t5.T5Attention") -> Attention:
 
 def _feed_forward(layer: "t5.T5LayerFF") -> FeedForward:
     dense = layer.DenseReluDense
-    up = tuple(map(dense.get_submodule, ("wi",) if hasattr(dense, "wi") else ("wi_0", "wi_1")))
+    up = tuple(getattr(dense, name) for name in ("wi", "wi_0", "wi_1") if hasattr(dense, name))
     # In a float16 model the last layer stays in float32, or it would overflow.
     kept = getattr(dense.wo.weight, "dtype", None) == torch.float32
     return FeedForward(layer.layer_norm, up, dense.act, dense.wo, torch.float32 if kept else None)
@@ -41,6 +43,7 @@ class T5(LayeredAdapter):
         return [cast("Block", tuple(cast(nn.ModuleList, block.layer))) for block in self.decoder.block]
 
     def find_layers(self) -> list[Layer]:
+        check_hooks_exist(Feature.T5_ADAPTER)
         return [
             Layer(
                 _attention(own.layer_norm, own.SelfAttention),
@@ -52,7 +55,7 @@ class T5(LayeredAdapter):
 
     def find_sizes(self) -> Sizes:
         config = self.model.config
-        return Sizes(config.num_heads, config.d_kv, config.d_ff)
+        return Sizes(config.num_heads, config.d_kv, config.d_ff, key_heads=config.num_heads)
 
     def distance_bias(self, length: int) -> Tensor:
         attention = self._blocks()[0][0].SelfAttention
@@ -75,4 +78,6 @@ class T5(LayeredAdapter):
 
     def before_head(self, normed: Tensor) -> Tensor:
         config = self.model.config
-        return normed * config.d_model**-0.5 if getattr(config, "scale_decoder_outputs", False) else normed
+        if getattr(config, "scale_decoder_outputs", False):
+            return normed * config.d_model**-0.5
+        return normed

@@ -38,7 +38,8 @@ class WhisperPrompt:
 
     def options(self, language: str | None, task: str | None) -> dict[str, str]:
         """For ``generate``, checked. Without a language, Whisper detects it."""
-        code, task = language and language_code(language), (task or TRANSCRIBE).strip().lower()
+        code = language_code(language) if language else language
+        task = (task or TRANSCRIBE).strip().lower()
         if not self.languages:
             if code not in (None, "en") or task != TRANSCRIBE:
                 raise InputError("This Whisper only transcribes English. Drop language and task, or choose another.")
@@ -47,12 +48,15 @@ class WhisperPrompt:
             raise InputError(f"Whisper has no language {language!r}.{did_you_mean(code, TO_LANGUAGE_CODE)}")
         if task not in self.tasks:
             raise InputError(f"The task must be {' or '.join(self.tasks)}, but is {task!r}.")
-        return {**({"language": code} if code else {}), "task": task}
+        if not code:
+            return {"task": task}
+        return {"language": code, "task": task}
 
     def ids(self, options: dict[str, str]) -> list[int]:
         """What labels begin with. The model puts the start token before them."""
-        named = [self.languages[f"<|{options['language']}|>"], self.tasks[options["task"]]] if options else []
-        return [*named, self.no_timestamps]
+        if not options:
+            return [self.no_timestamps]
+        return [self.languages[f"<|{options['language']}|>"], self.tasks[options["task"]], self.no_timestamps]
 
 
 def set_prompt(config: GenerationConfig, language: str | None, task: str | None) -> None:

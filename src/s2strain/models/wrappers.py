@@ -39,9 +39,9 @@ def is_sharded(model: nn.Module) -> bool:
         return False
     from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 
-    return any(isinstance(module, FSDPModule | FullyShardedDataParallel) for module in model.modules()) or any(
-        is_zero3_parameter(parameter) for parameter in model.parameters()
-    )
+    if any(isinstance(module, FSDPModule | FullyShardedDataParallel) for module in model.modules()):
+        return True
+    return any(map(is_zero3_parameter, model.parameters()))
 
 
 def learns_prompts(model: nn.Module) -> bool:
@@ -65,10 +65,8 @@ def has_user_hooks(module: nn.Module) -> bool:
 def adapts_each_row(model: nn.Module) -> bool:
     """Whether PEFT hands its layers something for each row of the batch, so that none can leave it."""
     config = getattr(unwrap(model), "active_peft_config", None)
-    return bool(getattr(config, "alora_invocation_tokens", None)) or getattr(config, "peft_type", "") in (
-        "POLY",
-        "XLORA",
-    )
+    is_activated_lora = bool(getattr(config, "alora_invocation_tokens", None))
+    return is_activated_lora or getattr(config, "peft_type", "") in ("POLY", "XLORA")
 
 
 def find_tokenizer(*owners: object) -> PreTrainedTokenizerBase | None:
