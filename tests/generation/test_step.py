@@ -55,7 +55,7 @@ def test_operators_for_a_token_against_stock(family, variant, beams, share, monk
     monkeypatch.setattr(cpu_matmul, "_best_product", lambda: getattr(cpu_matmul, f"{variant}_product", None))
     if variant == "replayed":
         tape_graphs(monkeypatch)
-        monkeypatch.setattr(graphs.Replay, "run", lambda self, step, reshaped: step())
+        monkeypatch.setattr(graphs.GraphRunner, "run", lambda self, step, reshaped: step())
     net, options = toys.model(family, layers=6), {"num_beams": beams, **ENDLESS}
     net = toys.lora(net).eval() if variant == "lora" else net
     with torch.autocast("cpu", enabled=variant == "bf16"):
@@ -95,7 +95,7 @@ def test_a_step_keeps_its_buffers_leaves_nothing_and_reads_nothing(family, optio
 
     steps = []
     tape_graphs(monkeypatch)
-    monkeypatch.setattr(graphs.Replay, "run", run)
+    monkeypatch.setattr(graphs.GraphRunner, "run", run)
     generate(toys.model(family), max_new_tokens=7, **options, **BUSY, **ENDLESS)
     assert len(steps) == 7 and len(steps[0].buffers) > 20 and len(steps[0].made) > 5
     for step in steps:
@@ -111,7 +111,7 @@ def test_all_steps_trace_as_one_graph(family, options, monkeypatch):
         lambda step: step(), fullgraph=True, backend=lambda graph, _: traced.append(graph) or graph
     )
     tape_graphs(monkeypatch)
-    monkeypatch.setattr(graphs.Replay, "run", lambda self, step, reshaped: compiled(step))
+    monkeypatch.setattr(graphs.GraphRunner, "run", lambda self, step, reshaped: compiled(step))
     assert generate(net, **options).tolist() == expected.tolist() and len(traced) == 1
 
 

@@ -6,10 +6,11 @@ large is repeated for the beams or reordered after a step.
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ..models import LayeredAdapter
-from .pace import Pace, aligned
 from .rows import Compaction
+from .step_runner import StepRunner, aligned
 
 
 class BeamCache:
@@ -21,16 +22,20 @@ class BeamCache:
     """
 
     def __init__(
-        self, adapter: LayeredAdapter, like: Tensor, prompt: Tensor, beams: int, length: int, pace: Pace
+        self, adapter: LayeredAdapter, like: Tensor, prompt: Tensor, beams: int, length: int, runner: StepRunner
     ) -> None:
-        (rows, self._shared), self._beams, self._pace, self._limit = prompt.shape, beams, pace, length
-        self._first_places = self._shared + torch.arange(beams, device=like.device)
+        rows, self._prompt_places = prompt.shape
+        self._beams = beams
+        self._runner = runner
+        self._limit = length
+        self._first_places = self._prompt_places + torch.arange(beams, device=like.device)
         self._own = torch.eye(beams, dtype=like.dtype, device=like.device).log()
-        self._capacity = self.length = self._grown(0)
-        sizes, places = adapter.sizes, self._places_for(self._capacity)
-        shape = (rows, 2 * (sizes.key_heads or sizes.heads), places, sizes.head_size)
+        self._capacity = self._grown(0)
+        self.length = self._capacity
+        places = self._places_for(self._capacity)
+        shape = (rows, 2 * adapter.sizes.key_heads, places, adapter.sizes.head_size)
         self.layers = [like.new_zeros(shape) for _ in adapter.layers]
-        seen = torch.nn.functional.pad(prompt.to(like.dtype), (0, aligned(places) - self._shared))
+        seen = pad(prompt.to(like.dtype), (0, aligned(places) - self._prompt_places))
         self._mask = seen.log().unsqueeze(1).repeat(1, beams, 1)
 
     def growth(self, index: int) -> int | None:
@@ -38,14 +43,13 @@ class BeamCache:
         return self._grown(self._capacity) if index == self._capacity else None
 
     def prepare(self, index: int) -> None:
-        if (capacity := self.growth(index)) is not None:
-            self._capacity, places = capacity, self._places_for(capacity)
+        if index == self._capacity:
+            self._capacity = self._grown(self._capacity)
+            places = self._places_for(self._capacity)
             for number, old in enumerate(self.layers):
-                self.layers[number] = torch.nn.functional.pad(old, (0, 0, 0, places - old.shape[2]))
-            self._mask = torch.nn.functional.pad(
-                self._mask, (0, aligned(places) - self._mask.shape[2]), value=-torch.inf
-            )
-        self.length = self._capacity if self._pace.fixed_shapes else index + 1
+                self.layers[number] = pad(old, (0, 0, 0, places - old.shape[2]))
+            self._mask = pad(self._mask, (0, aligned(places) - self._mask.shape[2]), value=-torch.inf)
+        self.length = self._capacity if self._runner.fixed_shapes else index + 1
 
     def begin_step(self, position: Tensor) -> tuple[Tensor, Tensor]:
         """The places of this step's tokens, and what attention adds to hide others, (rows, 1, beams, places)."""
@@ -62,10 +66,11 @@ class BeamCache:
         self._mask.copy_(self._mask.gather(1, parents.unsqueeze(-1).expand_as(self._mask)))
 
     def compact(self, compaction: Compaction) -> None:
-        self.layers, self._mask = list(map(compaction, self.layers)), compaction(self._mask)
+        self.layers = [compaction(layer) for layer in self.layers]
+        self._mask = compaction(self._mask)
 
     def _places_for(self, length: int) -> int:
-        return self._shared + length * self._beams
+        return self._prompt_places + length * self._beams
 
     def _grown(self, capacity: int) -> int:
-        return min(self._pace.capacity_after(capacity), self._limit)
+        return min(self._runner.capacity_after(capacity), self._limit)

@@ -11,15 +11,15 @@ from torch.nn.functional import scaled_dot_product_attention
 from ..models.llama import Llama
 from ..types import IGNORED
 from .cache import BeamCache
-from .pace import Pace
 from .rows import Compaction, in_parts
-from .stack import Stack
+from .stack import DecoderStack
+from .step_runner import StepRunner
 
 # In tokens.
 _SHORTEST_COMMON_START = 8
 
 
-class Prompts:
+class PromptReader:
     """A batch's prompts, and the answers that follow them if its loss is wanted too.
 
     Args:
@@ -29,33 +29,49 @@ class Prompts:
     """
 
     def __init__(
-        self, stack: Stack, ids: Tensor, real: Tensor, prompt_lengths: Tensor, labels: Tensor | None, batch_size: int
+        self,
+        stack: DecoderStack,
+        ids: Tensor,
+        real: Tensor,
+        prompt_lengths: Tensor,
+        labels: Tensor | None,
+        batch_size: int,
     ) -> None:
         assert isinstance(stack.adapter, Llama)
-        self.stack, self.adapter, self._batch_size = stack, stack.adapter, batch_size
+        self.stack = stack
+        self.adapter = stack.adapter
+        self._batch_size = batch_size
         # With the padding at the right, causal attention needs no mask.
         places = (~real).to(torch.uint8).argsort(dim=1, stable=True)
-        self._ids, self._labels = ids.gather(1, places), None if labels is None else labels.gather(1, places)
-        self.lengths, self._with_answers = prompt_lengths.cpu().numpy(), real.sum(1).cpu().numpy()
+        self._ids = ids.gather(1, places)
+        self._labels = None if labels is None else labels.gather(1, places)
+        self.lengths = prompt_lengths.cpu().numpy()
+        self._with_answers = real.sum(1).cpu().numpy()
         self.scored: list[tuple[Tensor, Tensor]] = []
         """After the first pass, the head's input at each labelled position, and its label."""
 
     def read(self, rows: np.ndarray, make_cache: Callable[[Tensor], BeamCache]) -> BeamCache:
         """The keys and values of all but each prompt's last token. A row that is named twice is read once."""
-        caches: list[BeamCache] = []
-        labels, self._labels = self._labels, None
-        lengths, distinct = self.lengths if labels is None else self._with_answers, np.unique(rows)
-        common, device = self._common_start(distinct), self._ids.device
-        opening: list[Tensor] = []
+        # Only the first pass reads the answers.
+        labels = self._labels
+        self._labels = None
+        lengths = self.lengths if labels is None else self._with_answers
+        distinct = np.unique(rows)
+        common = self._common_start(distinct)
+        device = self._ids.device
         rotations = self.adapter.rotations(int(lengths.max())).unsqueeze(0)
+        cache: BeamCache | None = None
+        opening: list[Tensor] = []
 
         def attend(copies: Tensor, kept: int, layer: int, scale: float, queries: Tensor, pair: Tensor) -> Tensor:
+            nonlocal cache
             if layer < len(opening):
                 pair = torch.cat([opening[layer].expand(len(queries), -1, -1, -1), pair], 2)
             elif common:
                 opening.append(pair)
-            caches[:] = caches or [make_cache(pair)]
-            caches[0].layers[layer][copies[0], :, :kept] = pair[copies[1], :, :kept]
+            if cache is None:
+                cache = make_cache(pair)
+            cache.layers[layer][copies[0], :, :kept] = pair[copies[1], :, :kept]
             return _attend_causally(queries, pair, scale)
 
         def through(part: np.ndarray, first: int, stop: int, kept: int) -> Tensor:
@@ -73,19 +89,23 @@ class Prompts:
                 labelled = wanted != IGNORED
                 states = self.stack.before_head(hidden[:, : wanted.shape[1]][labelled])
                 self.scored.append((states, wanted[labelled]))
-        return caches[0]
+        assert cache is not None
+        return cache
 
     def _common_start(self, rows: np.ndarray) -> int:
         """How many tokens all these prompts begin with, such as a system message, if that is worth reading once."""
         starts = self._ids[rows, : int(self.lengths[rows].min()) - 1]
         common = int((starts == starts[:1]).all(0).cumprod(0).sum())
-        return common if common >= _SHORTEST_COMMON_START and len(rows) > 1 else 0
+        if common < _SHORTEST_COMMON_START or len(rows) == 1:
+            return 0
+        return common
 
 
 def _attend_causally(queries: Tensor, pair: Tensor, scale: float) -> Tensor:
     """The queries are those of the last keys."""
     keys, values = pair.repeat_interleave(2 * queries.shape[1] // pair.shape[1], 1).chunk(2, 1)
-    if not (earlier := keys.shape[2] - queries.shape[2]):
+    earlier = keys.shape[2] - queries.shape[2]
+    if not earlier:
         return scaled_dot_product_attention(queries, keys, values, is_causal=True, scale=scale)
     seen = torch.ones(queries.shape[2], keys.shape[2], dtype=torch.bool, device=keys.device).tril(earlier)
     return scaled_dot_product_attention(queries, keys, values, attn_mask=seen, scale=scale)
@@ -97,15 +117,25 @@ class CausalDecoder:
     idle_share = 0.0
 
     def __init__(
-        self, prompts: Prompts, rows: np.ndarray, prompt_width: int, beams: int, max_length: int, pace: Pace
+        self,
+        prompts: PromptReader,
+        rows: np.ndarray,
+        prompt_width: int,
+        beams: int,
+        max_length: int,
+        runner: StepRunner,
     ) -> None:
-        self._stack, self._first, adapter = prompts.stack, prompt_width - 1, prompts.adapter
+        adapter = prompts.adapter
+        self._stack = prompts.stack
+        self._first = prompt_width - 1
         self._read = torch.from_numpy(prompts.lengths[rows] - 1).to(adapter.model.device)
-        shared, steps = int(prompts.lengths[rows].max()) - 1, max_length - prompt_width
+        shared = int(prompts.lengths[rows].max()) - 1
+        steps = max_length - prompt_width
         in_prompt = torch.arange(shared, device=self._read.device) < self._read.unsqueeze(1)
-        self._cache = prompts.read(rows, lambda like: BeamCache(adapter, like, in_prompt, beams, steps, pace))
-        self._rotations, self.held_tokens = adapter.rotations(shared + steps), len(rows) * shared
-        self._groups = adapter.sizes.heads // (adapter.sizes.key_heads or adapter.sizes.heads)
+        self._cache = prompts.read(rows, lambda like: BeamCache(adapter, like, in_prompt, beams, steps, runner))
+        self._rotations = adapter.rotations(shared + steps)
+        self.held_tokens = len(rows) * shared
+        self._groups = adapter.sizes.heads // adapter.sizes.key_heads
 
     def growth(self, index: int) -> int | None:
         return self._cache.growth(index - self._first)

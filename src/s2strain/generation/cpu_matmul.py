@@ -19,12 +19,16 @@ Product = Callable[[Tensor, Tensor], Tensor]
 def mkl_product(rows: Tensor, weight: Tensor) -> Tensor:
     # In this range MKL takes up to three times as long for `x @ W.T` as for `W @ x.T`. Above it, on Intel's processors,
     # copying the transposed result costs more than the product gains.
-    return (weight @ rows.contiguous().T).T if 2 <= len(rows) < 60 else rows @ weight.T
+    if 2 <= len(rows) < 60:
+        return (weight @ rows.contiguous().T).T
+    return rows @ weight.T
 
 
 def onednn_product(rows: Tensor, weight: Tensor) -> Tensor:
     # oneDNN repacks its second operand at every call, so that should be the smaller one.
-    return onednn_linear(weight, rows).T if len(rows) <= 96 else onednn_linear(rows, weight)
+    if len(rows) <= 96:
+        return onednn_linear(weight, rows).T
+    return onednn_linear(rows, weight)
 
 
 @cache
@@ -45,8 +49,9 @@ def _is_plain_linear(module: nn.Module) -> TypeGuard[nn.Linear]:
 
 def product_for(weight: Tensor) -> Product | None:
     """``None`` where torch's own choice stands."""
-    applies = weight.is_cpu and weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    return _best_product() if applies else None
+    if weight.is_cpu and weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu"):
+        return _best_product()
+    return None
 
 
 def is_replacement(forward: object) -> bool:
@@ -57,16 +62,19 @@ def _linear(product: Product, contiguous: bool, layer: nn.Linear, inputs: Tensor
     if torch.is_autocast_enabled("cpu") or not inputs.numel():
         return nn.functional.linear(inputs, layer.weight, layer.bias)
     result = product(inputs.reshape(-1, inputs.shape[-1]), layer.weight)
-    result = result.contiguous() if contiguous else result
-    return (result if layer.bias is None else result.add_(layer.bias)).view(*inputs.shape[:-1], result.shape[1])
+    if contiguous:
+        result = result.contiguous()
+    if layer.bias is not None:
+        result.add_(layer.bias)
+    return result.view(*inputs.shape[:-1], result.shape[1])
 
 
 @contextmanager
 def fast_cpu_matmul(model: nn.Module, contiguous: bool) -> Iterator[None]:
     """For inference only. Needs no copy of the weights, as packing them would."""
+    product = _best_product()
     with ExitStack() as stack:
-        if (product := _best_product()) is not None:
-            for module in model.modules():
-                if _is_plain_linear(module):
-                    stack.enter_context(replacing_forward(module, partial(_linear, product, contiguous, module)))
+        for module in model.modules():
+            if product is not None and _is_plain_linear(module):
+                stack.enter_context(replacing_forward(module, partial(_linear, product, contiguous, module)))
         yield

@@ -8,10 +8,10 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 
 from ..models import Attention
 from .cache import BeamCache
-from .fused import FusedLinear, Room
-from .pace import Lazy, Pace, aligned
+from .fused import FusedLinear, WeightBudget
 from .rows import Compaction, real_widths
-from .stack import Stack
+from .stack import DecoderStack
+from .step_runner import LazyRunner, StepRunner, aligned
 
 
 class Decoder(Protocol):
@@ -42,14 +42,18 @@ class Decoder(Protocol):
 
 def _source_keys_and_values(attention: Attention, encoded: Tensor, real: Tensor | None, head_size: int) -> Tensor:
     """(rows, heads of keys and then of values, source, head size). Only the ``real`` places, if given, are computed."""
-    states = encoded.flatten(0, 1) if real is None else encoded[real[0], real[1]]
-    pair = [
-        FusedLinear([layer], Room(0))(states).unflatten(1, (-1, head_size))
-        for layer in (attention.key, attention.value)
-    ]
+
+    def project(states: Tensor) -> list[Tensor]:
+        layers = (FusedLinear([layer], WeightBudget(0)) for layer in (attention.key, attention.value))
+        return [layer(states).unflatten(1, (-1, head_size)) for layer in layers]
+
+    rows, width = encoded.shape[:2]
     if real is None:
-        return torch.cat([each.unflatten(0, encoded.shape[:2]).transpose(1, 2) for each in pair], 1)
-    stored = pair[0].new_zeros(len(encoded), 2 * pair[0].shape[1], encoded.shape[1], head_size)
+        return torch.cat(
+            [each.unflatten(0, (rows, width)).transpose(1, 2) for each in project(encoded.flatten(0, 1))], 1
+        )
+    pair = project(encoded[real[0], real[1]])
+    stored = pair[0].new_zeros(rows, 2 * pair[0].shape[1], width, head_size)
     for half, each in zip(stored.transpose(1, 2).chunk(2, 2), pair, strict=True):
         half[real[0], real[1]] = each
     return stored
@@ -67,19 +71,23 @@ class CrossDecoder:
 
     def __init__(
         self,
-        stack: Stack,
+        stack: DecoderStack,
         encoded: Tensor,
         source_mask: Tensor | None,
         prompts: Tensor,
         beams: int,
         max_length: int,
-        pace: Pace,
+        runner: StepRunner,
     ) -> None:
-        self._stack, adapter, device = stack, stack.adapter, encoded.device
-        self._widths = real = None
-        if source_mask is not None and not isinstance(pace, Lazy):
+        self._stack = stack
+        adapter = stack.adapter
+        device = encoded.device
+        self._widths = None
+        real = None
+        if source_mask is not None and not isinstance(runner, LazyRunner):
             self._widths = real_widths(source_mask)
-            encoded, source_mask = encoded[:, : self._widths.max()], source_mask[:, : self._widths.max()]
+            encoded = encoded[:, : self._widths.max()]
+            source_mask = source_mask[:, : self._widths.max()]
             # A row with no real place attends to all alike.
             real = (source_mask | ~source_mask.any(1, keepdim=True)).nonzero().T
         rows, width = encoded.shape[:2]
@@ -100,7 +108,7 @@ class CrossDecoder:
             # Places that lie ahead of the position read the zeros.
             self._distance_bias = pad(self._distance_bias.to(like.dtype), (max_length, 0))
             self._distances = (max_length - torch.arange(max_length * beams) // beams).to(device)
-        self._cache = BeamCache(adapter, like, like.new_zeros(rows, 0), beams, max_length, pace)
+        self._cache = BeamCache(adapter, like, like.new_zeros(rows, 0), beams, max_length, runner)
         for index in range(prompts.shape[1] - 1):
             self.prepare(index)
             self._read(prompts[:, index, None].expand(-1, beams), torch.tensor([index]).to(device))

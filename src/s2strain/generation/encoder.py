@@ -13,9 +13,11 @@ from transformers.modeling_outputs import BaseModelOutput
 from transformers.utils import ModelOutput
 
 from ..batching.collate import count_rows
+from ..logs import LogOnce
 from ..models import ModelAdapter
 from ..models.base import Model
 from ..types import Options
+from ..upstream.hooks import Feature, missing_hook
 from ..upstream.patches import intercepting_calls, replacing_forward
 from .forward import with_rows
 from .rows import in_parts, real_widths
@@ -32,17 +34,19 @@ def encode(model: Model, ids: Tensor, mask: Tensor, batch_size: int, trim: bool)
 
     if not trim:
         return run(slice(None), ids.shape[1])
-    widths, encoded = real_widths(mask.bool()), None
+    widths = real_widths(mask.bool())
+    encoded = None
     for chosen in in_parts(np.arange(len(ids)), batch_size, ids.device, widths):
         rows = torch.from_numpy(chosen).to(ids.device)
         part = run(rows, int(widths[chosen].max()))
-        encoded = part.new_zeros(*ids.shape, part.shape[2]) if encoded is None else encoded
+        if encoded is None:
+            encoded = part.new_zeros(*ids.shape, part.shape[2])
         encoded[rows, : part.shape[1]] = part
     assert encoded is not None
     return encoded
 
 
-def hearing_row_by_row(model: Model) -> AbstractContextManager[None]:
+def encoding_audio_by_row(model: Model) -> AbstractContextManager[None]:
     """On a CPU, one row of sound fills the products, and a batch's activations would fall out of the cache."""
     encoder = model.get_encoder()
     forward = encoder.forward
@@ -82,8 +86,12 @@ class EncoderMemory:
         self.keeps = False
         """The last call stays the remembered one, whatever other inputs come."""
 
-    def remembering(self) -> AbstractContextManager[None]:
+    def remembering(self, log_once: LogOnce) -> AbstractContextManager[None]:
         if not self._adapter.is_encoder_decoder:
+            return nullcontext()
+        missing = missing_hook(Feature.SHARED_ENCODER)
+        if missing is not None:
+            log_once.info(f"The encoder runs again for the loss: {missing}.")
             return nullcontext()
         encoder = self._adapter.model.get_encoder()
         names = list(inspect.signature(encoder.forward).parameters)
@@ -109,6 +117,7 @@ class EncoderMemory:
                 known, output = with_rows(self._last, self.rows, count_rows(known))
             if key.keys() == known.keys() and all(_same(key[name], known[name]) for name in key):
                 return _own_copy(output)
-        if isinstance(fresh := encode(), ModelOutput) and not self.keeps:
+        fresh = encode()
+        if isinstance(fresh, ModelOutput) and not self.keeps:
             self._last = key, _own_copy(fresh)
         return fresh

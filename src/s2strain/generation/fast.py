@@ -1,43 +1,46 @@
 """Our search in the place of ``generate``'s loop, over an adapter's layers or else over the model's own forward."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, cast
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 from transformers import Cache, GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
 from ..backends import Backend
+from ..errors import checking_input
 from ..logs import LogOnce
 from ..models import LayeredAdapter, NotApplicable, adapter_for
 from ..models.base import Model
 from ..models.llama import Llama
 from ..types import Inputs, Nested, Options
 from ..upstream.patches import with_generation_config
-from .causal import CausalDecoder, Prompts
+from .causal import CausalDecoder, PromptReader
 from .cpu_matmul import fast_cpu_matmul
 from .decoder import CrossDecoder, Decoder
 from .eligibility import check_forward, check_search, checked_adapter
-from .encoder import encode, hearing_row_by_row
-from .engine import Decoded, Job, decode
+from .encoder import encode, encoding_audio_by_row
+from .engine import Decoded, DecodingJob, decode
+from .fixed_processors import FixedProcessors, check_fixed_shapes
 from .forward import ForwardDecoder, beams_of, before_first_step
 from .memory import LEAST_ROOM, MemoryBudget
-from .pace import Pace
-from .pacing import Pacing
 from .plan import GenerationPlan, config_for_search, plan_from, plan_generation
 from .rows import some_rows
+from .runner_choice import choose_step_runner, runner_for_plan
 from .sampling import sample_keys
 from .settings import GenerationSettings
-from .stack import Stack
+from .stack import DecoderStack
+from .step_runner import StepRunner
 
-Start = Callable[[Pace, np.ndarray], Decoder]
+StartDecoder = Callable[[StepRunner, np.ndarray], Decoder]
 _KNOWN_STATE = {"attention_mask", "encoder_outputs", "position_ids", "logits_to_keep", "use_cache"}
 
 
-class Found(NamedTuple):
+class SearchOutput(NamedTuple):
     sequences: Tensor
     scores: Tensor | None = None
     encoded: Tensor | None = None
@@ -58,47 +61,55 @@ class FastDecoding:
         batch_size: int,
         cuda_graphs: bool,
     ) -> None:
-        self._model, self._backend, self._log_once, self._batch_size = model, backend, log_once, batch_size
-        self._adapter, self._base = (adapter := adapter_for(model)), adapter.model
+        self._model = model
+        self._backend = backend
+        self._log_once = log_once
+        self._batch_size = batch_size
+        self._adapter = adapter_for(model)
+        self._base = self._adapter.model
         self.memory: MemoryBudget | None = None
         self.layered: LayeredAdapter | None = None
         self._plans: dict[object, tuple[GenerationPlan, Tensor]] = {}
         self._why_forward = "the batch has inputs that the adapter does not know"
         self._room = LEAST_ROOM
-        self.pacing = Pacing(model, backend, log_once)
+        # Where upstream's processors keep their tensors.
+        self._plan_device = torch.device("cpu") if backend.fixed_shapes else self._base.device
         check_search(model)
         config_for_search(settings)
         if backend.fixed_shapes and not self._takes_text(settings):
             raise NotApplicable("on XLA it knows text encoder-decoders alone, and their generation config's options")
         try:
             with backend.autocast():
-                self.layered = checked_adapter(model, self.pacing.lazy, self._room)
+                self.layered = checked_adapter(model, backend, self._room)
         except NotApplicable as reason:
             if backend.fixed_shapes:
                 raise
             self._why_forward = str(reason)
         if self.layered is not None and self._takes_text(settings):
             self._plan(settings, ())
-        if self.layered is not None and cuda_graphs:
-            self.pacing.try_graphs()
+        self.runner = choose_step_runner(self._adapter, backend, log_once, cuda_graphs and self.layered is not None)
 
     def keep_within(self, memory: MemoryBudget) -> MemoryBudget:
         """Fused weights may take half of the budget. Returns what they leave for the rows."""
         if self.layered is not None:
             with self._backend.autocast():
-                self._room = Stack(self.layered, max(memory.budget // 2, LEAST_ROOM)).copied
+                self._room = DecoderStack(self.layered, max(memory.budget // 2, LEAST_ROOM)).copied
             memory = replace(memory, budget=max(memory.budget - self._room, 0))
         self.memory = memory
         return memory
 
     def _job(
-        self, plan: GenerationPlan, start: Start, prompts: Tensor, padding: Tensor | None, keys: Tensor | None
-    ) -> Job:
+        self, plan: GenerationPlan, start: StartDecoder, prompts: Tensor, padding: Tensor | None, keys: Tensor | None
+    ) -> DecodingJob:
         """For a step through the adapter's layers."""
-        pace, processors = self.pacing.for_plan(plan)
-        return Job(plan, partial(start, pace), pace, processors, prompts, padding, keys)
+        self.runner = runner_for_plan(self.runner, plan, self._log_once)
+        processors = None
+        if self.runner.fixed_shapes:
+            vocabulary = self._adapter.head.weight.shape[0]
+            processors = FixedProcessors(plan, vocabulary, self._base.device, self._plan_device)
+        return DecodingJob(plan, partial(start, self.runner), self.runner, processors, prompts, padding, keys)
 
-    def products(self) -> AbstractContextManager[None]:
+    def fast_matmul(self) -> AbstractContextManager[None]:
         """A forward that we do not know may need its layers' outputs to be contiguous."""
         return fast_cpu_matmul(self._base, contiguous=self.layered is None)
 
@@ -109,24 +120,28 @@ class FastDecoding:
 
     def _plan(self, settings: GenerationSettings, language: object) -> tuple[GenerationPlan, Tensor]:
         if language not in self._plans:
-            plan, prompt = plan_generation(self._base, settings, self.pacing.plan_device)
-            self.pacing.check(plan)
+            plan, prompt = plan_generation(self._base, settings, self._plan_device)
+            if self._backend.fixed_shapes:
+                if plan.config.do_sample:
+                    raise NotApplicable("sampling has no form with fixed shapes")
+                check_fixed_shapes(plan)
             self._plans[language] = plan, prompt
         return self._plans[language]
 
     def generate(
         self, inputs: Inputs, settings: GenerationSettings, language: object, answered: Inputs | None
-    ) -> Found:
+    ) -> SearchOutput:
         """``answered`` is a decoder-only model's batch with its answers and labels, if their states are wanted."""
         is_text = inputs.keys() == {"input_ids", "attention_mask"} and self._takes_text(settings)
-        with self._backend.autocast(), self.products():
+        with self._backend.autocast(), self.fast_matmul():
             if self.layered is not None and is_text:
                 return self._from_text(self.layered, inputs, settings, language)
             if self._backend.fixed_shapes:
                 raise NotApplicable(f"it takes input_ids and attention_mask, and the batch has {', '.join(inputs)}")
-            hears = self.layered is not None and "input_features" in inputs and self._base.device.type == "cpu"
-            with hearing_row_by_row(self._base) if hears else nullcontext():
-                return self._within_generate(inputs, settings, answered)
+            if self.layered is not None and "input_features" in inputs and self._base.device.type == "cpu":
+                with encoding_audio_by_row(self._base):
+                    return self._within_generate(inputs, settings, answered)
+            return self._within_generate(inputs, settings, answered)
 
     def _keys(self, plan: GenerationPlan, inputs: Inputs, settings: GenerationSettings) -> Tensor | None:
         if not plan.config.do_sample:
@@ -136,28 +151,29 @@ class FastDecoding:
 
     def _from_text(
         self, adapter: LayeredAdapter, inputs: Inputs, settings: GenerationSettings, language: object
-    ) -> Found:
+    ) -> SearchOutput:
         """Without ``generate``, which would encode the whole batch at its full width."""
-        (plan, prompt), fixed = self._plan(settings, language), self._backend.fixed_shapes
-        mask, keys = inputs["attention_mask"], self._keys(plan, inputs, settings)
-        encoded = encode(self._base, inputs["input_ids"], mask, self._batch_size, trim=not fixed)
+        plan, prompt = self._plan(settings, language)
+        mask = inputs["attention_mask"]
+        keys = self._keys(plan, inputs, settings)
+        encoded = encode(self._base, inputs["input_ids"], mask, self._batch_size, trim=not self._backend.fixed_shapes)
         samples = 1 if keys is None else len(keys) // len(mask)
         prompts = prompt.repeat(len(mask) * samples, 1).to(mask.device)
+        stack = DecoderStack(adapter, self._room)
 
-        stack, beams, max_length = Stack(adapter, self._room), plan.search.beams, plan.search.max_length
+        def start(runner: StepRunner, rows: np.ndarray) -> Decoder:
+            source = some_rows(encoded, rows // samples)
+            real = some_rows(mask.bool(), rows // samples)
+            own = some_rows(prompts[::samples], rows // samples)
+            return CrossDecoder(stack, source, real, own, plan.search.beams, plan.search.max_length, runner)
 
-        def start(pace: Pace, rows: np.ndarray) -> Decoder:
-            source, real, own = (
-                some_rows(each, rows // samples) for each in (encoded, mask.bool(), prompts[::samples])
-            )
-            return CrossDecoder(stack, source, real, own, beams, max_length, pace)
+        return SearchOutput(*decode(self._job(plan, start, prompts, None, keys), self.memory), encoded)
 
-        return Found(*decode(self._job(plan, start, prompts, None, keys), self.memory), encoded)
-
-    def _within_generate(self, inputs: Inputs, settings: GenerationSettings, answered: Inputs | None) -> Found:
+    def _within_generate(self, inputs: Inputs, settings: GenerationSettings, answered: Inputs | None) -> SearchOutput:
         """``generate`` prepares prompts, processors and the encoder's output as ever, and tidies what we return."""
         searches: list[Decoded] = []
-        read: list[Prompts] = []
+        reader: PromptReader | None = None
+        checks = ExitStack()
 
         def loop(
             model: Model,
@@ -167,27 +183,48 @@ class FastDecoding:
             generation_config: GenerationConfig,
             **state: Nested,
         ) -> Tensor:
-            width, beams = input_ids.shape[1], generation_config.num_beams
-            plan = plan_from(width, logits_processor, stopping_criteria, generation_config, settings.scored)
-            prompts, keys = input_ids[::beams], self._keys(plan, inputs, settings)
+            nonlocal reader
+            # generate has checked the options by now, and an error from here on is ours.
+            checks.close()
+            plan = plan_from(
+                input_ids.shape[1], logits_processor, stopping_criteria, generation_config, settings.scored
+            )
+            beams = plan.search.beams
+            prompts = input_ids[::beams]
+            keys = self._keys(plan, inputs, settings)
             if keys is not None and len(keys) != len(prompts):
                 raise NotApplicable("the model samples for parts of a row")
             mask = state.get("attention_mask" if self._adapter.decoder_only else "decoder_attention_mask")
-            padding = None if mask is None or mask.shape != input_ids.shape else mask[::beams].argmax(1)
-            if (start := self._start_layered(plan, prompts, state, inputs, answered, read)) is not None:
-                job = self._job(plan, start, prompts, padding, keys)
+            padding = None
+            if mask is not None and mask.shape == input_ids.shape:
+                padding = mask[::beams].argmax(1)
+
+            adapter = self._layers_for(plan, state, answered or inputs)
+            if adapter is None:
+                job = DecodingJob(
+                    plan, self._start_forward(plan, input_ids, state), StepRunner(), None, prompts, padding, keys
+                )
+            elif isinstance(adapter, Llama):
+                reader = reader or self._prompt_reader(adapter, inputs, answered or inputs)
+                job = self._job(plan, _start_causal(reader, plan, prompts), prompts, padding, keys)
             else:
-                job = Job(plan, self._start_forward(plan, input_ids, state), Pace(), None, prompts, padding, keys)
+                start = _start_cross(DecoderStack(adapter, self._room), plan, prompts, state)
+                job = self._job(plan, start, prompts, padding, keys)
             searches.append(decode(job, self.memory))
             return searches[-1].sequences
 
         options = {name: value for name, value in settings.options.items() if name != "cache_implementation"}
-        with with_generation_config(self._base, config_for_search(settings)):
+        with with_generation_config(self._base, config_for_search(settings)), checks:
+            checks.enter_context(checking_input())
             sequences = cast(Model, self._model).generate(**inputs, **options, custom_generate=loop)
         if not searches or not isinstance(sequences, Tensor):
             raise NotApplicable(f"{type(self._base).__name__}.generate does not leave the search to us")
-        scores = searches[0].scores if len(searches) == 1 and len(searches[0].scores) == len(sequences) else None
-        return Found(sequences, scores, None, read[0].scored or None if read else None)
+        found = SearchOutput(sequences)
+        if len(searches) == 1 and len(searches[0].scores) == len(sequences):
+            found = found._replace(scores=searches[0].scores)
+        if reader is not None and reader.scored:
+            found = found._replace(states=reader.scored)
+        return found
 
     def _start_forward(self, plan: GenerationPlan, prompts: Tensor, state: Options) -> Callable[[np.ndarray], Decoder]:
         check_forward(self._base, plan.config, prompts, state)
@@ -201,38 +238,45 @@ class FastDecoding:
 
         return start
 
-    def _start_layered(
-        self,
-        plan: GenerationPlan,
-        prompts: Tensor,
-        state: Options,
-        inputs: Inputs,
-        answered: Inputs | None,
-        read: list[Prompts],
-    ) -> Start | None:
-        adapter, beams, max_length = self.layered, plan.search.beams, plan.search.max_length
+    def _layers_for(self, plan: GenerationPlan, state: Options, batch: Inputs) -> LayeredAdapter | None:
+        """The adapter, if a step through its layers can serve this batch."""
         given = {name for name, value in state.items() if value is not None and not isinstance(value, Cache)}
-        if adapter is None or not given <= _KNOWN_STATE:
+        if not given <= _KNOWN_STATE:
             return None
-        if not isinstance(adapter, Llama):
-            encoded, mask = state["encoder_outputs"][0][::beams], state.get("attention_mask")
-            real = None if mask is None or "attention_mask" in adapter.encoder_ignores else mask[::beams].bool()
-            stack = Stack(adapter, self._room)
-            return lambda pace, rows: CrossDecoder(
-                stack,
-                some_rows(encoded, rows),
-                None if real is None else real[rows],
-                prompts[rows],
-                beams,
-                max_length,
-                pace,
-            )
-        source = answered or inputs
-        if max(max_length, source["input_ids"].shape[1]) > adapter.window:
-            self._why_forward = "a row may outgrow the attention's window"
-            return None
-        lengths, real = inputs["attention_mask"].sum(1), source["attention_mask"].bool()
-        stack = Stack(adapter, self._room)
-        read.append(Prompts(stack, source["input_ids"], real, lengths, source.get("labels"), self._batch_size))
-        samples = len(prompts) // len(lengths)
-        return lambda pace, rows: CausalDecoder(read[0], rows // samples, prompts.shape[1], beams, max_length, pace)
+        if isinstance(self.layered, Llama):
+            longest = max(plan.search.max_length, batch["input_ids"].shape[1])
+            if longest > self.layered.window:
+                self._why_forward = "a row may outgrow the attention's window"
+                return None
+        return self.layered
+
+    def _prompt_reader(self, adapter: Llama, prompts: Inputs, batch: Inputs) -> PromptReader:
+        """``batch`` is ``prompts``, or the same rows with their answers."""
+        lengths = prompts["attention_mask"].sum(1)
+        real = batch["attention_mask"].bool()
+        stack = DecoderStack(adapter, self._room)
+        return PromptReader(stack, batch["input_ids"], real, lengths, batch.get("labels"), self._batch_size)
+
+
+def _start_causal(reader: PromptReader, plan: GenerationPlan, prompts: Tensor) -> StartDecoder:
+    search = plan.search
+    samples = len(prompts) // len(reader.lengths)
+
+    def start(runner: StepRunner, rows: np.ndarray) -> Decoder:
+        return CausalDecoder(reader, rows // samples, search.prompt_width, search.beams, search.max_length, runner)
+
+    return start
+
+
+def _start_cross(stack: DecoderStack, plan: GenerationPlan, prompts: Tensor, state: Options) -> StartDecoder:
+    beams = plan.search.beams
+    encoded = state["encoder_outputs"][0][::beams]
+    real = None
+    if state.get("attention_mask") is not None and "attention_mask" not in stack.adapter.encoder_ignores:
+        real = state["attention_mask"][::beams].bool()
+
+    def start(runner: StepRunner, rows: np.ndarray) -> Decoder:
+        mask = None if real is None else real[rows]
+        return CrossDecoder(stack, some_rows(encoded, rows), mask, prompts[rows], beams, plan.search.max_length, runner)
+
+    return start

@@ -12,6 +12,7 @@ from transformers import (
     RepetitionPenaltyLogitsProcessor,
 )
 
+from ..errors import checking_input
 from ..models import NotApplicable
 from .plan import GenerationPlan
 
@@ -49,10 +50,12 @@ def _overwritten(
     @cache
     def number_at(length: int) -> int:
         row = torch.full((1, vocabulary), _UNTOUCHED, device=device)
-        for processor in processors:
-            row = processor(torch.zeros(1, length, dtype=torch.long, device=device), row)
-        if (known := next((number for number, other in enumerate(rows) if torch.equal(row, other)), None)) is not None:
-            return known
+        with checking_input():
+            for processor in processors:
+                row = processor(torch.zeros(1, length, dtype=torch.long, device=device), row)
+        for number, known in enumerate(rows):
+            if torch.equal(row, known):
+                return number
         rows.append(row)
         return len(rows) - 1
 
@@ -73,7 +76,10 @@ def _mark(tokens: Tensor, where: Tensor, scores: Tensor) -> Tensor:
 def without_repeats(tokens: Tensor, length: Tensor, padding: Tensor | None, size: int, scores: Tensor) -> Tensor:
     """Bans the tokens that have already followed the last ``size - 1``. Unlike upstream's, it leaves padding out."""
     steps = torch.arange(tokens.shape[1], device=tokens.device)
-    matches = ((steps >= (size - 1 if padding is None else padding + (size - 1))) & (steps < length)).expand_as(tokens)
+    first_end: Tensor | int = size - 1
+    if padding is not None:
+        first_end = padding + first_end
+    matches = ((steps >= first_end) & (steps < length)).expand_as(tokens)
     for back in range(1, size):
         matches = matches & (tokens.roll(back, 1) == tokens.index_select(1, (length - back).clamp(min=0)))
     return scores.masked_fill(_mark(tokens, matches, scores), -torch.inf)
@@ -83,13 +89,15 @@ class FixedProcessors:
     """``own_device`` is where the plan's processors keep their tensors."""
 
     def __init__(self, plan: GenerationPlan, vocabulary: int, device: torch.device, own_device: torch.device) -> None:
-        search, parts = plan.search, plan.processors
+        search = plan.search
+        parts = plan.processors
         self._penalties = [part.penalty for part in parts if isinstance(part, RepetitionPenaltyLogitsProcessor)]
         self._ngram_sizes = [part.ngram_size for part in parts if isinstance(part, NoRepeatNGramLogitsProcessor)]
         self._normalises = any(isinstance(part, LogitNormalization) for part in parts)
         self._steps = torch.arange(search.max_length, device=device)
         self._overwritten = None
-        if by_position := [part for part in parts if type(part).__name__ in _BY_POSITION]:
+        by_position = [part for part in parts if type(part).__name__ in _BY_POSITION]
+        if by_position:
             found = _overwritten(by_position, search.prompt_width, search.max_length, vocabulary, own_device)
             self._overwritten = [each.to(device) for each in found]
 
@@ -97,9 +105,9 @@ class FixedProcessors:
         """Of ``tokens``, the first ``length`` are known, and the first ``padding`` of each row are no part."""
         for penalty in self._penalties:
             known = self._steps < length
-            seen = _mark(
-                tokens, known.expand_as(tokens) if padding is None else known & (self._steps >= padding), scores
-            )
+            if padding is not None:
+                known = known & (self._steps >= padding)
+            seen = _mark(tokens, known.expand_as(tokens), scores)
             scores = torch.where(seen, torch.where(scores < 0, scores * penalty, scores / penalty), scores)
         for size in self._ngram_sizes:
             scores = without_repeats(tokens, length, padding, size, scores)
@@ -107,4 +115,6 @@ class FixedProcessors:
             rows, which = self._overwritten
             values = rows.index_select(0, which.index_select(0, length))
             scores = torch.where(values == _UNTOUCHED, scores, values)
-        return scores.log_softmax(-1) if self._normalises else scores
+        if self._normalises:
+            scores = scores.log_softmax(-1)
+        return scores

@@ -13,14 +13,14 @@ from ..models import NotApplicable
 from ..models.base import Model
 from ..types import Nested, Options
 from ..upstream.internals import first_step, next_step
-from .pace import BLOCK
 from .rows import Compaction
+from .step_runner import BLOCK
 
 
 def with_rows(value: Nested, rows: Tensor, size: int) -> Nested:
     """Some of the ``size`` rows of whatever ``generate`` carries from step to step. A cache is changed in place."""
-    if isinstance(value, Tensor):
-        return value.index_select(0, rows.to(value.device)) if value.ndim and len(value) == size else value
+    if isinstance(value, Tensor) and value.ndim and len(value) == size:
+        return value.index_select(0, rows.to(value.device))
     if isinstance(value, Cache):
         value.reorder_cache(cast(torch.LongTensor, rows))
     elif isinstance(value, Mapping):
@@ -33,8 +33,10 @@ def with_rows(value: Nested, rows: Tensor, size: int) -> Nested:
 
 
 def _is_by_row(value: Nested, size: int) -> bool:
-    if isinstance(value, Mapping) or type(value) in (tuple, list):
-        return all(_is_by_row(each, size) for each in (value.values() if isinstance(value, Mapping) else value))
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if type(value) in (tuple, list):
+        return all(_is_by_row(each, size) for each in value)
     return not isinstance(value, Tensor) or not value.ndim or len(value) in (1, size)
 
 
@@ -47,10 +49,13 @@ def before_first_step(state: Options, rows: Tensor, size: int) -> dict[str, Nest
         if not _is_by_row(value, size) or (name == "position_ids" and getattr(value, "ndim", 0) > 2):
             raise NotApplicable(f"{name} does not have one entry for each row")
     whole = len(rows) == size and bool((rows == torch.arange(size, device=rows.device)).all())
-    return {
-        name: copy.deepcopy(value) if isinstance(value, Cache) else value if whole else with_rows(value, rows, size)
-        for name, value in state.items()
-    }
+    own = dict(state)
+    for name, value in state.items():
+        if isinstance(value, Cache):
+            own[name] = copy.deepcopy(value)
+        elif not whole:
+            own[name] = with_rows(value, rows, size)
+    return own
 
 
 def beams_of(rows: np.ndarray, beams: int, device: torch.device) -> Tensor:
@@ -64,10 +69,15 @@ class ForwardDecoder:
     idle_share = 0.1
 
     def __init__(self, model: Model, config: GenerationConfig, prompts: Tensor, state: Options, beams: int) -> None:
-        self._model, self._config, self._prompts, self._beams = model, config, prompts, beams
-        self._state, self._size = dict(state), len(prompts)
+        self._model = model
+        self._config = config
+        self._prompts = prompts
+        self._beams = beams
+        self._state = dict(state)
+        self._size = len(prompts)
         mask = state.get("attention_mask")
-        self.held_tokens = len(prompts) // beams * (prompts if mask is None else mask).shape[-1]
+        source = prompts if mask is None else mask
+        self.held_tokens = len(prompts) // beams * source.shape[-1]
 
     def prepare(self, index: int) -> None:
         self._length = index + 1
@@ -87,9 +97,12 @@ class ForwardDecoder:
         rows = (parents + torch.arange(0, self._size, self._beams, device=parents.device).unsqueeze(1)).flatten()
         for value in self._state.values():
             # A row's beams have the same source, so its keys and values can stay where they are.
+            if isinstance(value, EncoderDecoderCache):
+                value = value.self_attention_cache
             if isinstance(value, Cache):
-                with_rows(value.self_attention_cache if isinstance(value, EncoderDecoderCache) else value, rows, 0)
+                value.reorder_cache(cast(torch.LongTensor, rows))
 
     def compact(self, compaction: Compaction) -> None:
         rows = beams_of(compaction.kept, self._beams, self._prompts.device)
-        self._state, self._size = with_rows(self._state, rows, self._size), len(rows)
+        self._state = with_rows(self._state, rows, self._size)
+        self._size = len(rows)

@@ -19,19 +19,20 @@ from . import cpu_matmul
 if TYPE_CHECKING:
     from peft.tuners.lora import Linear as LoraLinear
 
-Function = Callable[[Tensor], Tensor]
+TensorFunction = Callable[[Tensor], Tensor]
 
 
 @dataclass
-class Room:
+class WeightBudget:
     """Bytes that copies of weights may still take."""
 
     left: int
 
     def take(self, size: int) -> bool:
-        fits = size <= self.left
-        self.left -= size if fits else 0
-        return fits
+        if size > self.left:
+            return False
+        self.left -= size
+        return True
 
 
 def _is_unchanged(module: nn.Module) -> bool:
@@ -44,8 +45,9 @@ def _is_plain(module: nn.Module) -> bool:
 
 
 def _autocast_type(like: Tensor) -> torch.dtype | None:
-    casts = torch.is_autocast_enabled(like.device.type) and like.dtype != torch.float64
-    return torch.get_autocast_dtype(like.device.type) if casts else None
+    if torch.is_autocast_enabled(like.device.type) and like.dtype != torch.float64:
+        return torch.get_autocast_dtype(like.device.type)
+    return None
 
 
 class _Adapted(NamedTuple):
@@ -74,10 +76,12 @@ class FusedLinear:
     LoRA's factors are fused with each other, and not into the weight: half precision would round a small update away.
     """
 
-    def __init__(self, layers: Sequence[nn.Module], room: Room) -> None:
+    def __init__(self, layers: Sequence[nn.Module], room: WeightBudget) -> None:
         parts = list(map(_without_lora, layers))
-        self._bases: list[Function] = [part.base for part in parts]
-        self._weight = self._bias = self._factors = None
+        self._bases: list[TensorFunction] = [part.base for part in parts]
+        self._weight: Tensor | None = None
+        self._bias: Tensor | None = None
+        self._factors: tuple[Tensor, Tensor] | None = None
         self._product: cpu_matmul.Product | None = None
         if not all(_is_plain(part.base) for part in parts):
             self._bases = list(layers)
@@ -93,7 +97,8 @@ class FusedLinear:
                 biases = (first.new_zeros(len(base.weight)) if base.bias is None else base.bias for base in bases)
                 self._bias = torch.cat(list(biases)).to(dtype)
         elif len(bases) == 1:
-            self._weight, self._bias = first, bases[0].bias
+            self._weight = first
+            self._bias = bases[0].bias
         if self._weight is not None:
             self._product = cpu_matmul.product_for(self._weight)
         if any(part.factors for part in parts):
@@ -109,22 +114,29 @@ class FusedLinear:
             result = nn.functional.linear(inputs, self._weight, self._bias)
         else:
             result = self._product(inputs, self._weight)
-            result = result if self._bias is None else result.add_(self._bias)
+            if self._bias is not None:
+                result.add_(self._bias)
         return self._add_update(result, inputs)
 
     def add_to(self, residual: Tensor, inputs: Tensor) -> Tensor:
         """``residual + self(inputs)``, in the residual's place where their types allow it."""
-        weight, bare = self._weight, self._bias is None and self._product is None
+        weight = self._weight
+        bare = self._bias is None and self._product is None
         if weight is not None and bare and residual.dtype == weight.dtype and _autocast_type(weight) is None:
             return self._add_update(residual.addmm_(inputs, weight.T), inputs)
         result = self(inputs)
-        return residual.add_(result) if residual.itemsize >= result.itemsize else residual + result
+        if residual.itemsize >= result.itemsize:
+            return residual.add_(result)
+        return residual + result
 
     def _add_update(self, result: Tensor, inputs: Tensor) -> Tensor:
-        return result if self._factors is None else result.addmm_(inputs @ self._factors[0], self._factors[1])
+        if self._factors is None:
+            return result
+        down, up = self._factors
+        return result.addmm_(inputs @ down, up)
 
 
-def fused_norm(norm: nn.Module) -> Function:
+def fused_norm(norm: nn.Module) -> TensorFunction:
     """Upstream writes the RMS norms of T5 and Llama out as six operators."""
     epsilon = getattr(norm, "variance_epsilon", None)
     if epsilon is None or not type(norm).__module__.startswith("transformers.models.") or not _is_unchanged(norm):
@@ -132,16 +144,15 @@ def fused_norm(norm: nn.Module) -> Function:
     weight = cast(Tensor, norm.weight)
 
     def rms_norm(hidden: Tensor) -> Tensor:
-        return (
-            nn.functional.rms_norm(hidden, weight.shape, weight, epsilon)
-            if hidden.dtype == weight.dtype
-            else norm(hidden)
-        )
+        if hidden.dtype != weight.dtype:
+            return norm(hidden)
+        return nn.functional.rms_norm(hidden, weight.shape, weight, epsilon)
 
     return rms_norm
 
 
-def fused_activation(activation: nn.Module) -> Function:
+def fused_activation(activation: nn.Module) -> TensorFunction:
     """Flan-T5's is written out as eight."""
-    is_tanh_gelu = type(activation) is NewGELUActivation and _is_unchanged(activation)
-    return partial(nn.functional.gelu, approximate="tanh") if is_tanh_gelu else activation
+    if type(activation) is NewGELUActivation and _is_unchanged(activation):
+        return partial(nn.functional.gelu, approximate="tanh")
+    return activation

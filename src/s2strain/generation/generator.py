@@ -17,14 +17,14 @@ from ..models import Language, NotApplicable, adapter_for
 from ..models.whisper import Whisper
 from ..types import IGNORED, Inputs
 from ..upstream.patches import without_whispers_false_alarms
-from .fast import FastDecoding, Found
+from .fast import FastDecoding, SearchOutput
 from .languages import rows_by_language
 from .memory import Footprint, MemoryBudget
-from .pace import Pace
 from .plain import PlainDecoding
 from .prompts import generation_inputs, holds_answers, left_padded_prompts
 from .sequences import join_rows, pad_after_end
 from .settings import GenerationSettings
+from .step_runner import StepRunner
 
 
 class Generated(NamedTuple):
@@ -66,14 +66,19 @@ class Generator:
         lengths: Lengths | None = None,
         labelled: bool = False,
     ) -> None:
-        self.adapter, self.settings = adapter_for(model), settings
-        self._backend = backend = backend or SingleDevice(self.adapter.model.device, nullcontext)
-        self._log_once, self.batch_size = log_once or LogOnce(), batch_size
-        self.pad_token_id = (self.adapter.pad_token_id(None) or 0) if pad_token_id is None else pad_token_id
+        self.adapter = adapter_for(model)
+        self.settings = settings
+        self.batch_size = batch_size
+        backend = backend or SingleDevice(self.adapter.model.device, nullcontext)
+        self._backend = backend
+        self._log_once = log_once or LogOnce()
+        if pad_token_id is None:
+            pad_token_id = self.adapter.pad_token_id(None) or 0
+        self.pad_token_id = pad_token_id
         self._plain = PlainDecoding(model, backend)
-        self.sharded, self.autocast = self._plain.sharded, backend.autocast
+        self.sharded = self._plain.sharded
+        self.autocast = backend.autocast
         self._answers_apart = False
-        self._samples = (settings.config.do_sample and settings.config.num_return_sequences) or 1
         self._fast: FastDecoding | None = None
         self.memory: MemoryBudget | None = None
         try:
@@ -89,31 +94,37 @@ class Generator:
     @torch.no_grad()
     def expect(self, lengths: Lengths | None, labelled: bool = False) -> None:
         """Sets the memory budget for the rows to come."""
-        if self._fast is not None and (memory := self._budget(self._fast, lengths, labelled)) is not None:
+        if self._fast is None or lengths is None:
+            return
+        memory = self._budget(self._fast, lengths, labelled)
+        if memory is not None:
             self.memory = self._fast.keep_within(memory)
 
-    def products(self) -> AbstractContextManager[None]:
+    def fast_matmul(self) -> AbstractContextManager[None]:
         """For a pass over the batch beside generating, such as the loss's."""
-        return nullcontext() if self._fast is None else self._fast.products()
+        return nullcontext() if self._fast is None else self._fast.fast_matmul()
 
-    def _budget(self, fast: FastDecoding, lengths: Lengths | None, labelled: bool) -> MemoryBudget | None:
+    def _budget(self, fast: FastDecoding, lengths: Lengths, labelled: bool) -> MemoryBudget | None:
         """``None`` where the rows' lengths do not tell what they cost, as with sound and images."""
-        base, backend, beams = self.adapter.model, self._backend, self.settings.config.num_beams or 1
+        base = self.adapter.model
         parts = {base.main_input_name, *base.config.sub_configs}
         has_media = "input_ids" not in parts or parts & {"vision_config", "audio_config"}
-        if lengths is None or backend.fixed_shapes or has_media or not lengths.source.all():
+        if self._backend.fixed_shapes or has_media or not lengths.source.all():
             return None
-        with backend.autocast():
-            size = 2 if torch.is_autocast_enabled(backend.device.type) else base.dtype.itemsize
-        footprint = (
-            Footprint.of(fast.layered, beams, size) if fast.layered else Footprint.guessed(self.adapter, beams, size)
-        )
+        item_size = base.dtype.itemsize
+        with self.autocast():
+            if torch.is_autocast_enabled(self._backend.device.type):
+                item_size = 2
+        if fast.layered is None:
+            footprint = Footprint.guessed(self.adapter, self.settings.beams, item_size)
+        else:
+            footprint = Footprint.of(fast.layered, self.settings.beams, item_size)
         if footprint is None:
             return None
         labels = lengths.source if labelled and self.adapter.decoder_only else lengths.target
         longest = (int(side.max()) for side in (lengths.source, self._expected(lengths), labels))
-        budget = footprint.budget(self.batch_size, self._samples, *longest)
-        return MemoryBudget(footprint, budget, self.batch_size * self._samples)
+        budget = footprint.budget(self.batch_size, self.settings.samples, *longest)
+        return MemoryBudget(footprint, budget, self.batch_size * self.settings.samples)
 
     def _expected(self, lengths: Lengths) -> np.ndarray:
         expected = np.where(lengths.target > 0, lengths.target, lengths.source)
@@ -122,13 +133,16 @@ class Generator:
 
     def rows_in_batch(self, lengths: Lengths) -> int:
         """How many of these rows, sorted from long to short, to take as the next batch."""
-        if (memory := self.memory) is None:
+        if self.memory is None:
             return self.batch_size
-        pace, budget = Pace() if self._fast is None else self._fast.pacing.pace, memory.budget // self._samples
-        rows = memory.footprint.rows_in_batch(lengths, lambda some: pace.held(self._expected(some)), budget)
-        beams = self.settings.config.num_beams or 1
-        full = next((size for size in range(rows, 0, -1) if pace.rows_for(size, beams) == size), 0)
-        return max(rows if rows == len(lengths.source) else full, self.batch_size)
+        runner = StepRunner() if self._fast is None else self._fast.runner
+        budget = self.memory.budget // self.settings.samples
+        rows = self.memory.footprint.rows_in_batch(lengths, lambda some: runner.held(self._expected(some)), budget)
+        # Only the last batch may have a size that the runner would round up.
+        if rows < len(lengths):
+            while rows and runner.rows_for(rows, self.settings.beams) != rows:
+                rows -= 1
+        return max(rows, self.batch_size)
 
     def _fall_back(self, reason: object) -> None:
         self._fast = None
@@ -157,15 +171,18 @@ class Generator:
         order = (rows[:, None] * each + np.arange(each)).ravel()
         scores = [part.scores for _, part in parts if part.scores is not None]
         limits = [part.limits for _, part in parts if part.limits is not None]
-        return Generated(
-            join_rows([part.sequences for _, part in parts], self.pad_token_id)[order.tolist()],
-            torch.cat(scores)[order.tolist()] if scores else None,
-            limits=np.concatenate(limits)[order] if limits else None,
-            answers_in_inputs=all(part.answers_in_inputs for _, part in parts),
-        )
+        sequences = join_rows([part.sequences for _, part in parts], self.pad_token_id)
+        whole = Generated(sequences[order.tolist()], answers_in_inputs=all(part.answers_in_inputs for _, part in parts))
+        if scores:
+            whole = whole._replace(scores=torch.cat(scores)[order.tolist()])
+        if limits:
+            whole = whole._replace(limits=np.concatenate(limits)[order])
+        return whole
 
     def _generate(self, inputs: Inputs, language: Language, for_loss: bool) -> Generated:
-        settings = self.settings.with_options(dict(language)) if language else self.settings
+        settings = self.settings
+        if language:
+            settings = settings.with_options(dict(language))
         if self.adapter.decoder_only:
             return self._continue_prompts(inputs, settings, for_loss)
         with without_whispers_false_alarms() if isinstance(self.adapter, Whisper) else nullcontext():
@@ -174,7 +191,8 @@ class Generator:
     def _search(
         self, inputs: Inputs, settings: GenerationSettings, language: Language, answered: Inputs | None
     ) -> Generated:
-        size, prompt = count_rows(inputs), inputs["input_ids"].shape[1] if self.adapter.decoder_only else 0
+        size = count_rows(inputs)
+        prompt = inputs["input_ids"].shape[1] if self.adapter.decoder_only else 0
         try:
             if self._fast is not None:
                 return self._tidied(self._fast.generate(inputs, settings, language, answered), settings, prompt)
@@ -188,19 +206,22 @@ class Generator:
             [(rows, self._search(take_rows(inputs, rows.tolist(), size), settings, language, None)) for rows in parts]
         )
 
-    def _tidied(self, found: Found, settings: GenerationSettings, prompt: int) -> Generated:
+    def _tidied(self, found: SearchOutput, settings: GenerationSettings, prompt: int) -> Generated:
         sequences = pad_after_end(found.sequences[:, prompt:].long(), settings, self.pad_token_id)
+        generated = Generated(sequences, None, found.encoded, found.states)
+        if not settings.scored:
+            return generated
         scores = torch.full((len(sequences),), torch.nan) if found.scores is None else found.scores
-        return Generated(sequences, scores.float().cpu() if settings.scored else None, found.encoded, found.states)
+        return generated._replace(scores=scores.float().cpu())
 
     def _continue_prompts(self, inputs: Inputs, settings: GenerationSettings, for_loss: bool) -> Generated:
         # Once seen, the layout also settles a batch whose answers are copies of their prompts.
-        self._answers_apart = self._answers_apart or (
-            "labels" in inputs and not holds_answers(inputs, self.pad_token_id)
-        )
+        if not self._answers_apart and "labels" in inputs:
+            self._answers_apart = not holds_answers(inputs, self.pad_token_id)
         answered = "labels" in inputs and not self._answers_apart
         prompts = left_padded_prompts(inputs, self.pad_token_id, answered)
-        limits, size = self._limits_after(prompts, settings), count_rows(prompts)
+        limits = self._limits_after(prompts, settings)
+        size = count_rows(prompts)
         if settings.config.pad_token_id is None:
             settings = settings.with_options({"pad_token_id": self.pad_token_id})
         # The pass leaves the padding out, and numbers the positions itself.
@@ -218,14 +239,15 @@ class Generator:
 
     def _limits_after(self, prompts: Inputs, settings: GenerationSettings) -> np.ndarray:
         """Each row's own, so that a long prompt does not cut its neighbours' answers short."""
-        lengths, room = prompts["attention_mask"].sum(1).cpu().numpy(), self.adapter.position_limit or sys.maxsize
+        lengths = prompts["attention_mask"].sum(1).cpu().numpy()
+        room = self.adapter.position_limit or sys.maxsize
         if lengths.max() >= room:
             raise InputError(
                 f"A prompt of {lengths.max()} tokens leaves no room in the model's {room} positions: truncate it."
             )
         limits = np.minimum(room - lengths, settings.limit or room)
         # Ranks with sharded weights must make the same calls, and patches of images cannot be told apart by row.
-        whole = self.sharded or any(
-            len(value) != len(lengths) for value in prompts.values() if isinstance(value, Tensor)
-        )
-        return np.full_like(limits, limits.min()) if whole else limits
+        has_patches = any(len(value) != len(lengths) for value in prompts.values() if isinstance(value, Tensor))
+        if self.sharded or has_patches:
+            return np.full_like(limits, limits.min())
+        return limits

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from ..logs import LogOnce
-from .pace import Pace
+from .step_runner import StepRunner
 
 _FIRST_CAPACITY = 32
 
@@ -23,7 +23,7 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-class Replay(Pace):
+class GraphRunner(StepRunner):
     """A capture costs about three plain steps, so the cache doubles and the batch halves: few shapes come up."""
 
     fixed_shapes = True
@@ -31,9 +31,11 @@ class Replay(Pace):
     idle_share = 0.5
 
     def __init__(self, device: torch.device, log_once: LogOnce) -> None:
-        self._device, self._log_once = device, log_once
+        self._device = device
+        self._log_once = log_once
         self._graph: torch.cuda.CUDAGraph | None = None
-        self.failed = self._stale = False
+        self._stale = False
+        self.failed = False
 
     def capacity_after(self, capacity: int) -> int:
         return max(2 * capacity, _FIRST_CAPACITY)
@@ -46,16 +48,21 @@ class Replay(Pace):
             # As it is, since no kernel may be loaded and no workspace made during a capture.
             self._stale = True
             with self._aside():
-                return step()
+                step()
+            return
         if self._stale:
             self._stale = False
             with self._aside():
                 self._capture(step)
-        return step() if self._graph is None else self._graph.replay()
+        if self._graph is None:
+            step()
+        else:
+            self._graph.replay()
 
     @contextmanager
     def _aside(self) -> Iterator[None]:
-        main, side = torch.cuda.current_stream(self._device), _side_stream(self._device)
+        main = torch.cuda.current_stream(self._device)
+        side = _side_stream(self._device)
         side.wait_stream(main)
         try:
             with torch.cuda.stream(side):
@@ -70,7 +77,8 @@ class Replay(Pace):
         try:
             self._graph = _captured(step, self._graph)
         except RuntimeError as error:
-            self._graph, self.failed = None, True
+            self._graph = None
+            self.failed = True
             cause = str(error).strip().partition("\n")[0]
             self._log_once.info(
                 f"The fast decoder runs without CUDA graphs: capture failed ({cause}).", topic="capture"

@@ -27,15 +27,19 @@ class Languages:
         return self.of_value(row[self.source])
 
     def of_value(self, value: Nested) -> Language:
-        value = value.tolist() if hasattr(value, "tolist") else value
+        if hasattr(value, "tolist"):
+            value = value.tolist()
         if self.source == "labels":
-            labels = [token for token in value if token != IGNORED]
-            if not (language := self.adapter.language_in_labels(labels)):
-                raise InputError(
-                    f"target_language_from='labels', but a row's labels hold no language token: {labels[:4]}."
-                )
-        elif not (language := self.adapter.language_named(value, self.tokenizer)):
+            return self._of_labels([token for token in value if token != IGNORED])
+        language = self.adapter.language_named(value, self.tokenizer)
+        if not language:
             raise InputError(f"The tokenizer has no language {value!r} (column {self.source!r}). Use one of its codes.")
+        return language
+
+    def _of_labels(self, labels: list[int]) -> Language:
+        language = self.adapter.language_in_labels(labels)
+        if not language:
+            raise InputError(f"target_language_from='labels', but a row's labels hold no language token: {labels[:4]}.")
         return language
 
 

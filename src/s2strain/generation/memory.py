@@ -8,9 +8,9 @@ import numpy as np
 
 from ..batching.lengths import Lengths
 from ..models import LayeredAdapter, ModelAdapter
-from .pace import BLOCK
+from .step_runner import BLOCK
 
-Count = TypeVar("Count", int, np.ndarray)
+TokenCount = TypeVar("TokenCount", int, np.ndarray)
 # What one layer of an encoder or a prompt's pass holds at once for a token, in units of the model's width.
 _ACTIVATIONS = 16
 LEAST_ROOM = 2**26
@@ -32,9 +32,11 @@ class Footprint:
 
     @classmethod
     def of(cls, adapter: LayeredAdapter, beams: int, item_size: int) -> "Footprint":
-        sizes, layers, vocabulary = adapter.sizes, len(adapter.layers), adapter.head.weight.shape[0]
+        sizes = adapter.sizes
+        layers = len(adapter.layers)
+        vocabulary = adapter.head.weight.shape[0]
         width = sizes.heads * sizes.head_size
-        cached = 2 * layers * (sizes.key_heads or sizes.heads) * sizes.head_size * item_size
+        cached = 2 * layers * sizes.key_heads * sizes.head_size * item_size
         weights = layers * (6 * width * width + 2 * width * sizes.feed_forward) + width * vocabulary
         return cls(beams, cached, 4 * vocabulary, weights * item_size, cached)
 
@@ -46,10 +48,11 @@ class Footprint:
         if not all(isinstance(getattr(config, name, None), int) for name in names):
             return None
         width, layers, heads, vocabulary = (getattr(config, name) for name in names)
-        cached, weights = 2 * layers * width * item_size, (12 * layers * width + vocabulary) * width * item_size
+        cached = 2 * layers * width * item_size
+        weights = (12 * layers * width + vocabulary) * width * item_size
         return cls(beams, cached, 4 * vocabulary, weights, beams * (cached + _ACTIVATIONS * width * 4), 8 * heads)
 
-    def row(self, source: int, generated: Count) -> Count:
+    def row(self, source: int, generated: TokenCount) -> TokenCount:
         read = source * (self.source_token + source * self.source_pair)
         # Three sets of scores are alive at once: the logits, their log-softmax and a processor's copy.
         return read + self.beams * (generated * self.cached_token + 3 * self.logits)
@@ -62,7 +65,8 @@ class Footprint:
     def rows_in_batch(self, lengths: Lengths, expect: Callable[[Lengths], np.ndarray], budget: int) -> int:
         """How many rows, from long to short, to decode together. ``expect`` guesses their caches' lengths."""
         lengths = lengths[: max(budget // self.row(int(lengths.source[0]), BLOCK), 1)]
-        source, generated = lengths.source.astype(np.int64), expect(lengths).astype(np.int64)
+        source = lengths.source.astype(np.int64)
+        generated = expect(lengths).astype(np.int64)
         needed = np.cumsum(self.row(int(source[0]), generated))
         # Once a step reads more padding than weights, a batch of their own is cheaper for the shorter rows.
         padding = np.cumsum(source[0] - source) * self.source_token

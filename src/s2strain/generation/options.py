@@ -50,14 +50,17 @@ def generation_layers(model: nn.Module, given: Options) -> list[Options]:
 def checked_settings(model: nn.Module, layers: Sequence[Options]) -> GenerationSettings:
     """With a length limit."""
     settings = GenerationSettings.resolve(model, *layers)
-    config, room = settings.config, adapter_for(model).position_limit
-    if not config.do_sample and (idle := [name for name in _OF_SAMPLING if layers[-1].get(name) is not None]):
-        raise InputError(f"{idle[0]} has no effect without sampling. Set do_sample too.")
-    if not config.do_sample and (config.num_return_sequences or 1) > (config.num_beams or 1):
-        count = config.num_return_sequences
-        raise InputError(f"num_return_sequences={count} needs num_beams={count} or more, or do_sample.")
+    config = settings.config
+    if not config.do_sample:
+        for name in _OF_SAMPLING:
+            if layers[-1].get(name) is not None:
+                raise InputError(f"{name} has no effect without sampling. Set do_sample too.")
+        count = config.num_return_sequences or 1
+        if count > settings.beams:
+            raise InputError(f"num_return_sequences={count} needs num_beams={count} or more, or do_sample.")
     if settings.limit is None:
         return settings.with_options({"max_new_tokens": settings.limit_for(model, None)})
-    if room is not None and settings.limit > (most := room - settings.prompt_tokens - settings.hidden_prompt_tokens):
+    most = settings.most_new_tokens(model)
+    if settings.limit > most:
         return settings.with_options({"max_new_tokens": most})
     return settings

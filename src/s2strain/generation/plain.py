@@ -12,18 +12,21 @@ from torch import Tensor, nn
 from transformers.integrations import is_deepspeed_zero3_enabled
 
 from ..backends import Backend
+from ..errors import checking_input
 from ..models.base import Model
 from ..models.wrappers import base_model, is_overridden, is_sharded
 from ..types import Inputs, Nested
 from ..upstream.patches import with_generation_config
-from .fast import Found
+from .fast import SearchOutput
 from .settings import GenerationSettings
 from .sharded import with_root_gathered
 
 
 class PlainDecoding:
     def __init__(self, model: nn.Module, backend: Backend) -> None:
-        self._model, self._backend, self.sharded = model, backend, is_sharded(model)
+        self._model = model
+        self._backend = backend
+        self.sharded = is_sharded(model)
 
     @cached_property
     def _host_model(self) -> nn.Module:
@@ -32,35 +35,44 @@ class PlainDecoding:
         copies: dict[int, Tensor] = {}
         for tensor in chain(self._model.parameters(), self._model.buffers()):
             on_host = tensor.detach().cpu()
-            copies[id(tensor)] = nn.Parameter(on_host, False) if isinstance(tensor, nn.Parameter) else on_host
+            if isinstance(tensor, nn.Parameter):
+                on_host = nn.Parameter(on_host, requires_grad=False)
+            copies[id(tensor)] = on_host
         return copy.deepcopy(self._model, copies)
 
-    def generate(self, inputs: Inputs, settings: GenerationSettings) -> Found:
-        model, config, options = self._model, copy.deepcopy(settings.config), dict(settings.options)
+    def generate(self, inputs: Inputs, settings: GenerationSettings) -> SearchOutput:
+        model = self._model
+        config = copy.deepcopy(settings.config)
+        options = dict(settings.options)
         if self._backend.fixed_shapes:
-            model, inputs = self._host_model, send_to_device(inputs, "cpu")
+            model = self._host_model
+            inputs = send_to_device(inputs, "cpu")
         # Only ranks with sharded weights run in step. Under ZeRO-3 `generate` would wait for the others in any model.
         if self.sharded or "synced_gpus" in options or is_deepspeed_zero3_enabled():
             options["synced_gpus"] = self.sharded
         # Asked for more than tokens, Whisper returns them in another layout, and a subclass may expect only those.
         if settings.scored and not settings.hidden_prompt_tokens and not is_overridden(base_model(model), "generate"):
             config.return_dict_in_generate = True
-            setattr(config, "output_scores" if (config.num_beams or 1) > 1 else "output_logits", True)
+            if settings.beams > 1:
+                config.output_scores = True
+            else:
+                config.output_logits = True
 
+        @checking_input()
         def generate() -> Nested:
             return cast(Model, model).generate(**inputs, **options)
 
         with with_generation_config(base_model(model), config), self._backend.autocast():
             output = with_root_gathered(model, generate) if self.sharded else generate()
         if not isinstance(output, Mapping):
-            return Found(output)
+            return SearchOutput(output)
         if settings.scored and output.get("logits"):
-            return Found(output["sequences"], _scores(output["sequences"], output["logits"], settings))
-        return Found(output["sequences"], output.get("sequences_scores"))
+            return SearchOutput(output["sequences"], _scores(output["sequences"], output["logits"], settings))
+        return SearchOutput(output["sequences"], output.get("sequences_scores"))
 
 
 def _scores(sequences: Tensor, logits: tuple[Tensor, ...], settings: GenerationSettings) -> Tensor:
-    """As ``Greedy`` scores its sequences."""
+    """As ``GreedySearch`` scores its sequences."""
     tokens = sequences[:, -len(logits) :]
     gains = torch.cat([step.log_softmax(-1).gather(1, tokens[:, [at]]) for at, step in enumerate(logits)], 1)
     ends = torch.isin(tokens, tokens.new_tensor(settings.eos_tokens)).long()

@@ -16,6 +16,7 @@ from transformers import (
 )
 from transformers.modeling_outputs import BaseModelOutput
 
+from ..errors import checking_input
 from ..models import NotApplicable
 from ..models.base import Model, token_ids
 from ..upstream.patches import with_generation_config
@@ -66,7 +67,8 @@ def config_for_search(settings: GenerationSettings) -> GenerationConfig:
             raise NotApplicable(f"it does not know the option {name}")
     if config.cache_implementation not in _CACHES_THAT_CHANGE_NO_RESULT:
         raise NotApplicable("it does not know the option cache_implementation")
-    if (mode := config.get_generation_mode().value) not in ("greedy_search", "beam_search", "sample"):
+    mode = config.get_generation_mode().value
+    if mode not in ("greedy_search", "beam_search", "sample"):
         raise NotApplicable(f"it does greedy search, beam search and sampling, and this is {mode.replace('_', ' ')}")
     config.cache_implementation = None
     return config
@@ -98,13 +100,17 @@ def plan_from(
         top_k=config.top_k if config.do_sample else None,
         scored=scored,
     )
-    # Upstream's holds the padding of each row of the batch.
-    own = [
-        RepetitionPenaltyLogitsProcessor(part.penalty) if isinstance(part, RepetitionPenaltyLogitsProcessor) else part
-        for part in processors
-    ]
-    first = next((place for place, part in enumerate(own) if type(part).__name__ in _WARPERS), len(own))
-    return GenerationPlan(search, own[:first], own[first:], config)
+    before: list[LogitsProcessor] = []
+    warpers: list[LogitsProcessor] = []
+    for processor in processors:
+        if warpers or type(processor).__name__ in _WARPERS:
+            warpers.append(processor)
+        elif isinstance(processor, RepetitionPenaltyLogitsProcessor):
+            # Upstream's holds the padding of each row of the batch.
+            before.append(RepetitionPenaltyLogitsProcessor(processor.penalty))
+        else:
+            before.append(processor)
+    return GenerationPlan(search, before, warpers, config)
 
 
 def plan_generation(model: Model, settings: GenerationSettings, device: torch.device) -> tuple[GenerationPlan, Tensor]:
@@ -123,7 +129,7 @@ def plan_generation(model: Model, settings: GenerationSettings, device: torch.de
 
     source = torch.ones(1, 1, dtype=torch.long, device=device)
     encoded = BaseModelOutput(last_hidden_state=torch.zeros(1, 1, model.config.d_model, device=device))
-    with warnings.catch_warnings(), with_generation_config(model, config_for_search(settings)):
+    with warnings.catch_warnings(), with_generation_config(model, config_for_search(settings)), checking_input():
         warnings.filterwarnings("ignore", message="You are calling .generate")
         return model.generate(
             input_ids=source, attention_mask=source, encoder_outputs=encoded, custom_generate=intercept

@@ -9,7 +9,8 @@ from ..types import IGNORED, Inputs
 
 def generation_inputs(inputs: Inputs) -> Inputs:
     """An encoder-decoder's inputs. ``decoder_input_ids`` that were not made from the labels are a prompt, and stay."""
-    labels, decoder_ids = inputs.get("labels"), inputs.get("decoder_input_ids")
+    labels = inputs.get("labels")
+    decoder_ids = inputs.get("decoder_input_ids")
     dropped = {"labels"}
     if labels is not None and (decoder_ids is None or decoder_ids.shape == labels.shape):
         dropped |= {"decoder_input_ids", "decoder_attention_mask"}
@@ -17,12 +18,15 @@ def generation_inputs(inputs: Inputs) -> Inputs:
 
 
 def _real_positions(inputs: Inputs, pad_token_id: int) -> Tensor:
-    return inputs["attention_mask"].bool() if "attention_mask" in inputs else inputs["input_ids"] != pad_token_id
+    if "attention_mask" in inputs:
+        return inputs["attention_mask"].bool()
+    return inputs["input_ids"] != pad_token_id
 
 
 def holds_answers(inputs: Inputs, pad_token_id: int) -> bool:
     """Whether a decoder-only model's ``input_ids`` hold the answers too, under the labels, or only the prompts."""
-    ids, labels = inputs["input_ids"], inputs.get("labels")
+    ids = inputs["input_ids"]
+    labels = inputs.get("labels")
     if labels is None or labels.shape != ids.shape:
         return False
     real = _real_positions(inputs, pad_token_id)
@@ -41,7 +45,7 @@ def first_answers(labels: Tensor, eos_tokens: tuple[int, ...]) -> Tensor:
 
 def left_padded_prompts(inputs: Inputs, pad_token_id: int, with_answers: bool) -> Inputs:
     """A decoder-only model's inputs up to each row's answer, aligned at the right."""
-    ids, prompt = inputs["input_ids"], _real_positions(inputs, pad_token_id)
+    prompt = _real_positions(inputs, pad_token_id)
     if with_answers:
         prompt = prompt & ((inputs["labels"] != IGNORED).cumsum(1) == 0)
     sizes = prompt.sum(1).tolist()
@@ -53,13 +57,10 @@ def left_padded_prompts(inputs: Inputs, pad_token_id: int, with_answers: bool) -
     places = prompt.to(torch.uint8).argsort(dim=1, stable=True)[:, -max(sizes) :]
     mask = prompt.gather(1, places)
     # generate counts positions from the mask.
-    rest = {name: value for name, value in inputs.items() if name not in ("labels", "position_ids")}
-    moved = {
-        name: value.gather(1, places) for name, value in rest.items() if getattr(value, "shape", None) == ids.shape
-    }
-    return {
-        **rest,
-        **moved,
-        "input_ids": moved["input_ids"].masked_fill(~mask, pad_token_id),
-        "attention_mask": mask.long(),
-    }
+    prompts = {name: value for name, value in inputs.items() if name not in ("labels", "position_ids")}
+    for name, value in prompts.items():
+        if getattr(value, "shape", None) == prompt.shape:
+            prompts[name] = value.gather(1, places)
+    prompts["input_ids"] = prompts["input_ids"].masked_fill(~mask, pad_token_id)
+    prompts["attention_mask"] = mask.long()
+    return prompts

@@ -25,8 +25,10 @@ def in_parts(rows: np.ndarray, batch_size: int, device: torch.device, lengths: n
     """From long to short. A part ends early where its padding would cost more than another pass."""
     rows = rows[np.argsort(-lengths[rows], kind="stable")]
     while len(rows):
-        part = lengths[rows[:batch_size]]
-        size = int((np.cumsum(part[0] - part) <= _PADDING_WORTH_A_PASS).sum()) if device.type == "cpu" else batch_size
+        size = batch_size
+        if device.type == "cpu":
+            part = lengths[rows[:batch_size]]
+            size = int((np.cumsum(part[0] - part) <= _PADDING_WORTH_A_PASS).sum())
         yield rows[:size]
         rows = rows[size:]
 
@@ -46,7 +48,8 @@ class Compaction:
     @classmethod
     def keeping(cls, live: np.ndarray, device: torch.device) -> "Compaction":
         count = int(live.sum())
-        holes, movers = np.flatnonzero(~live[:count]), count + np.flatnonzero(live[count:])
+        holes = np.flatnonzero(~live[:count])
+        movers = count + np.flatnonzero(live[count:])
         kept = np.arange(count)
         kept[holes] = movers
         on_device = torch.from_numpy(np.stack([holes, movers])).to(device)

@@ -10,7 +10,7 @@ from transformers import LogitsProcessor
 
 from ..types import Inputs
 from .rows import Compaction
-from .search import Greedy, SearchConfig
+from .search import GreedySearch, SearchConfig
 
 # SplitMix64's constants, as signed integers.
 _STEP, _FIRST, _SECOND = (value - 2**64 for value in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB))
@@ -21,8 +21,10 @@ _ROOM_FOR_TIES = 16
 def sample_keys(inputs: Inputs, samples: int, seed: int) -> Tensor:
     """One for each sample of each row, from the row's input without its padding."""
     name = next(name for name in ("input_ids", *inputs) if isinstance(inputs.get(name), Tensor) and "mask" not in name)
-    values, mask = inputs[name].cpu(), inputs.get("attention_mask")
-    real = mask.cpu().bool() if mask is not None and mask.shape == values.shape else values != 0
+    values = inputs[name].cpu()
+    mask = inputs.get("attention_mask")
+    is_masked = mask is not None and mask.shape == values.shape
+    real = inputs["attention_mask"].cpu().bool() if is_masked else values != 0
     values = values.float() if values.is_floating_point() else values.long()
     keys = [
         hashlib.shake_128(f"{seed}:".encode() + row[kept].numpy().tobytes()).digest(8 * samples)
@@ -43,7 +45,7 @@ def _gumbel_noise(keys: Tensor, step: Tensor, tokens: Tensor) -> Tensor:
     return uniform.neg_().log1p_().neg_().log_().neg_()
 
 
-class Sample(Greedy):
+class SamplingSearch(GreedySearch):
     """Takes the best token after adding Gumbel noise. Unlike a search of the running sum, that hardly ever turns on
     the last digits of the logits, which differ with the batch's shape.
 
@@ -53,7 +55,8 @@ class Sample(Greedy):
 
     def __init__(self, config: SearchConfig, prompts: Tensor, keys: Tensor, warpers: Sequence[LogitsProcessor]) -> None:
         super().__init__(config, prompts)
-        self._keys, self._warpers = keys.to(prompts.device), warpers
+        self._keys = keys.to(prompts.device)
+        self._warpers = warpers
 
     def choose(self, scores: Tensor, position: Tensor) -> Tensor:
         if self.config.top_k:
@@ -63,7 +66,9 @@ class Sample(Greedy):
         for warper in self._warpers:
             scores = warper(self.tokens.squeeze(1), scores)
         best = _gumbel_noise(self._keys, position - self.config.prompt_width, tokens).add_(scores).argmax(-1)
-        return tokens.gather(1, best.unsqueeze(1)).squeeze(1) if self.config.top_k else best
+        if not self.config.top_k:
+            return best
+        return tokens.gather(1, best.unsqueeze(1)).squeeze(1)
 
     def compact(self, compaction: Compaction) -> None:
         super().compact(compaction)

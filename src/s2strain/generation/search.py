@@ -37,11 +37,12 @@ class SearchConfig:
 
 class Search(ABC):
     def __init__(self, config: SearchConfig, prompts: Tensor) -> None:
-        self.config, (rows, width), device = config, prompts.shape, prompts.device
+        self.config = config
+        rows, width = prompts.shape
         padded = torch.nn.functional.pad(prompts, (0, config.max_length - width), value=config.pad_token)
         self.tokens = padded.unsqueeze(1).repeat(1, config.beams, 1)
-        self.done = torch.zeros(rows, dtype=torch.bool, device=device)
-        self._eos = torch.tensor(config.eos_tokens or (-1,)).to(device)
+        self.done = torch.zeros(rows, dtype=torch.bool, device=prompts.device)
+        self._eos = torch.tensor(config.eos_tokens or (-1,)).to(prompts.device)
 
     @abstractmethod
     def advance(self, logits: Tensor, adjust: Adjust, position: Tensor) -> Tensor | None:
@@ -52,18 +53,22 @@ class Search(ABC):
         """The sequences to return, (rows, returned, max_length), and their scores; final once a row is done or full."""
 
     def compact(self, compaction: Compaction) -> None:
-        self.tokens, self.done = compaction(self.tokens), compaction(self.done)
+        self.tokens = compaction(self.tokens)
+        self.done = compaction(self.done)
 
     def _is_end(self, tokens: Tensor) -> Tensor:
-        return tokens == self._eos if len(self._eos) == 1 else (tokens.unsqueeze(-1) == self._eos).any(-1)
+        if len(self._eos) == 1:
+            return tokens == self._eos
+        return (tokens.unsqueeze(-1) == self._eos).any(-1)
 
 
-class Greedy(Search):
+class GreedySearch(Search):
     """A sequence's score is the log-probability that the model gives it, over its length to the ``length_penalty``."""
 
     def __init__(self, config: SearchConfig, prompts: Tensor) -> None:
         super().__init__(config, prompts)
-        self._total, self._length = (torch.zeros(len(prompts), 1, device=prompts.device) for _ in range(2))
+        self._total = torch.zeros(len(prompts), 1, device=prompts.device)
+        self._length = torch.zeros(len(prompts), 1, device=prompts.device)
 
     def choose(self, scores: Tensor, position: Tensor) -> Tensor:
         return scores.max(-1).indices
@@ -79,36 +84,37 @@ class Greedy(Search):
         self.done |= self._is_end(chosen)
 
     def best(self) -> tuple[Tensor, Tensor]:
-        return (
-            self.tokens,
-            self._total / self._length**self.config.length_penalty if self.config.scored else self._total,
-        )
+        if not self.config.scored:
+            return self.tokens, self._total
+        return self.tokens, self._total / self._length**self.config.length_penalty
 
     def compact(self, compaction: Compaction) -> None:
         super().compact(compaction)
         if self.config.scored:
-            self._total, self._length = compaction(self._total), compaction(self._length)
+            self._total = compaction(self._total)
+            self._length = compaction(self._length)
 
 
 def _pick(sequences: Tensor, beams: Tensor) -> Tensor:
     return sequences.gather(1, beams.unsqueeze(-1).expand(-1, -1, sequences.shape[-1]))
 
 
-class Beam(Search):
+class BeamSearch(Search):
     def __init__(self, config: SearchConfig, prompts: Tensor) -> None:
         super().__init__(config, prompts)
-        rows, device = len(prompts), prompts.device
         # The beams start alike, so only the first may have children.
-        self._scores = torch.tensor([[0.0] + [_NO_SCORE] * (config.beams - 1)] * rows, dtype=torch.float32).to(device)
+        first_scores = [0.0] + [_NO_SCORE] * (config.beams - 1)
+        self._scores = torch.tensor([first_scores] * len(prompts), dtype=torch.float32).to(prompts.device)
         self._finished = self.tokens.clone()
         self._finished_scores = torch.full_like(self._scores, _NO_SCORE)
         # Enough candidates that a full set runs on even if every beam ends in every possible way.
         self._candidates = max(2, 1 + len(config.eos_tokens)) * config.beams
         generated = [max(position + 1 - config.prompt_width, 1) for position in range(config.max_length)]
         divisors = [float(length) ** config.length_penalty for length in generated]
-        hopeful = config.early_stopping == "never" and config.length_penalty > 0
-        best_case = [divisors[-1]] * len(divisors) if hopeful else divisors
-        self._divisors = torch.tensor([divisors, best_case], dtype=torch.float32).T.contiguous().to(device)
+        best_case = divisors
+        if config.early_stopping == "never" and config.length_penalty > 0:
+            best_case = [divisors[-1]] * len(divisors)
+        self._divisors = torch.tensor([divisors, best_case], dtype=torch.float32).T.contiguous().to(prompts.device)
 
     def advance(self, logits: Tensor, adjust: Adjust, position: Tensor) -> Tensor:
         rows, beams, vocabulary = logits.shape
@@ -118,7 +124,8 @@ class Beam(Search):
         each = min(self._candidates, vocabulary)
         gains, options = log_probs.topk(each)
         scores, picks = (gains.view(rows, beams, each) + self._scores.unsqueeze(-1)).flatten(1).topk(self._candidates)
-        parents, tokens = picks // each, options.view(rows, -1).gather(1, picks)
+        parents = picks // each
+        tokens = options.view(rows, -1).gather(1, picks)
         sequences = _pick(self.tokens, parents).index_copy_(2, position, tokens.unsqueeze(2))
         ends = self._is_end(tokens) | (position == self.config.max_length - 1)
         divisor, best_case = self._divisors.index_select(0, position)[0]
@@ -144,5 +151,6 @@ class Beam(Search):
 
     def compact(self, compaction: Compaction) -> None:
         super().compact(compaction)
-        self._scores, self._finished = compaction(self._scores), compaction(self._finished)
+        self._scores = compaction(self._scores)
+        self._finished = compaction(self._finished)
         self._finished_scores = compaction(self._finished_scores)

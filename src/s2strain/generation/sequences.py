@@ -33,5 +33,5 @@ def generated_lengths(sequences: np.ndarray, settings: GenerationSettings, pad_t
 
 def without_spare_columns(ids: np.ndarray, pad_token_id: int, keep_one: bool) -> np.ndarray:
     """As wide as the longest row, so that the shape does not depend on the batches. ``keep_one`` if padding is EOS."""
-    used = np.flatnonzero((ids != pad_token_id).any(0))
-    return ids[:, : (used[-1] + 1 if len(used) else 1) + keep_one]
+    width = np.flatnonzero((ids != pad_token_id).any(0)).max(initial=0) + 1
+    return ids[:, : width + int(keep_one)]

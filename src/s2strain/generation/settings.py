@@ -2,6 +2,7 @@
 
 import copy
 import json
+import sys
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 
@@ -45,7 +46,11 @@ def merge_config(config: GenerationConfig, options: Options) -> GenerationConfig
     return merged
 
 
-def _as_merged(options: Options, config: GenerationConfig) -> Options:
+def _without_unset(layer: Options) -> dict[str, Nested]:
+    return {name: value for name, value in layer.items() if value is not None or name not in _UNSET_BY_NONE}
+
+
+def _as_merged(options: Options, config: GenerationConfig) -> dict[str, Nested]:
     merged = {name: getattr(config, name, value) for name, value in options.items()}
     return {name: value for name, value in merged.items() if value is not None}
 
@@ -77,28 +82,25 @@ class GenerationSettings:
         config = copy.deepcopy(getattr(adapter.model, "generation_config", None) or GenerationConfig())
         passed: dict[str, Nested] = {}
         for layer in layers:
-            options = {name: value for name, value in layer.items() if value is not None or name not in _UNSET_BY_NONE}
-            if (given := options.pop("generation_config", None)) is not None:
+            options = _without_unset(layer)
+            given = options.pop("generation_config", None)
+            if given is not None:
                 # It may have entries of its own, such as Whisper's tables.
                 own = explicit_generation_options(given)
                 vars(config).update({name: value for name, value in own.items() if not hasattr(config, name)})
                 config = merge_config(config, own)
-            config, passed = merge_config(config, options), {**passed, **options}
-        scored, seed = bool(config.output_scores), passed.pop("seed", 0)
+            config = merge_config(config, options)
+            passed.update(options)
+        scored = bool(config.output_scores)
+        seed = passed.pop("seed", 0)
         vars(config).update(dict.fromkeys(_EXTRA_OUTPUTS))
-        for total, new in _RIVALS if adapter.decoder_only else ():
+        for total, new in _RIVALS:
             # Counting the prompt would make a row's limit depend on the padding of its batch.
-            if getattr(config, total):
+            if adapter.decoder_only and getattr(config, total):
                 config = merge_config(config, {new: getattr(config, total)})
-        prompts = adapter.prompt_tokens, adapter.hidden_prompt_tokens
-        return cls(
-            config,
-            _as_merged(passed, config),
-            *prompts,
-            scored,
-            seed,
-            adapter.position_limit if adapter.hidden_prompt_tokens else None,
-        )
+        room = adapter.position_limit if adapter.hidden_prompt_tokens else None
+        options = _as_merged(passed, config)
+        return cls(config, options, adapter.prompt_tokens, adapter.hidden_prompt_tokens, scored, seed, room)
 
     def with_options(self, options: Options) -> "GenerationSettings":
         config = merge_config(self.config, options)
@@ -110,7 +112,20 @@ class GenerationSettings:
         if self.config.max_new_tokens is not None or self.config.max_length is None:
             return self.config.max_new_tokens
         limit = self.config.max_length - self.prompt_tokens
-        return limit if self.room is None else min(limit, self.room - self.hidden_prompt_tokens)
+        if self.room is not None:
+            limit = min(limit, self.room - self.hidden_prompt_tokens)
+        return limit
+
+    @property
+    def beams(self) -> int:
+        return self.config.num_beams or 1
+
+    @property
+    def samples(self) -> int:
+        """How many sequences are drawn for each row; 1 without sampling."""
+        if not self.config.do_sample:
+            return 1
+        return self.config.num_return_sequences or 1
 
     @property
     def eos_tokens(self) -> tuple[int, ...]:
@@ -119,7 +134,8 @@ class GenerationSettings:
     def describe(self) -> Options:
         """What a score depends on, as far as JSON can hold it."""
         options = {**explicit_generation_options(self.config), **self.options, "max_new_tokens": self.limit}
-        options |= {"seed": self.seed} if self.config.do_sample else {}
+        if self.config.do_sample:
+            options["seed"] = self.seed
         unshown = ("max_length", "lang_to_id", "task_to_id", "alignment_heads", "use_cache")
         return {
             name: value if _survives_json(value) else type(value).__name__
@@ -129,20 +145,31 @@ class GenerationSettings:
 
     def limit_for(self, model: nn.Module, lengths: Lengths | None) -> int:
         """A limit for a model that has none: twice the longest target, or source if there are no targets."""
-        longest = 0 if lengths is None else int(lengths.target.max()) or int(lengths.source.max())
-        limit = max(2 * longest, _SMALLEST_LIMIT) if longest else _LIMIT_FOR_UNKNOWN_DATA
+        limit = _LIMIT_FOR_UNKNOWN_DATA
+        if lengths is not None and lengths.longest_output:
+            limit = max(2 * lengths.longest_output, _SMALLEST_LIMIT)
         limit = max(limit, 2 * (self.config.min_new_tokens or self.config.min_length or 0))
-        room = adapter_for(model).position_limit
-        return limit if room is None else min(limit, room - self.prompt_tokens - self.hidden_prompt_tokens)
+        return min(limit, self.most_new_tokens(model))
+
+    def most_new_tokens(self, model: nn.Module) -> int:
+        """As many as the model has positions for."""
+        positions = adapter_for(model).position_limit
+        if positions is None:
+            return sys.maxsize
+        return positions - self.prompt_tokens - self.hidden_prompt_tokens
 
 
 def merged_options(*layers: Options) -> dict[str, object]:
     """Keyword arguments of ``generate`` as one layer. A limit in one unit displaces an earlier one in the other."""
     merged: dict[str, object] = {}
     for layer in layers:
-        given = {name: value for name, value in layer.items() if value is not None or name not in _UNSET_BY_NONE}
-        inner = explicit_generation_options(given["generation_config"]) if "generation_config" in given else {}
-        displaced = {*inner, *(name for rivals in _RIVALS if {*given, *inner} & {*rivals} for name in rivals)}
+        given = _without_unset(layer)
+        displaced: set[str] = set()
+        if "generation_config" in given:
+            displaced.update(explicit_generation_options(given["generation_config"]))
+        for rivals in _RIVALS:
+            if any(name in given or name in displaced for name in rivals):
+                displaced.update(rivals)
         merged = {name: value for name, value in merged.items() if name not in displaced} | given
     return merged
 
@@ -157,7 +184,8 @@ def storable_options(*layers: Options) -> dict[str, object]:
 
 def generation_config_over_models(model: nn.Module, config: GenerationConfig | None) -> AbstractContextManager[None]:
     """Within the block, the model's own ``generate`` follows ``config`` too."""
-    if config is None or not (adapter := adapter_for(model)).can_generate:
+    adapter = adapter_for(model)
+    if config is None or not adapter.can_generate:
         return nullcontext()
     merged = merge_config(adapter.model.generation_config, explicit_generation_options(config))
     return with_generation_config(adapter.model, merged)
@@ -165,7 +193,8 @@ def generation_config_over_models(model: nn.Module, config: GenerationConfig | N
 
 def config_to_save(model: nn.Module, derived_limit: int | None, *layers: Options) -> GenerationConfig | None:
     """The config with which a plain ``generate`` does what evaluation did, as far as JSON can hold the options."""
-    if not (adapter := adapter_for(model)).can_generate:
+    adapter = adapter_for(model)
+    if not adapter.can_generate:
         return None
     own = adapter.model.generation_config
     storable = [
@@ -178,13 +207,19 @@ def config_to_save(model: nn.Module, derived_limit: int | None, *layers: Options
     config = settings.config
     vars(config).update({name: getattr(own, name) for name in _EXTRA_OUTPUTS})
     # Upstream refuses to save options that have no effect, such as a summariser's length_penalty with one beam.
-    idle = (*(() if config.do_sample else _SAMPLING_ONLY), *(() if (config.num_beams or 1) > 1 else _BEAMS_ONLY))
+    idle: list[str] = []
+    if not config.do_sample:
+        idle += _SAMPLING_ONLY
+    if settings.beams == 1:
+        idle += _BEAMS_ONLY
     vars(config).update({name: None for name in idle if hasattr(config, name)})
     return config
 
 
 def _survives_json(value: object) -> bool:
+    if isinstance(value, tuple):
+        value = list(value)
     try:
-        return json.loads(json.dumps(value)) == (list(value) if isinstance(value, tuple) else value)
+        return json.loads(json.dumps(value)) == value
     except (TypeError, ValueError):
         return False

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..models.layered import Attention, FeedForward, LayeredAdapter
-from .fused import Function, FusedLinear, Room, fused_activation, fused_norm
+from .fused import FusedLinear, TensorFunction, WeightBudget, fused_activation, fused_norm
 
 Attend = Callable[[int, float, Tensor, Tensor], Tensor]
 """(layer, scale, queries, keys and values) -> the mixed values, all as (rows, heads, tokens, head size).
@@ -17,7 +17,7 @@ The keys' heads come first and the values' follow, so that one operator stores b
 
 
 class _Block(NamedTuple):
-    norm: Function
+    norm: TensorFunction
     enter: FusedLinear
     leave: FusedLinear
 
@@ -26,11 +26,13 @@ class _Attention(NamedTuple):
     block: _Block
     scale: float
     rotates: bool
-    head_norms: list[Function]
+    head_norms: list[TensorFunction]
 
     @classmethod
-    def of(cls, attention: Attention, to_source: bool, room: Room) -> "_Attention":
-        projections = [attention.query] if to_source else [attention.query, attention.key, attention.value]
+    def of(cls, attention: Attention, to_source: bool, room: WeightBudget) -> "_Attention":
+        projections = [attention.query]
+        if not to_source:
+            projections += [attention.key, attention.value]
         block = _Block(
             fused_norm(attention.norm), FusedLinear(projections, room), FusedLinear([attention.output], room)
         )
@@ -39,17 +41,17 @@ class _Attention(NamedTuple):
 
 class _FeedForward(NamedTuple):
     block: _Block
-    activation: Function
+    activation: TensorFunction
     gated: bool
     down_type: torch.dtype | None
 
     @classmethod
-    def of(cls, layer: FeedForward, room: Room) -> "_FeedForward":
+    def of(cls, layer: FeedForward, room: WeightBudget) -> "_FeedForward":
         block = _Block(fused_norm(layer.norm), FusedLinear(layer.up, room), FusedLinear([layer.down], room))
         return cls(block, fused_activation(layer.activation), len(layer.up) > 1, layer.down_type)
 
 
-class Stack:
+class DecoderStack:
     """Make it anew for each batch, under the autocast that it will run in: a subclass may change weights between them.
 
     Args:
@@ -57,7 +59,8 @@ class Stack:
     """
 
     def __init__(self, adapter: LayeredAdapter, room: int) -> None:
-        self.adapter, spare = adapter, Room(room)
+        self.adapter = adapter
+        spare = WeightBudget(room)
         self._layers = [
             (
                 _Attention.of(own, False, spare),
@@ -66,11 +69,13 @@ class Stack:
             )
             for own, cross, feed_forward in adapter.layers
         ]
-        self._head, self._logits_bias = FusedLinear([adapter.head], spare), adapter.logits_bias
+        self._head = FusedLinear([adapter.head], spare)
+        self._logits_bias = adapter.logits_bias
         self.copied = room - spare.left
         self._final_norm = None if adapter.final_norm is None else fused_norm(adapter.final_norm)
         self._autocast = torch.is_autocast_enabled(adapter.model.device.type)
-        self._heads, self._head_size = adapter.sizes.heads, adapter.sizes.head_size
+        self._heads = adapter.sizes.heads
+        self._head_size = adapter.sizes.head_size
 
     def __call__(
         self, embedded: Tensor, attend: Attend, attend_to_source: Attend | None = None, rotation: Tensor | None = None
@@ -79,29 +84,39 @@ class Stack:
 
         ``rotation`` holds rows of the adapter's ``rotations``, (rows, tokens, 2, head size).
         """
-        hidden, shape = embedded.flatten(0, 1), embedded.shape
+        hidden = embedded.flatten(0, 1)
+        tokens = embedded.shape[1]
         for number, (own, cross, feed_forward) in enumerate(self._layers):
-            hidden = self._attention(own, number, hidden, shape[1], attend, rotation)
+            hidden = self._attention(own, number, hidden, tokens, attend, rotation)
             if cross is not None and attend_to_source is not None:
-                hidden = self._attention(cross, number, hidden, shape[1], attend_to_source, None)
+                hidden = self._attention(cross, number, hidden, tokens, attend_to_source, None)
             hidden = self._feed_forward(feed_forward, hidden)
-        return hidden.view(shape)
+        return hidden.view(embedded.shape)
 
     def before_head(self, hidden: Tensor) -> Tensor:
-        return self.adapter.before_head(hidden if self._final_norm is None else self._final_norm(hidden))
+        if self._final_norm is not None:
+            hidden = self._final_norm(hidden)
+        return self.adapter.before_head(hidden)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        logits, offset = self._head(self.before_head(hidden.flatten(0, 1))), self._logits_bias
-        if offset is not None:
-            logits = logits.add_(offset) if offset.dtype == logits.dtype else logits + offset
+        logits = self._head(self.before_head(hidden.flatten(0, 1)))
+        offset = self._logits_bias
+        if offset is not None and offset.dtype == logits.dtype:
+            logits.add_(offset)
+        elif offset is not None:
+            logits = logits + offset
         return logits.unflatten(0, hidden.shape[:2])
 
     def _enter(self, block: _Block, hidden: Tensor) -> Tensor:
-        return block.enter(block.norm(hidden) if self.adapter.norm_first else hidden)
+        if self.adapter.norm_first:
+            hidden = block.norm(hidden)
+        return block.enter(hidden)
 
     def _leave(self, block: _Block, hidden: Tensor, inner: Tensor) -> Tensor:
         hidden = block.leave.add_to(hidden, inner)
-        return self.adapter.after_block(hidden if self.adapter.norm_first else block.norm(hidden))
+        if not self.adapter.norm_first:
+            hidden = block.norm(hidden)
+        return self.adapter.after_block(hidden)
 
     def _attention(
         self, attention: _Attention, layer: int, hidden: Tensor, tokens: int, attend: Attend, rotation: Tensor | None
@@ -109,9 +124,9 @@ class Stack:
         projected = self._enter(attention.block, hidden).contiguous()
         heads = projected.view(len(hidden) // tokens, tokens, -1, self._head_size)
         values_start = (self._heads + heads.shape[2]) // 2
-        bounds = 0, self._heads, values_start
-        for side, norm in enumerate(attention.head_norms):
-            part = heads[:, :, bounds[side] : bounds[side + 1]]
+        queries_and_keys = slice(self._heads), slice(self._heads, values_start)
+        for side, norm in zip(queries_and_keys, attention.head_norms, strict=False):
+            part = heads[:, :, side]
             part.copy_(norm(part))
         if attention.rotates and rotation is not None:
             turned = heads[:, :, :values_start]

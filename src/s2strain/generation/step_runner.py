@@ -14,7 +14,7 @@ def aligned(width: int) -> int:
     return -(-width // BLOCK) * BLOCK
 
 
-class Pace:
+class StepRunner:
     """Each step attends to the tokens so far and no more, and a row leaves as soon as it is done."""
 
     fixed_shapes = False
@@ -40,15 +40,17 @@ class Pace:
         step()
 
 
-class Vectorised(Pace):
+class VectorisedRunner(StepRunner):
     """A CPU's products take longer for 33 rows than for 40, which fill its vectors."""
 
     def rows_for(self, live: int, beams: int) -> int:
         multiple = max(_LANES // beams, 1)
-        return live if live < multiple or _LANES % beams else -(-live // multiple) * multiple
+        if live < multiple or _LANES % beams:
+            return live
+        return -(-live // multiple) * multiple
 
 
-class Lazy(Pace):
+class LazyRunner(StepRunner):
     """Each new shape costs a compilation, so all steps of a batch are one graph, and all its rows stay to the end."""
 
     fixed_shapes = True
