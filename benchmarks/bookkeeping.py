@@ -30,7 +30,8 @@ class Idle(torch.nn.Module):
 
 def seconds_per_step(library, model, tokenizer, rows, batch, steps):
     options = {"per_device_train_batch_size": batch, "max_steps": steps + 1, "logging_steps": 10}
-    trainer, watch = common.make_trainer(library, model, tokenizer, rows, **options), Watch()
+    trainer = common.make_trainer(library, model, tokenizer, rows, **options)
+    watch = Watch()
     trainer.add_callback(watch)
     trainer.train()
     return watch.seconds / steps
@@ -58,7 +59,9 @@ def main():
     common.describe_machine()
     tokenizer = common.load_tokenizer(options.model)
     rows, _ = common.load_rows(options, tokenizer)
-    added, early, late = [], [], []
+    added = []
+    early = []
+    late = []
     for _ in range(options.rounds):
         ours, stock = (
             seconds_per_step(library, Idle(), tokenizer, rows, options.batch, 300) for library in (s2strain, hf)

@@ -99,9 +99,11 @@ def make_count_down(model):
     for name, weight in model.named_parameters():
         if name.endswith((".o.weight", ".wo.weight")):
             weight.mul_(1e-3)
-    embeddings, width = model.shared.weight, model.config.d_model
+    embeddings = model.shared.weight
+    width = model.config.d_model
     embeddings[0] = 0
-    source, identity = model.decoder.block[0].layer[1].EncDecAttention, torch.eye(width)
+    source = model.decoder.block[0].layer[1].EncDecAttention
+    identity = torch.eye(width)
     source.v.weight.copy_(identity)
     source.o.weight.copy_(0.1 * identity)
     units = torch.nn.functional.normalize(embeddings)
@@ -118,7 +120,8 @@ def load_pairs(options, path=None):
 
 def load_rows(options, tokenizer, path=None):
     """Tokenised rows and their references."""
-    if (path := path or options.data) is None:
+    path = path or options.data
+    if path is None:
         return counting_rows(options), None
     pairs = load_pairs(options, path)
     sources = tokenizer([options.prefix + p["source"] for p in pairs], truncation=True, max_length=options.max_source)
@@ -135,7 +138,9 @@ def make_trainer(
     quiet = {"save_strategy": "no", "report_to": "none", "disable_tqdm": True, "use_cpu": not CUDA}
     args = library.Seq2SeqTrainingArguments(tempfile.mkdtemp(dir=_SCRATCH.name), **{**quiet, **options})
     collator = collator or hf.DataCollatorForSeq2Seq(tokenizer)
-    named = {"processing_class": tokenizer, **({} if teacher is None else {"teacher": teacher})}
+    named = {"processing_class": tokenizer}
+    if teacher is not None:
+        named["teacher"] = teacher
     trainer = (cls or library.Seq2SeqTrainer)(model, args, collator, train, validation, **named)
     trainer.remove_callback(hf.PrinterCallback)
     return trainer
@@ -163,7 +168,9 @@ def reset_peak():
 
 
 def peak():
-    return torch.cuda.max_memory_allocated() if CUDA else status("VmHWM") if platform.system() == "Linux" else 0
+    if CUDA:
+        return torch.cuda.max_memory_allocated()
+    return status("VmHWM") if platform.system() == "Linux" else 0
 
 
 def now():
@@ -174,7 +181,8 @@ def now():
 
 def measure(work, *args):
     """(the result, seconds, peak MiB beyond what was in use)."""
-    before, began = reset_peak(), now()
+    before = reset_peak()
+    began = now()
     result = work(*args)
     return result, now() - began, (peak() - before) / 2**20
 

@@ -8,7 +8,8 @@ import s2strain
 
 
 def main(options):
-    tokenizer, teacher = common.load_tokenizer(options.model), common.load_model(options.model)
+    tokenizer = common.load_tokenizer(options.model)
+    teacher = common.load_model(options.model)
     fresh, student = (s2strain.make_student(teacher, decoder_layers=options.layers) for _ in range(2))
     rows, _ = common.load_rows(options, tokenizer)
     settings = {"per_device_train_batch_size": options.batch, "num_train_epochs": 1, "sortish_sampler": True}
@@ -26,7 +27,8 @@ def main(options):
     seconds, outputs = in_turns({name: translating(model) for name, model in models.items()}, options.rounds)
     lines = []
     for name, own, texts in zip(models, seconds, outputs, strict=True):
-        bleu, tokens = sacrebleu.corpus_bleu(texts, [references]).score, sum(map(len, tokenizer(texts).input_ids))
+        bleu = sacrebleu.corpus_bleu(texts, [references]).score
+        tokens = sum(map(len, tokenizer(texts).input_ids))
         lines.append(
             [name, f"{bleu:.1f}", f"{tokens / len(texts):.1f}", common.spread(own, 1), common.ratios(seconds[0], own)]
         )

@@ -29,7 +29,8 @@ class Result(NamedTuple):
 
 
 def trainer_contestant(library, task, model, with_loss=True, batch=None, generation=None, **settings):
-    options, cls = task.options, task.stock if library is hf else None
+    options = task.options
+    cls = task.stock if library is hf else None
     settings |= {
         "per_device_eval_batch_size": batch or options.batch,
         "predict_with_generate": True,
@@ -38,7 +39,8 @@ def trainer_contestant(library, task, model, with_loss=True, batch=None, generat
     trainer = common.make_trainer(library, model, task.tokenizer, collator=task.collator, cls=cls, **settings)
 
     def predict(rows):
-        rows = rows if with_loss else list(map(task.without_labels, rows))
+        if not with_loss:
+            rows = list(map(task.without_labels, rows))
         ids = trainer.predict(rows, **task.generation, **generation or {}).predictions
         return task.tokenizer.batch_decode([row[row >= 0] for row in ids], skip_special_tokens=True)
 
@@ -87,7 +89,9 @@ def make_parser():
 
 
 def find_contestants(task, rows):
-    options, model, contestants = task.options, task.model(), {}
+    options = task.options
+    model = task.model()
+    contestants = {}
     if options.no_adapter:
         del ADAPTERS[model.config.model_type]
     # Stock gets its own copy, because it changes the generation config.
@@ -116,7 +120,8 @@ def compare(options):
     """Prints a table, and returns each contestant's result."""
     task = tasks.TASKS[options.task](options)
     rows, references = task.rows()
-    contestants, runs = find_contestants(task, rows), defaultdict(list)
+    contestants = find_contestants(task, rows)
+    runs = defaultdict(list)
     # A GPU loads each kernel at its first use, so there the warm-up is a whole batch.
     warm_up = rows[: options.batch] if common.CUDA else sorted(rows, key=lambda row: len(row["labels"]))[:2]
     for predict in contestants.values():

@@ -9,7 +9,8 @@ import training
 
 def generation_line(flags):
     results = generation.compare(generation.make_parser().parse_args([*flags, "--skip", "decoding", "mkl"]))
-    ours, stock = results["s2strain"], results["stock"]
+    ours = results["s2strain"]
+    stock = results["stock"]
     others = [results.get(name) for name in ("stock", "tuned stock", "s2strain, no graphs")]
     speeds = [common.ratios(other.seconds, ours.seconds) if other else "-" for other in others]
     return [*speeds, f"{stock.mebibytes:.0f} → {ours.mebibytes:.0f}", generation.same_share(ours.texts, stock.texts)]
@@ -45,7 +46,9 @@ def main():
             [*predict, "--bf16", f"--compile-seconds={options.compile_seconds}"],
         ),
     }
-    began, longest, lines = time.monotonic(), 0.0, {}
+    began = time.monotonic()
+    longest = 0.0
+    lines = {}
     for name, (line, flags) in cases.items():
         started = time.monotonic()
         if started - began + longest > options.seconds:

@@ -16,8 +16,10 @@ class Watch(hf.TrainerCallback):
 
     def on_step_end(self, args, state, control, **kwargs):
         if state.global_step == 1:
-            self.before, self.began = common.reset_peak(), common.now()
-        self.seconds, self.mebibytes = common.now() - self.began, (common.peak() - self.before) / 2**20
+            self.before = common.reset_peak()
+            self.began = common.now()
+        self.seconds = common.now() - self.began
+        self.mebibytes = (common.peak() - self.before) / 2**20
 
 
 def main():
@@ -34,7 +36,8 @@ def main():
 
     print(f"\n| | seconds a step, stock | s2strain | speed | peak MiB, stock | s2strain |\n{'|---' * 6}|")
     for name in ("All weights", "LoRA"):
-        model, watches = task.model(), defaultdict(list)
+        model = task.model()
+        watches = defaultdict(list)
         if name == "LoRA":
             import peft
 
@@ -42,7 +45,8 @@ def main():
         for library in [hf, s2strain] * options.rounds:
             trainer = common.make_trainer(library, model, task.tokenizer, rows, num_train_epochs=1, bf16=options.bf16)
             trainer.get_train_dataloader = lambda: loader
-            trainer.add_callback(watch := Watch())
+            watch = Watch()
+            trainer.add_callback(watch)
             trainer.train()
             watches[library].append(watch)
         seconds = [[watch.seconds / len(batches) for watch in own] for own in watches.values()]

@@ -39,13 +39,15 @@ def main():
         lengths = common.sentence_lengths(count)
         data = arrow_data(count) if count <= 2_000_000 else None
         for name, (sampler_options, arguments) in sizes.items():
-            planning, first = [], []
+            planning = []
+            first = []
             for _ in range(options.rounds):
                 began = common.now()
                 next(iter(s2strain.SortishSampler(lengths, **sampler_options)))
                 planning.append(common.now() - began)
                 if data is not None:
-                    trainer, began = common.make_trainer(s2strain, model, tokenizer, data, **arguments), common.now()
+                    trainer = common.make_trainer(s2strain, model, tokenizer, data, **arguments)
+                    began = common.now()
                     next(iter(trainer.get_train_dataloader()))
                     first.append(common.now() - began)
             tracemalloc.start()

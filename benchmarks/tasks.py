@@ -14,7 +14,8 @@ class Seq2Seq:
     stock = hf.Seq2SeqTrainer
 
     def __init__(self, options):
-        self.options, self.tokenizer = options, common.load_tokenizer(options.model)
+        self.options = options
+        self.tokenizer = common.load_tokenizer(options.model)
         self.collator = hf.DataCollatorForSeq2Seq(self.tokenizer)
         self.generation = {"num_beams": options.beams, "max_length": options.max_target}
         self.sampling = {}
@@ -24,7 +25,9 @@ class Seq2Seq:
 
     def model(self):
         model = common.load_model(self.options.model)
-        return common.make_count_down(model) if self.options.model in common.SHAPES else model
+        if self.options.model in common.SHAPES:
+            return common.make_count_down(model)
+        return model
 
     def rows(self):
         return common.load_rows(self.options, self.tokenizer)
@@ -81,7 +84,8 @@ class Chat(Seq2Seq):
         return hf.AutoModelForCausalLM.from_pretrained(self.options.model, dtype="float32")
 
     def rows(self):
-        rows, sources = [], [pair["source"] for pair in common.load_pairs(self.options)]
+        rows = []
+        sources = [pair["source"] for pair in common.load_pairs(self.options)]
         for source in sources:
             question = [{"role": "user", "content": f"Reword this sentence: {source}"}]
             prompt = self.tokenizer.apply_chat_template(question, add_generation_prompt=True)["input_ids"]
@@ -122,7 +126,8 @@ class Speech(Seq2Seq):
     def __init__(self, options):
         super().__init__(options)
         self.collator = self.collate
-        self.generation |= {"language": options.language} if options.language else {}
+        if options.language:
+            self.generation["language"] = options.language
 
     def model(self):
         return hf.AutoModelForSpeechSeq2Seq.from_pretrained(self.options.model)
@@ -151,7 +156,8 @@ class Speech(Seq2Seq):
             found = []
             for start in range(0, len(rows), batch):
                 sound = self.collate(rows[start : start + batch])["input_features"].numpy()
-                encoded, language = whisper.encode(library.StorageView.from_array(sound)), self.options.language
+                encoded = whisper.encode(library.StorageView.from_array(sound))
+                language = self.options.language
                 named = [f"<|{language}|>"] * len(sound) if language else None
                 languages = named or [best[0][0] for best in whisper.detect_language(encoded)]
                 prompts = [["<|startoftranscript|>", own, "<|transcribe|>", "<|notimestamps|>"] for own in languages]

@@ -27,7 +27,8 @@ class AtEpochEnd(hf.TrainerCallback):
     """Comes before the epoch's evaluation and checkpoint."""
 
     def on_epoch_end(self, args, state, control, **kwargs):
-        self.time, self.peak = common.now(), common.peak()
+        self.time = common.now()
+        self.peak = common.peak()
 
 
 def matching_budget(rows, batch):
@@ -64,7 +65,8 @@ def compare(options):
     rows, _ = common.load_rows(
         argparse.Namespace(**{**vars(options), "rows": options.rows + options.eval_rows}), tokenizer
     )
-    validation, rows = rows[: options.eval_rows], rows[options.eval_rows :]
+    validation = rows[: options.eval_rows]
+    rows = rows[options.eval_rows :]
     budget = matching_budget(rows, options.batch)
     contestants = {
         "stock": (hf, {}),
@@ -81,7 +83,8 @@ def compare(options):
         model = common.load_model(options.model)
         if options.model in common.SHAPES:
             # So that it still ends its outputs after the epoch.
-            model, settings = common.make_count_down(model), {**settings, "learning_rate": 1e-7}
+            model = common.make_count_down(model)
+            settings = {**settings, "learning_rate": 1e-7}
         return common.make_trainer(library, model, tokenizer, rows, validation=validation, **shared, **settings)
 
     if options.padding_only:
@@ -90,14 +93,17 @@ def compare(options):
 
     def train(name, rows, validation):
         trainer = make_trainer(name, rows, validation)
-        trainer.add_callback(end := AtEpochEnd())
-        before, began = common.reset_peak(), common.now()
+        end = AtEpochEnd()
+        trainer.add_callback(end)
+        before = common.reset_peak()
+        began = common.now()
         trainer.train()
         figures = end.time - began, common.now() - began, (end.peak - before) / 2**20
         shutil.rmtree(trainer.args.output_dir)
         return *figures, padding_of(trainer.get_train_dataloader())
 
-    runs, warm_up = defaultdict(list), rows[: 2 * options.batch if common.CUDA else 2]
+    runs = defaultdict(list)
+    warm_up = rows[: 2 * options.batch if common.CUDA else 2]
     for name in ("stock", "s2strain, sortish_sampler"):
         train(name, warm_up, warm_up)
     for _ in range(options.rounds):
@@ -105,7 +111,8 @@ def compare(options):
             runs[name].append(train(name, rows, validation))
     results = {name: Result(*zip(*own, strict=True)) for name, own in runs.items()}
 
-    lines, baselines = [], [results["stock"], results["stock, group_by_length"]]
+    lines = []
+    baselines = [results["stock"], results["stock, group_by_length"]]
     for name, result in results.items():
         epoch = [common.ratios(baseline.epoch, result.epoch) for baseline in baselines]
         whole = [common.ratios(baseline.whole, result.whole) for baseline in baselines]

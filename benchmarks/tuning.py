@@ -69,7 +69,8 @@ def tuned_prediction(stock, rows, batch, compile_seconds):
     # A smaller batch ends sooner, which pays only where arithmetic is the limit.
     if not common.CUDA and batch > 1:
         attempt(f"sorted, batch {batch // 2}", batch // 2)
-    name, size = best(), trials[best()]["size"]
+    name = best()
+    size = trials[name]["size"]
     attempt(f"{name}, static cache", size, {"cache_implementation": "static", "disable_compile": True})
     if compile_seconds:
         config = hf.CompileConfig(dynamic=True, mode="reduce-overhead" if common.CUDA else "default")

@@ -4,7 +4,7 @@ import pickle
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
-from itertools import chain
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +15,7 @@ from ..batching.lengths import LengthReader, Lengths, is_arrow
 from ..generation.languages import Languages
 from ..models import Language
 from ..types import Row
-from .schedule import NO_ROWS, EvalBatch, EvalSet, EvalSharder, Schedule, collated_window
+from .schedule import NO_ROWS, EvalBatch, EvalSet, EvalSharder, Schedule, collated_window, languages_of
 from .workers import Workers
 
 # Text fits whole, and is sorted as well as a list is. Sound and images come in windows of this size.
@@ -32,7 +32,9 @@ def _size(value: object) -> int:
         return sum(map(_size, value.values()))
     if isinstance(value, list | tuple):
         return len(value) * _size(value[0]) if value else 0
-    return len(value) if isinstance(value, str | bytes) else getattr(value, "nbytes", 32)
+    if isinstance(value, str | bytes):
+        return len(value)
+    return getattr(value, "nbytes", 32)
 
 
 class BuiltRows:
@@ -47,31 +49,36 @@ class BuiltRows:
         workers: Workers,
         backend: Backend,
     ) -> None:
-        self._data, self._chosen, self._reader, self._backend = data, chosen, reader, backend
+        self._data = data
+        self._chosen = chosen
+        self._reader = reader
+        self._backend = backend
         shares = replace(sharder, in_step=False).batches(len(chosen), None, None)
         self._places = np.concatenate([NO_ROWS, *shares])
         wanted = [chosen[share].tolist() for share in shares]
-        # As bytes: each tensor from a worker would hold a file open for as long as it is kept.
-        packed = workers.count > 0
-        self._windows = self._fill(
-            map(pickle.loads, workers.loader(data, wanted, pickle.dumps))
-            if packed
-            else workers.loader(data, wanted, list)
-        )
+        if workers.count:
+            # As bytes: each tensor from a worker would hold a file open for as long as it is kept.
+            self._windows = self._fill(map(pickle.loads, workers.loader(data, wanted, pickle.dumps)))
+        else:
+            self._windows = self._fill(workers.loader(data, wanted, list))
 
     def _fill(self, chunks: Iterator[list[Row]]) -> Iterator[_Window]:
         rows: list[Row] = []
         size = 0
-        for chunk in chain(chunks, [[]]):
+        for chunk in chunks:
             rows += chunk
             size += sum(map(_size, chunk))
-            if rows and (size > _WINDOW_BYTES or not chunk):
+            if size > _WINDOW_BYTES:
                 yield _Window(rows, self._reader.measure_rows(rows))
-                rows, size = [], 0
+                rows = []
+                size = 0
+        if rows:
+            yield _Window(rows, self._reader.measure_rows(rows))
 
     @cached_property
     def _first(self) -> list[_Window]:
-        return [window] if (window := next(self._windows, None)) else []
+        """The first window, if there is one, until the schedule takes it."""
+        return list(islice(self._windows, 1))
 
     @cached_property
     def lengths(self) -> Lengths:
@@ -81,35 +88,42 @@ class BuiltRows:
 
     def schedule(self, sharder: EvalSharder, collate: Collate, languages: Languages | None) -> Schedule:
         alone = replace(sharder, rank=0, ranks=1, in_step=False)
-
-        whole = len(self._first) == 1 and len(self._first[0].rows) == len(self._places) and not sharder.in_step
-        size = len(alone.batches(len(self._places), self._first[0].lengths, None)) if whole and not languages else None
+        has_all_rows = len(self._first) == 1 and len(self._first[0].rows) == len(self._places)
+        size = None
+        if has_all_rows and not sharder.in_step and not languages:
+            size = len(alone.batches(len(self._places), self._first[0].lengths, None))
 
         def batches() -> Iterator[EvalBatch]:
             start = 0
             while True:
-                window = self._first.pop() if self._first else next(self._windows, None)
-                rows = window.rows if window else []
-                places, start = self._places[start : start + len(rows)], start + len(rows)
+                rows, lengths = self._next_window()
+                places = self._places[start : start + len(rows)]
+                start += len(rows)
                 spoken = self._languages_of(rows, places, languages)
-                groups = alone.batches(len(rows), window.lengths, spoken) if window else []
-                count = max(self._backend.gather(len(groups))) if sharder.in_step else len(groups)
-                if not count:
+                groups = alone.batches(len(rows), lengths, spoken)
+                if sharder.in_step:
+                    groups += [NO_ROWS] * (max(self._backend.gather(len(groups))) - len(groups))
+                if not groups:
                     return
                 if not rows:
-                    rows, places = [self._data.model_rows[int(self._chosen[0])]], NO_ROWS
+                    # Fillers need a row.
+                    rows = [self._data.model_rows[int(self._chosen[0])]]
                     spoken = self._languages_of(rows, np.zeros(1, int), languages)
-                yield from collated_window(rows, places, groups + [NO_ROWS] * (count - len(groups)), collate, spoken)
+                yield from collated_window(rows, places, groups, collate, spoken)
 
         return Schedule(batches(), size)
 
+    def _next_window(self) -> tuple[list[Row], Lengths | None]:
+        if self._first:
+            return self._first.pop()
+        return next(self._windows, ([], None))
+
     def _languages_of(self, rows: list[Row], places: np.ndarray, languages: Languages | None) -> list[Language] | None:
-        if languages is None:
-            return None
-        return [languages.of_row(self._with_stored(row, place)) for row, place in zip(rows, places, strict=True)]
+        return languages_of(map(self._with_stored, rows, places), languages)
 
     def _with_stored(self, row: Row, place: int) -> Row:
         """With the columns that upstream drops from a table before its transform."""
-        if self._data.dataset is self._data.raw or not is_arrow(raw := self._data.raw):
+        raw = self._data.raw
+        if self._data.dataset is raw or not is_arrow(raw):
             return row
         return {**raw.with_format(None)[int(self._chosen[place])], **row}

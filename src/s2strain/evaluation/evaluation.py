@@ -12,7 +12,7 @@ from transformers.trainer_utils import EvalLoopOutput
 
 from ..batching.batcher import Batcher
 from ..batching.lengths import Lengths, is_arrow
-from ..errors import InputError
+from ..errors import InputError, checking_input
 from ..generation.generator import Generated, Generator
 from ..generation.languages import Languages
 from ..generation.settings import GenerationSettings
@@ -92,14 +92,18 @@ class Evaluation:
 
     def __post_init__(self) -> None:
         self.batcher = self.setup.batcher
-        self.model, self.args, self.backend = self.batcher.model, self.batcher.args, self.batcher.backend
+        self.model = self.batcher.model
+        self.args = self.batcher.args
+        self.backend = self.batcher.backend
         self.generates = self.args.predict_with_generate and not self.loss_only
         self.batch_size: int = self.args.eval_batch_size * self.backend.devices_per_process
         self.pad_token_id = self.batcher.counter.pad_token_id or 0
-        source = self.args.target_language_from if self.generates else None
-        self._languages = Languages(source, self.batcher.adapter, self.batcher.tokenizer) if source else None
+        self._languages = None
+        if self.generates and self.args.target_language_from:
+            self._languages = Languages(self.args.target_language_from, self.batcher.adapter, self.batcher.tokenizer)
         self._batch = _BatchInProgress()
-        self._generator: tuple[Options, Generator] | None = None
+        self._generator: Generator | None = None
+        self._generator_options: Options = {}
         self._shows_prompts = self.setup.own_step and self.batcher.adapter.decoder_only
         has_own_code = self.setup.own_step or self.setup.own_loss
         self._in_step = is_sharded(self.model) or (self.setup.gathered and has_own_code)
@@ -115,19 +119,26 @@ class Evaluation:
         """The numbers of the rows to evaluate, unless they are streamed."""
         if self.data is None or self.data.streamed:
             return None
-        return (
-            np.arange(len(self.data.indexed)) if self.subset is None else _subset(len(self.data.indexed), self.subset)
-        )
+        if self.subset is None:
+            return np.arange(len(self.data.indexed))
+        return _subset(len(self.data.indexed), self.subset)
 
     @cached_property
     def _set_name(self) -> str | None:
-        return None if self.data is None else name_among(self.setup.eval_dataset, self.data.raw)
+        if self.data is None:
+            return None
+        return name_among(self.setup.eval_dataset, self.data.raw)
 
     def _sharder(self, generator: Generator | None = None) -> EvalSharder:
         # Logits, and whatever a user's preprocessing makes of them, need not have a row for each row to sort back.
         sorts = (self.generates or self.loss_only) and self.args.eval_do_concat_batches
-        enlarges = generator is not None and not (self.setup.own_step or self.setup.own_loss)
-        sizing = generator.rows_in_batch if generator and enlarges else lambda _: self.batch_size
+        may_enlarge = not (self.setup.own_step or self.setup.own_loss)
+
+        def sizing(lengths: Lengths) -> int:
+            if generator is not None and may_enlarge:
+                return generator.rows_in_batch(lengths)
+            return self.batch_size
+
         in_order = not sorts or self.args.batch_eval_metrics
         return EvalSharder(self.backend.rank, self.backend.world_size, self.batch_size, sizing, in_order, self._in_step)
 
@@ -145,30 +156,29 @@ class Evaluation:
         if self._built_rows is not None:
             return self._built_rows.lengths.as_padded_by(self.batcher.collator)
         rows = self.data.indexed
-        if self.subset is not None:
-            chosen = self._chosen.tolist()
-            rows = rows.select(chosen, keep_in_memory=True) if is_arrow(rows) else [rows[row] for row in chosen]
-        return (
-            self.batcher.length_reader(self.data.collate)
-            .measure(rows, self.backend)
-            .as_padded_by(self.batcher.collator)
-        )
+        if self.subset is not None and is_arrow(rows):
+            rows = rows.select(self._chosen.tolist(), keep_in_memory=True)
+        elif self.subset is not None:
+            rows = [rows[row] for row in self._chosen.tolist()]
+        lengths = self.batcher.length_reader(self.data.collate).measure(rows, self.backend)
+        return lengths.as_padded_by(self.batcher.collator)
 
     def generator(self, options: Options) -> Generator:
         """``options`` are the strongest layer, which a subclass may change from one batch to the next."""
-        if self._generator is not None:
-            known, generator = self._generator
-            if known.keys() == options.keys() and all(known[name] is options[name] for name in known):
-                return generator
+        known = self._generator_options
+        unchanged = known.keys() == options.keys() and all(known[name] is options[name] for name in known)
+        if self._generator is not None and unchanged:
+            return self._generator
         settings = GenerationSettings.resolve(self.model, {"seed": self.args.seed}, *self.setup.layers, options)
         if settings.limit is None:
-            limit = self.derived_limit = settings.limit_for(self.model, self._lengths)
+            limit = settings.limit_for(self.model, self._lengths)
+            self.derived_limit = limit
             settings = settings.with_options({"max_new_tokens": limit})
             self.log_once.info(
                 f"No generation length limit is set, so outputs may have up to {limit} tokens. "
                 "generation_max_length sets one."
             )
-        generator = Generator(
+        self._generator = Generator(
             self.model,
             settings,
             self.backend,
@@ -180,8 +190,8 @@ class Evaluation:
             lengths=self._lengths,
             labelled=self.batcher.adapter.decoder_only and self.data is not None and self.data.has_stored_labels,
         )
-        self._generator = dict(options), generator
-        return generator
+        self._generator_options = dict(options)
+        return self._generator
 
     def step(self, scorer: BatchScorer, inputs: dict[str, Nested], loss_only: bool, options: Options) -> StepOutput:
         if loss_only or not self.args.predict_with_generate:
@@ -189,7 +199,8 @@ class Evaluation:
         else:
             languages = self._languages_of(inputs)
             outcome = scorer.generating(inputs, self.generator(options), languages, self.backend.fixed_shapes)
-        self._batch.unsmoothed_loss, self._batch.generated = outcome.unsmoothed, outcome.generated
+        self._batch.unsmoothed_loss = outcome.unsmoothed
+        self._batch.generated = outcome.generated
         if self._shows_prompts and outcome.generated is not None:
             prompts = inputs["input_ids"].to(outcome.predictions.device)
             prompts = prompts.repeat_interleave(len(outcome.predictions) // len(prompts), 0)
@@ -202,7 +213,8 @@ class Evaluation:
             return None
         source = self._languages.source
         values = inputs.get(source) if source == "labels" else inputs.pop(source, None)
-        if (known := self._batch.languages) is not None:
+        known = self._batch.languages
+        if known is not None:
             # Rows that pad a batch to its bucket are copies of the first.
             return known + known[:1] * (len(next(iter(inputs.values()))) - len(known))
         if values is None:
@@ -210,7 +222,8 @@ class Evaluation:
         return [self._languages.of_value(value) for value in values]
 
     def schedule(self, loader: Loader, options: Options) -> Schedule:
-        batcher, data = self.batcher, self.data
+        batcher = self.batcher
+        data = self.data
         sharder = self._sharder(self.generator(options) if self.generates else None)
         if data is None:
             return foreign_schedule(loader, batcher.counter, self.backend, sharder.in_step)
@@ -221,7 +234,7 @@ class Evaluation:
             return streamed_schedule(data, self.subset, measure, sharder, collate, self._languages)
         if self._built_rows is not None:
             return self._built_rows.schedule(sharder, collate, self._languages)
-        load = partial(self.workers.loader, data, collate=collate, shapes=buckets and buckets.shapes)
+        load = partial(self.workers.loader, data, collate=collate, shapes=buckets.shapes if buckets else None)
         return indexed_schedule(data, self._chosen, self._lengths, sharder, collate, self._languages, load)
 
     def run(
@@ -233,43 +246,59 @@ class Evaluation:
         keep_predictions: bool,
     ) -> EvalLoopOutput:
         """``step`` is ``prediction_step`` on a collated batch. Every rank gets the same output."""
-        args, include, compute_metrics = self.args, self.args.include_for_metrics, self.setup.compute_metrics
-        input_name = getattr(self.model, "main_input_name", "input_ids") if "inputs" in include else None
-        input_name = input_name or ("input_ids" if keep_texts else None)
-        can_split = not self._in_step and not self.backend.fixed_shapes
-        run_batch, counter = partial(self._run_batch, step), self.batcher.counter
-        runner = BatchRunner(run_batch, self._finish, counter, self.backend, self.log_once, input_name, can_split)
-
-        def batches() -> Iterator[list[Result]]:
-            for batch in schedule.batches:
-                results = list(runner.run(batch))
-                after_batch()
-                yield results
-
-        in_rounds = args.batch_eval_metrics and not self.loss_only
+        include = self.args.include_for_metrics
+        compute_metrics = self.setup.compute_metrics
+        batches = self._results(schedule, step, after_batch, keep_texts)
+        in_rounds = self.args.batch_eval_metrics and not self.loss_only
+        metrics = None
         if in_rounds and compute_metrics is not None:
             keep = keep_predictions or keep_texts
             own, metrics = scoring.score_in_rounds(
-                batches(), compute_metrics, self._join, self._row_numbers, include, self.backend, keep
+                batches, compute_metrics, self._join, self._row_numbers, include, self.backend, keep
             )
         else:
-            own, metrics = [result for results in batches() for result in results], None
+            own = [result for results in batches for result in results]
         reshard(self.model)
         results = [result for share in self.backend.gather(own) for result in share]
         if not results:
             raise InputError("The evaluation data gave no rows. Check its file and any filter applied to it.")
+
         whole = self._join(results)
-        shown = whole if args.eval_do_concat_batches else scoring.as_batches([self._join([one]) for one in results])
-        self.texts, self.scores = (texts := self._texts(whole)), shown.scores
+        shown = whole
+        if not self.args.eval_do_concat_batches:
+            shown = scoring.as_batches([self._join([one]) for one in results])
+        self.texts = self._texts(whole)
+        self.scores = shown.scores
         scorable = shown.labels is not None or isinstance(compute_metrics, TextMetrics)
         if compute_metrics is not None and not in_rounds and shown.predictions is not None and scorable:
-            metrics = scoring.score_whole(compute_metrics, shown, include, texts)
+            metrics = scoring.score_whole(compute_metrics, shown, include, self.texts)
         metrics = self._with_own_metrics(metrics, whole)
-        self.scoring = {
-            **texts.scoring,
-            **({"generation": self._generator[1].settings.describe()} if self._generator else {}),
-        }
+        self.scoring = dict(self.texts.scoring)
+        if self._generator is not None:
+            self.scoring["generation"] = self._generator.settings.describe()
         return EvalLoopOutput(shown.predictions, shown.labels, self.backend.gather(metrics)[0], len(whole.rows))
+
+    def _results(
+        self,
+        schedule: Schedule,
+        step: Callable[[Inputs], StepOutput],
+        after_batch: Callable[[], None],
+        keep_texts: bool,
+    ) -> Iterator[list[Result]]:
+        """Of each of this rank's batches."""
+        input_name = None
+        if "inputs" in self.args.include_for_metrics:
+            input_name = getattr(self.model, "main_input_name", "input_ids")
+        elif keep_texts:
+            input_name = "input_ids"
+        can_split = not self._in_step and not self.backend.fixed_shapes
+        run_batch = partial(self._run_batch, step)
+        counter = self.batcher.counter
+        runner = BatchRunner(run_batch, self._finish, counter, self.backend, self.log_once, input_name, can_split)
+        for batch in schedule.batches:
+            results = list(runner.run(batch))
+            after_batch()
+            yield results
 
     def records(self, samples: int | None) -> Iterator[TextRecord]:
         assert self.texts is not None
@@ -282,7 +311,7 @@ class Evaluation:
     def _finish(self, result: Result, outcome: Outcome, inputs: Inputs) -> Result:
         if self._generator is None:
             return replace(result, texts=None)
-        return with_sequences(result, outcome, inputs, self._generator[1], self._shows_prompts)
+        return with_sequences(result, outcome, inputs, self._generator, self._shows_prompts)
 
     def _join(self, results: list[Result]) -> Result:
         return join(results, IGNORED if self._generator is None else self.pad_token_id)
@@ -291,40 +320,51 @@ class Evaluation:
         return places if self._chosen is None else self._chosen[places]
 
     def _texts(self, result: Result) -> EvalTexts:
-        count, data = len(result.rows), self.data
+        data = self.data
+        count = len(result.rows)
         numbers = np.arange(count) if data is None else self._row_numbers(result.rows)
-        size = None if count == self.subset else count
-        size = size if data is None or data.streamed else len(data.indexed)
+        size: int | None = count
+        if data is not None and not data.streamed:
+            size = len(data.indexed)
+        elif count == self.subset:
+            # The stream may go on.
+            size = None
         return EvalTexts(
             self.batcher.tokenizer, data, result, numbers, size, self.setup.eval_dataset, self._set_name, self.prefix
         )
 
     def _with_own_metrics(self, metrics: LogLine | None, result: Result) -> LogLine:
         users = scoring.prefixed(metrics, self.prefix)
-        loss = {} if result.loss_sum is None else {f"{self.prefix}_loss": result.loss_sum / result.loss_terms}
+        loss = {}
+        if result.loss_sum is not None:
+            loss[f"{self.prefix}_loss"] = result.loss_sum / result.loss_terms
         ours = scoring.prefixed(scoring.own_metrics(result), self.prefix)
         ours = {key: value for key, value in ours.items() if key not in users}
         self.added_keys = set(ours)
+        # The loss comes first, and wins over a key of the user's.
         return {**loss, **users, **ours, **loss}
 
     def check(self, options: Options) -> None:
         """Raise what would otherwise go wrong only in or after the loop."""
         if self.generates:
-            (settings := GenerationSettings.resolve(self.model, *self.setup.layers, options)).config.validate()
+            settings = GenerationSettings.resolve(self.model, *self.setup.layers, options)
+            with checking_input():
+                settings.config.validate()
             self._check_options(settings)
-        if isinstance(compute_metrics := self.setup.compute_metrics, TextMetrics) and not self.loss_only:
+        compute_metrics = self.setup.compute_metrics
+        if isinstance(compute_metrics, TextMetrics) and not self.loss_only:
             if not self.generates:
                 raise InputError("TextMetrics scores generated text: set predict_with_generate=True.")
             list_for_set(compute_metrics.references, self.prefix, self._set_name)
 
     def _check_options(self, settings: GenerationSettings) -> None:
-        languages, config = settings.options.get("language"), settings.config
+        languages = settings.options.get("language")
         if isinstance(languages, list | tuple) and len(set(languages)) > 1 and not self._sharder().in_order:
             raise InputError(
                 "A list of languages cannot follow rows that are sorted into batches. Put each row's language in a "
                 "column, and name that as target_language_from."
             )
-        copies = (config.num_return_sequences or 1) > 1 and not settings.options.get("temperature")
+        copies = (settings.config.num_return_sequences or 1) > 1 and not settings.options.get("temperature")
         if copies and isinstance(self.batcher.adapter, Whisper):
             self.log_once.warn(
                 "Whisper's generate returns copies of the best sequence, not the n best. With temperature it samples."
@@ -334,20 +374,24 @@ class Evaluation:
         """As ``check``, before training, where it is worth building a row and the set is the trainer's own."""
         self.check({})
         compute_metrics = self.setup.compute_metrics
-        if not isinstance(compute_metrics, TextMetrics) or self.loss_only or (data := self.data) is None:
+        data = self.data
+        if not isinstance(compute_metrics, TextMetrics) or self.loss_only or data is None:
             return
-        if isinstance(given := compute_metrics.references, str):
+        references = compute_metrics.references
+        if isinstance(references, str):
             first: Row = next(iter(data.stream), {}) if data.streamed else data.indexed[0]
-            check_column(given, [*(data.raw.column_names if is_arrow(data.raw) else ()), *first])
-        elif (listed := list_for_set(given, self.prefix, self._set_name)) is not None and not data.streamed:
+            check_column(references, [*data.table_columns, *first])
+            return
+        listed = list_for_set(references, self.prefix, self._set_name)
+        if listed is not None and not data.streamed:
             check_count(len(listed), len(data.indexed), self.prefix)
 
     def warn_of_large_logits(self) -> None:
         vocabulary = getattr(getattr(self.batcher.adapter.model, "config", None), "vocab_size", None)
         if self.generates or self.loss_only or self.args.batch_eval_metrics or not vocabulary or self._lengths is None:
             return
-        width = int(self._lengths.target.max()) or int(self._lengths.source.max())
-        if (size := 4 * len(cast(np.ndarray, self._chosen)) * width * vocabulary) >= _LARGE_LOGITS:
+        size = 4 * len(cast(np.ndarray, self._chosen)) * self._lengths.longest_output * vocabulary
+        if size >= _LARGE_LOGITS:
             self.log_once.warn(
                 f"compute_metrics will get logits of about {size / 2**30:,.1f} GiB, held in memory on every rank. Set "
                 "predict_with_generate=True to give it generated ids, or pass preprocess_logits_for_metrics."

@@ -11,7 +11,9 @@ from torch import nn
 from ..backends import Backend
 from ..logs import LogOnce
 from ..models import NotApplicable
+from ..models.eligibility import check_hooks_exist
 from ..models.wrappers import base_model, is_sharded
+from ..upstream.hooks import Feature
 
 # The rest is for the batches.
 _SHARE_OF_FREE_MEMORY = 0.5
@@ -30,7 +32,9 @@ def model_to_evaluate(
         if wanted is None:
             size = whole_size(model, backend.world_size) * (dtype or next(model.parameters()).dtype).itemsize
             sizes, frees = zip(*backend.gather((size, free_memory(backend.device))), strict=True)
-            if (size := max(sizes)) > (free := min(frees)) * _SHARE_OF_FREE_MEMORY:
+            size = max(sizes)
+            free = min(frees)
+            if size > free * _SHARE_OF_FREE_MEMORY:
                 raise NotApplicable(
                     f"a whole copy takes {size / 2**30:,.2f} GiB, over half of the {free / 2**30:,.2f} that are free"
                 )
@@ -43,6 +47,7 @@ def model_to_evaluate(
 def _check_copyable(model: nn.Module) -> None:
     from ..upstream.whole_copy import only_wraps_method
 
+    check_hooks_exist(Feature.WHOLE_COPY)
     if getattr(base_model(model), "is_quantized", False):
         raise NotApplicable("they are quantised")
     for module in model.modules():

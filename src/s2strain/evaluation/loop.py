@@ -1,7 +1,7 @@
 """Runs ``prediction_step`` over one rank's batches."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from accelerate.utils.memory import clear_device_cache
@@ -44,7 +44,8 @@ class BatchRunner:
                 if not (self.can_split and size > 1 and is_out_of_memory(error)):
                     raise
             else:
-                yield from [result] if size else []
+                if size:
+                    yield result
                 return
             # Outside the handler, whose traceback holds the tensors that filled the memory.
             clear_device_cache(garbage_collection=True)
@@ -56,30 +57,33 @@ class BatchRunner:
                 )
         for rows in (slice((size + 1) // 2), slice((size + 1) // 2, size)):
             inputs = take_rows(batch.inputs, rows, size)
-            languages, texts = batch.languages and batch.languages[rows], batch.texts and batch.texts[rows]
-            yield from self.run(EvalBatch(inputs, self.counter.count(inputs), batch.rows[rows], languages, texts))
+            part = EvalBatch(inputs, self.counter.count(inputs), batch.rows[rows])
+            if batch.languages:
+                part = part._replace(languages=batch.languages[rows])
+            if batch.texts:
+                part = part._replace(texts=batch.texts[rows])
+            yield from self.run(part)
 
     def _evaluate(self, batch: EvalBatch) -> Result:
-        kept = batch.inputs.get(self.input_name) if self.input_name and isinstance(batch.inputs, Mapping) else None
+        kept = None
+        if self.input_name and isinstance(batch.inputs, Mapping):
+            kept = batch.inputs.get(self.input_name)
         outcome = self.step(batch)
         self.backend.flush()
-        size, padded = len(batch.rows), count_rows(batch.inputs)
+        size = len(batch.rows)
+        padded = count_rows(batch.inputs)
 
         def real_rows(array: np.ndarray) -> np.ndarray:
-            return array[: len(array) // padded * size] if padded > size and len(array) % padded == 0 else array
+            if padded > size and len(array) % padded == 0:
+                return array[: len(array) // padded * size]
+            return array
 
         terms = batch.stats.loss_terms
-        means = outcome.loss, outcome.unsmoothed
-        loss, unsmoothed = (None if mean is None else float(to_numpy(mean).mean()) for mean in means)
-        result = Result(
-            batch.rows,
-            outcome.predictions,
-            outcome.labels,
-            kept,
-            None if loss is None else np.full(padded, loss if terms else 0, dtype=np.float32),
-            terms,
-            None if loss is None else loss * terms,
-            None if unsmoothed is None else unsmoothed * terms,
-            batch.texts,
-        )
+        result = Result(batch.rows, outcome.predictions, outcome.labels, kept, loss_terms=terms, texts=batch.texts)
+        if outcome.loss is not None:
+            loss = float(to_numpy(outcome.loss).mean())
+            losses = np.full(padded, loss if terms else 0, dtype=np.float32)
+            result = replace(result, losses=losses, loss_sum=loss * terms)
+        if outcome.unsmoothed is not None:
+            result = replace(result, unsmoothed_sum=float(to_numpy(outcome.unsmoothed).mean()) * terms)
         return self.finish(result.map(to_numpy), outcome, batch.inputs).map(real_rows)

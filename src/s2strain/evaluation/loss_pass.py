@@ -26,15 +26,15 @@ def loss_from_encoded(
     if batch_size is None:
         return mean_loss({**inputs, "encoder_outputs": BaseModelOutput(last_hidden_state=encoded)}, None)
     real = inputs["labels"] != IGNORED
-    counts, sources, targets = (
-        real.sum(1).cpu().numpy(),
-        real_widths(inputs["attention_mask"].bool()),
-        real_widths(real),
-    )
+    counts = real.sum(1).cpu().numpy()
+    sources = real_widths(inputs["attention_mask"].bool())
+    targets = real_widths(real)
     parts = []
     for rows in in_parts(np.flatnonzero(counts), batch_size, encoded.device, targets):
-        places, count = torch.from_numpy(rows).to(encoded.device), int(counts[rows].sum())
-        source, target = int(sources[rows].max()), int(targets[rows].max())
+        places = torch.from_numpy(rows).to(encoded.device)
+        count = int(counts[rows].sum())
+        source = int(sources[rows].max())
+        target = int(targets[rows].max())
         part: dict[str, object] = {
             name: value[places, : source if name in _SOURCE_KEYS else target] for name, value in inputs.items()
         }
@@ -47,19 +47,24 @@ def loss_in_parts(
     mean_loss: Callable[[Inputs, int | None], Loss], inputs: Inputs, encoder: EncoderMemory, batch_size: int, shift: int
 ) -> Loss:
     """For any model, ``batch_size`` rows at a time. The first ``shift`` labels of a row are not predicted."""
-    size, labels, encoder.keeps = count_rows(inputs), inputs["labels"], True
+    size = count_rows(inputs)
+    labels = inputs["labels"]
+    encoder.keeps = True
     if size <= batch_size or labels.ndim != 2:
         return mean_loss(inputs, None)
-    counts, sums = (labels[:, shift:] != IGNORED).sum(1).cpu().numpy(), []
+    counts = (labels[:, shift:] != IGNORED).sum(1).cpu().numpy()
     # What is as wide as the labels, and so can lose the padding at their right.
     aligned = [name for name in inputs if getattr(inputs[name], "shape", None) == labels.shape]
     aligned = [name for name in aligned if shift or name == "labels" or name.startswith("decoder_")]
     widths = real_widths(labels != IGNORED)
+    parts = []
     for rows in in_parts(np.flatnonzero(counts), batch_size, labels.device, widths):
-        part, encoder.rows = take_rows(inputs, rows.tolist(), size), torch.from_numpy(rows)
+        encoder.rows = torch.from_numpy(rows)
+        part = take_rows(inputs, rows.tolist(), size)
         part |= {name: part[name][:, : widths[rows].max()].contiguous() for name in aligned}
-        sums.append((int(counts[rows].sum()), mean_loss(part, int(counts[rows].sum()))))
-    return _mean_of(sums, labels.device)
+        count = int(counts[rows].sum())
+        parts.append((count, mean_loss(part, count)))
+    return _mean_of(parts, labels.device)
 
 
 def _mean_of(parts: list[tuple[int, Loss]], device: torch.device) -> Loss:

@@ -20,25 +20,32 @@ def map_arrays(function: Callable[..., object], *nested: Nested) -> Nested:
     if isinstance(first, list | tuple):
         mapped = [map_arrays(function, *items) for items in zip(*nested, strict=True)]
         return mapped if isinstance(first, list) else tuple(mapped)
-    return function(*nested) if isinstance(first, torch.Tensor | np.ndarray) else None
+    if isinstance(first, torch.Tensor | np.ndarray):
+        return function(*nested)
+    return None
 
 
 def to_numpy(tensor: torch.Tensor | np.ndarray) -> np.ndarray:
     if isinstance(tensor, np.ndarray):
         return np.atleast_1d(tensor)
     tensor = tensor.detach().cpu()
-    return np.atleast_1d((tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy())
+    if tensor.dtype == torch.bfloat16:
+        tensor = tensor.float()
+    return np.atleast_1d(tensor.numpy())
 
 
 def _assemble(fill: int, places: list[np.ndarray], *parts: np.ndarray) -> np.ndarray:
     """Each part's rows at their ``places``, in one array that is made once. One that has no such rows is appended."""
-    shape = np.max([part.shape[1:] for part in parts], axis=0) if parts[0].ndim > 1 else ()
+    shape = [max(sizes) for sizes in zip(*(part.shape[1:] for part in parts), strict=True)]
     total = sum(map(len, parts))
     joined = np.full((total, *shape), np.array(fill).astype(parts[0].dtype))
-    each, start = total // sum(map(len, places)), 0
+    each = total // sum(map(len, places))
     by_row = all(len(part) == each * len(rows) for part, rows in zip(parts, places, strict=True))
+    start = 0
     for part, rows in zip(parts, places, strict=True):
-        where = (rows[:, None] * each + np.arange(each)).ravel() if by_row else slice(start, start + len(part))
+        where: np.ndarray | slice = slice(start, start + len(part))
+        if by_row:
+            where = (rows[:, None] * each + np.arange(each)).ravel()
         joined[(where, *map(slice, part.shape[1:]))] = part
         start += len(part)
     return joined
@@ -84,7 +91,9 @@ def join(results: list[Result], fill: int) -> Result:
 
     def joined(name: str) -> Nested:
         values = [getattr(result, name) for result in results]
-        return None if any(value is None for value in values) else map_arrays(partial(_assemble, fill, places), *values)
+        if any(value is None for value in values):
+            return None
+        return map_arrays(partial(_assemble, fill, places), *values)
 
     scored = [result for result in results if result.loss_terms]
     texts = [text for result in results for text in result.texts or ()]

@@ -12,7 +12,7 @@ from torch.utils.data import DistributedSampler, IterableDataset
 
 from ..backends import Backend
 from ..batching.collate import Batch, BatchStats, Collate, TokenCounter, take_rows
-from ..batching.lengths import Lengths, is_stored
+from ..batching.lengths import Lengths, is_arrow, is_stored
 from ..batching.stream import windows
 from ..generation.languages import Languages, rows_by_language
 from ..models import Language
@@ -38,6 +38,10 @@ class EvalSet:
     @property
     def has_stored_labels(self) -> bool:
         return not (self.streamed or self.is_built_on_demand) and "labels" in self.indexed[0]
+
+    @property
+    def table_columns(self) -> list[str]:
+        return self.raw.column_names if is_arrow(self.raw) else []
 
     @property
     def model_rows(self) -> IndexedRows:
@@ -94,14 +98,17 @@ class EvalSharder:
         if self.in_order or lengths is None:
             starts = range(rank * self.batch_size, count, self.ranks * self.batch_size)
             return [np.arange(start, min(start + self.batch_size, count)) for start in starts]
-        batches, dealt = [], 0
-        for rows in rows_by_language(languages).values() if languages else [np.arange(count)]:
+        batches = []
+        dealt = 0
+        by_language = list(rows_by_language(languages or []).values())
+        for rows in by_language or [np.arange(count)]:
             rows = rows[np.lexsort((-lengths.target[rows], -lengths.source[rows]))]
             # Dealt back and forth, so that every rank gets about the same cost.
             turn = (dealt + np.arange(len(rows))) % (2 * self.ranks)
             dealt += len(rows)
             rows = rows[np.minimum(turn, 2 * self.ranks - 1 - turn) == rank]
-            left, start = lengths[rows], 0
+            left = lengths[rows]
+            start = 0
             while start < len(rows):
                 stop = start + self.rows_in_batch(left[start:])
                 batches.append(rows[start:stop])
@@ -115,11 +122,12 @@ class Schedule(NamedTuple):
     """The number of batches, if it is known."""
 
 
+@dataclass(eq=False)
 class CountedLoader:
     """For callbacks: the evaluation's loader, but with the number of batches that will really be run."""
 
-    def __init__(self, loader: Loader, size: int) -> None:
-        self._loader, self._size = loader, size
+    _loader: Loader
+    _size: int
 
     def __len__(self) -> int:
         return self._size
@@ -131,6 +139,12 @@ class CountedLoader:
         return getattr(vars(self).get("_loader"), name)
 
 
+def languages_of(rows: Iterable[Row], languages: Languages | None) -> list[Language] | None:
+    if languages is None:
+        return None
+    return [languages.of_row(row) for row in rows]
+
+
 def _eval_batch(batch: Inputs, rows: np.ndarray, counter: TokenCounter, languages: list[Language] | None) -> EvalBatch:
     if isinstance(batch, Batch) and batch.order is not None:
         rows = rows[batch.order]
@@ -140,9 +154,13 @@ def _eval_batch(batch: Inputs, rows: np.ndarray, counter: TokenCounter, language
 
 def _texts_of(row: Row) -> TextRecord:
     def is_text(value: object) -> bool:
-        return isinstance(value[0] if isinstance(value, list | tuple) and value else value, str | None)
+        if isinstance(value, list | tuple) and value:
+            value = value[0]
+        return isinstance(value, str | None)
 
-    return {name: value for name, value in row.items() if is_text(value)} if isinstance(row, Mapping) else {}
+    if not isinstance(row, Mapping):
+        return {}
+    return {name: value for name, value in row.items() if is_text(value)}
 
 
 def collated_window(
@@ -166,7 +184,7 @@ def indexed_schedule(
     load: Callable[[list[list[int]]], Iterator[Inputs]],
 ) -> Schedule:
     """``chosen`` are the stored rows to evaluate, and ``lengths`` theirs."""
-    spoken = None if languages is None else [languages.of_row(data.indexed[row]) for row in chosen.tolist()]
+    spoken = languages_of((data.indexed[row] for row in chosen.tolist()), languages)
     groups = sharder.batches(len(chosen), lengths, spoken)
     loaded = load([chosen[group].tolist() or [int(chosen[0])] for group in groups])
     batches = (_eval_batch(batch, group, collate.counter, spoken) for batch, group in zip(loaded, groups, strict=True))
@@ -184,10 +202,12 @@ def streamed_schedule(
     """Every rank reads the stream, and takes its share of one window of rows at a time."""
 
     def batches() -> Iterator[EvalBatch]:
-        size = max(_STREAM_WINDOW // (sharder.batch_size * sharder.ranks), 1) * sharder.batch_size * sharder.ranks
+        per_round = sharder.batch_size * sharder.ranks
+        size = max(_STREAM_WINDOW // per_round, 1) * per_round
         for number, window in enumerate(windows(islice(data.stream, limit), size)):
-            spoken = None if languages is None else [languages.of_row(row) for row in window]
-            groups = sharder.batches(len(window), None if sharder.in_order else measure(window), spoken)
+            spoken = languages_of(window, languages)
+            lengths = None if sharder.in_order else measure(window)
+            groups = sharder.batches(len(window), lengths, spoken)
             yield from collated_window(window, number * size + np.arange(len(window)), groups, collate, spoken)
 
     return Schedule(batches(), None)
@@ -195,10 +215,12 @@ def streamed_schedule(
 
 def foreign_schedule(loader: Loader, counter: TokenCounter, backend: Backend, in_step: bool) -> Schedule:
     """A loader that the user built, batch for batch, without the rows that were repeated to even out the ranks."""
-    rank, ranks = backend.rank, backend.world_size
-    dataset, sampler = getattr(loader, "dataset", None), getattr(loader, "sampler", None)
-    prepared = isinstance(getattr(loader, "dataloader", loader), DataLoaderShard | DataLoaderDispatcher)
-    interleaved = isinstance(sampler, DistributedSampler)
+    rank = backend.rank
+    ranks = backend.world_size
+    # torch-xla's loader holds accelerate's.
+    inner: DataLoaderShard = getattr(loader, "dataloader", loader)
+    prepared = isinstance(inner, DataLoaderShard | DataLoaderDispatcher)
+    interleaved = isinstance(getattr(loader, "sampler", None), DistributedSampler)
     # A loader that gives all ranks the same batches has to be shared out here.
     whole = ranks > 1 and not prepared and not interleaved and _same_on_all_ranks(loader, backend)
 
@@ -206,15 +228,15 @@ def foreign_schedule(loader: Loader, counter: TokenCounter, backend: Backend, in
         seen = 0
         for number, batch in enumerate(loader):
             inputs, stats = counter.open(batch)
-            size, own = stats.rows, np.arange(stats.rows)
+            size = stats.rows
+            own = np.arange(size)
             if interleaved:
                 rows = (seen + own) * ranks + rank
-                rows = rows[rows < len(cast(Sized, dataset))]
+                rows = rows[rows < len(cast(Sized, getattr(loader, "dataset", None)))]
             elif whole:
                 rows = seen + own if number % ranks == rank else NO_ROWS
             else:
                 rows = ((number * ranks + rank) << 24) + own
-                inner: DataLoaderShard = getattr(loader, "dataloader", loader)
                 if prepared and ranks > 1 and inner.end_of_dataloader and inner.remainder > 0 and _is_even(inner):
                     rows = rows[rank * size + own < inner.remainder]
             seen += size
@@ -237,8 +259,7 @@ def _is_even(loader: DataLoaderShard) -> bool:
 def _same_on_all_ranks(loader: Loader, backend: Backend) -> bool:
     with torch.random.fork_rng(devices=[]):
         first: Inputs = next(iter(loader), {})
-    tensors = [
-        value for value in (first.values() if isinstance(first, Mapping) else first) if isinstance(value, torch.Tensor)
-    ]
+    values = first.values() if isinstance(first, Mapping) else first
+    tensors = [value for value in values if isinstance(value, torch.Tensor)]
     views = backend.gather([(tuple(value.shape), float(value.double().nan_to_num().sum())) for value in tensors])
     return all(view == views[0] for view in views)

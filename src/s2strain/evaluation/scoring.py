@@ -70,7 +70,8 @@ def score_in_rounds(
     Returns this rank's results, with their arrays only if ``keep``, and the metrics.
     """
     own: list[Result] = []
-    metrics, waiting = None, None
+    metrics = None
+    waiting: list[Result] = []
     while True:
         results = next(batches, None)
         own += [result if keep else _without_sequences(result) for result in results or []]
@@ -78,7 +79,7 @@ def score_in_rounds(
         finished = all(share is None for share in shares)
         arrived = [result for share in shares for result in share or []]
         # One round behind, as only the next round shows which was the last.
-        if waiting is not None and (arrived or finished):
+        if waiting and (arrived or finished):
             on_device = finish(waiting).map(lambda array: torch.from_numpy(array).to(backend.device))
             metrics = compute_metrics(
                 as_prediction(on_device, include, None, numbered(on_device.rows)), compute_result=finished
@@ -99,13 +100,15 @@ def own_metrics(result: Result) -> dict[str, float]:
         mean = result.unsmoothed_sum / result.loss_terms
         metrics["perplexity"] = math.inf if mean > 700 else math.exp(mean)
     if result.lengths is not None and result.cut is not None:
-        metrics["gen_len"], metrics["gen_limit_ratio"] = float(result.lengths.mean()), float(result.cut.mean())
+        metrics["gen_len"] = float(result.lengths.mean())
+        metrics["gen_limit_ratio"] = float(result.cut.mean())
     return {**metrics, "rows": len(result.rows)}
 
 
 def prefixed(metrics: LogLine | None, prefix: str) -> LogLine:
     plain = denumpify_detensorize(dict(metrics or {}))
-    return {key if key.startswith(f"{prefix}_") else f"{prefix}_{key}": value for key, value in plain.items()}
+    start = f"{prefix}_"
+    return {start + key.removeprefix(start): value for key, value in plain.items()}
 
 
 def timings(prefix: str, began: float, rows: int, args: TrainingArguments, backend: Backend) -> LogLine:

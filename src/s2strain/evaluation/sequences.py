@@ -21,7 +21,9 @@ def with_sequences(result: Result, outcome: Outcome, inputs: Inputs, generator: 
     Args:
         has_prompts: ``prediction_step`` gave a subclass its predictions with the inputs in front.
     """
-    settings, pad = generator.settings, generator.pad_token_id
+    settings = generator.settings
+    pad = generator.pad_token_id
+    generated = outcome.generated
 
     def decodable(ids: np.ndarray) -> np.ndarray:
         if not _are_ids(ids):
@@ -32,17 +34,18 @@ def with_sequences(result: Result, outcome: Outcome, inputs: Inputs, generator: 
     answers = result.predictions if _are_ids(result.predictions) else None
     if has_prompts and answers is not None:
         prompts = to_numpy(inputs["input_ids"]).repeat(max(len(answers) // len(inputs["input_ids"]), 1), 0)
-        intact = np.array_equal(answers[:, : prompts.shape[1]], prompts)
-        result = replace(result, answers=(answers := answers[:, prompts.shape[1] :] if intact else answers))
+        if np.array_equal(answers[:, : prompts.shape[1]], prompts):
+            answers = answers[:, prompts.shape[1] :]
+        result = replace(result, answers=answers)
     # A subclass that generates by itself has only its result to go by.
-    sequences = answers if outcome.generated is None else to_numpy(outcome.generated.sequences)
+    sequences = answers if generated is None else to_numpy(generated.sequences)
     if sequences is not None:
         lengths = generated_lengths(np.where(sequences == IGNORED, pad, sequences), settings, pad)
-        limits = outcome.generated.limits if outcome.generated else None
-        result = replace(result, lengths=lengths, cut=lengths >= (settings.limit if limits is None else limits))
-    answered = generator.adapter.decoder_only and outcome.generated and outcome.generated.answers_in_inputs
+        limits = settings.limit if generated is None or generated.limits is None else generated.limits
+        result = replace(result, lengths=lengths, cut=lengths >= limits)
+    answered = generator.adapter.decoder_only and generated is not None and generated.answers_in_inputs
     if answered and _are_ids(result.inputs) and np.shape(result.labels) == result.inputs.shape:
         result = replace(result, prompts=np.where((result.labels != IGNORED).cumsum(1) == 0, result.inputs, pad))
-    if outcome.generated is not None and outcome.generated.scores is not None:
-        result = replace(result, scores=to_numpy(outcome.generated.scores))
+    if generated is not None and generated.scores is not None:
+        result = replace(result, scores=to_numpy(generated.scores))
     return result.map(decodable)

@@ -17,7 +17,7 @@ from ..generation.generator import Generated, Generator
 from ..generation.prompts import first_answers
 from ..logs import LogOnce
 from ..loss.lean import loss_of_states
-from ..loss.objective import Loss, Objective
+from ..loss.objective import Loss, Objective, smoothing_of
 from ..models import Language, adapter_for
 from ..models.llama import Llama
 from ..models.wrappers import unwrap
@@ -57,21 +57,25 @@ class BatchScorer:
         labels = inputs.get("labels")
         if loss_only and labels is not None and self.stock_loss:
             return self._models_own(inputs)
-        unsmoothed: list[Tensor | None] = [None]
+        unsmoothed = None
 
         def observed(compute_loss: LossFunction, *args: object, **kwargs: object) -> tuple[Tensor, Nested]:
+            nonlocal unsmoothed
+            returned = compute_loss(*args, **kwargs)
             # Many overrides ignore `return_outputs`.
-            loss, outputs = found if isinstance(found := compute_loss(*args, **kwargs), tuple | list) else (found, {})
+            loss, outputs = returned if isinstance(returned, tuple | list) else (returned, {})
             if adapter_for(self.model).can_generate:
-                unsmoothed[0] = self.objective.unsmoothed(outputs, labels)
+                unsmoothed = self.objective.unsmoothed(outputs, labels)
             return loss, outputs
 
         output = self.upstream(loss_only, lambda compute_loss: partial(observed, compute_loss))
-        return Outcome(*output, unsmoothed[0])
+        return Outcome(*output, unsmoothed)
 
     def _models_own(self, inputs: Inputs) -> Outcome:
         loss = self._mean_loss(self.model, inputs)
-        return Outcome(loss.mean.mean(), unsmoothed=loss.unsmoothed if adapter_for(self.model).can_generate else None)
+        if not adapter_for(self.model).can_generate:
+            return Outcome(loss.mean.mean())
+        return Outcome(loss.mean.mean(), unsmoothed=loss.unsmoothed)
 
     def _loss_beside_generation(self, inputs: Inputs) -> Outcome:
         """Stock never calls the user's loss here, so it may have been written for training alone."""
@@ -89,18 +93,20 @@ class BatchScorer:
     def generating(
         self, inputs: Inputs, generator: Generator, languages: list[Language] | None, fixed_shapes: bool
     ) -> Outcome:
-        labels, adapter, encoder = inputs.get("labels"), generator.adapter, EncoderMemory(generator.adapter)
+        labels = inputs.get("labels")
+        adapter = generator.adapter
+        encoder = EncoderMemory(adapter)
         shareable = not (generator.sharded or fixed_shapes or isinstance(self.model, nn.DataParallel))
         for_loss = isinstance(adapter, Llama) and self.stock_loss and shareable and labels is not None
         for_loss = for_loss and self.objective.lean_adapter(self.model, inputs, self.smoother) is not None
-        with encoder.remembering() if shareable else nullcontext():
+        with encoder.remembering(self.log_once) if shareable else nullcontext():
             generated = generator.generate(inputs, languages, for_loss)
             if labels is None or not generated.answers_in_inputs:
                 outcome = Outcome(None)
             elif not self.stock_loss:
                 outcome = self._loss_beside_generation(inputs)
             else:
-                with generator.products():
+                with generator.fast_matmul():
                     loss = self._stock_loss(inputs, generator, generated, encoder, fixed_shapes)
                 outcome = Outcome(loss.mean.mean(), unsmoothed=loss.unsmoothed)
         if labels is not None and adapter.decoder_only and generated.answers_in_inputs:
@@ -113,7 +119,7 @@ class BatchScorer:
         """From whatever generating has left of a pass over the batch."""
         if generated.states is not None:
             with torch.no_grad(), generator.autocast():
-                return Loss(*loss_of_states(generator.adapter, generated.states, getattr(self.smoother, "epsilon", 0)))
+                return Loss(*loss_of_states(generator.adapter, generated.states, smoothing_of(self.smoother)))
         if generated.encoded is not None:
             rows = None if fixed_shapes else generator.batch_size
             return loss_from_encoded(partial(self._mean_loss, unwrap(self.model)), inputs, generated.encoded, rows)

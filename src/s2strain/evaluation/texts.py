@@ -17,18 +17,21 @@ from .schedule import EvalSet
 
 def _identity(rows: Rows) -> object:
     """A copy of stored rows is the same set. Other rows cannot be read without being built."""
-    return (
-        id(rows)
-        if (checksum := sampled_checksum(rows)) is None or not isinstance(rows, Sized)
-        else (len(rows), checksum)
-    )
+    checksum = sampled_checksum(rows)
+    if checksum is None or not isinstance(rows, Sized):
+        return id(rows)
+    return len(rows), checksum
 
 
 def name_among(eval_dataset: Rows | dict[str, Rows] | None, rows: Rows) -> str | None:
     """The name of ``rows`` in a trainer's ``eval_dataset``; "eval" if they are all of it."""
-    sets = eval_dataset if isinstance(eval_dataset, dict) else {} if eval_dataset is None else {"eval": eval_dataset}
-    same = [name for name, known in sets.items() if known is rows]
-    return next(iter(same or [name for name, known in sets.items() if _identity(known) == _identity(rows)]), None)
+    if eval_dataset is None:
+        return None
+    sets = eval_dataset if isinstance(eval_dataset, dict) else {"eval": eval_dataset}
+    for name, known in sets.items():
+        if known is rows:
+            return name
+    return next((name for name, known in sets.items() if _identity(known) == _identity(rows)), None)
 
 
 @dataclass
@@ -85,41 +88,54 @@ class EvalTexts:
             return self.result.texts
         if self.data is None or is_arrow(self.data.raw):
             return []
-        return [row for number in self.row_numbers.tolist() if isinstance(row := self.data.indexed[number], dict)]
+        rows = (self.data.indexed[number] for number in self.row_numbers.tolist())
+        return [row for row in rows if isinstance(row, dict)]
 
     def column_names(self) -> Sequence[str]:
-        stored = self.data.raw.column_names if self.data is not None and is_arrow(self.data.raw) else []
+        stored = [] if self.data is None else self.data.table_columns
         return list(dict.fromkeys([*stored, *(name for row in self._texts_of_rows() for name in row)]))
 
     def column(self, name: str) -> list[Reference]:
-        if self.data is not None and is_arrow(raw := self.data.raw) and name in raw.column_names:
-            return raw.with_format("python", columns=[name]).select_columns(name)[self.row_numbers.tolist()][name]
+        if self.data is not None and is_arrow(self.data.raw) and name in self.data.table_columns:
+            table = self.data.raw.with_format("python", columns=[name]).select_columns(name)
+            return table[self.row_numbers.tolist()][name]
         return [row.get(name) for row in self._texts_of_rows()]
 
     def records(self, samples: int | None) -> Iterator[TextRecord]:
         """Source, prediction and reference of each row, or of the same few at every evaluation."""
-        result, count, tokenizer = self.result, len(self.row_numbers), self.tokenizer
-        assert tokenizer is not None
+        assert self.tokenizer is not None
+        result = self.result
+        count = len(self.row_numbers)
         generated = result.predictions if result.answers is None else result.answers
+        prompts = result.inputs if result.prompts is None else result.prompts
         each = len(generated) // count
         sources = self.column("source") if "source" in self.column_names() else None
         references = self.references
-        if references is None and (own := own_references(self)) is not None:
-            references = own.rows
-
-        def text(raw: Sequence[Reference] | None, ids: Nested, row: int) -> str | list[str] | None:
-            if raw is not None and isinstance(value := raw[row], str):
-                return value
-            if raw is not None and isinstance(value, list | tuple) and all(isinstance(item, str) for item in value):
-                return list(value)
-            return None if ids is None else decode(tokenizer, ids[row : row + 1])[0]
-
-        for row in (
-            np.unique(np.linspace(0, count - 1, min(samples, count), dtype=int)).tolist() if samples else range(count)
-        ):
-            predictions = decode(tokenizer, generated[row * each : (row + 1) * each])
+        if references is None:
+            own = own_references(self)
+            if own is not None:
+                references = own.rows
+        rows: Sequence[int] = range(count)
+        if samples:
+            rows = np.unique(np.linspace(0, count - 1, min(samples, count), dtype=int)).tolist()
+        for row in rows:
+            predictions = decode(self.tokenizer, generated[row * each : (row + 1) * each])
             yield {
-                "source": text(sources, result.inputs if result.prompts is None else result.prompts, row),
+                "source": _text(row, sources, prompts, self.tokenizer),
                 "prediction": predictions[0] if each == 1 else predictions,
-                "reference": text(references, result.labels, row),
+                "reference": _text(row, references, result.labels, self.tokenizer),
             }
+
+
+def _text(
+    row: int, raw: Sequence[Reference] | None, ids: Nested, tokenizer: PreTrainedTokenizerBase
+) -> str | list[str] | None:
+    if raw is not None:
+        value = raw[row]
+        if isinstance(value, str):
+            return value
+        if isinstance(value, list | tuple) and all(isinstance(item, str) for item in value):
+            return list(value)
+    if ids is None:
+        return None
+    return decode(tokenizer, ids[row : row + 1])[0]

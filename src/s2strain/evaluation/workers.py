@@ -45,5 +45,8 @@ class Workers:
         own = list(batches)
         loader = DataLoader(cast(Dataset[Row], data.dataset), batch_sampler=own, collate_fn=collate, **options)
         if keeps:
-            self._serves, self._loader, self._batches, self._data = serves, loader, own, data
+            self._serves = serves
+            self._loader = loader
+            self._batches = own
+            self._data = data
         return iter(loader)

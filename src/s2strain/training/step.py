@@ -57,7 +57,8 @@ class StepTotals:
 
     @property
     def global_loss_terms(self) -> int | Tensor:
-        return int(self._get("loss_terms")) if self.on_host else self._get("loss_terms")
+        terms = self._get("loss_terms")
+        return int(terms) if self.on_host else terms
 
     @property
     def mean_step_weight(self) -> Tensor:
@@ -124,7 +125,9 @@ class OptimizerStep:
 
     @property
     def known_target_tokens(self) -> int | None:
-        return self.current.stats.target_tokens or None if self.labels_as_counted else None
+        if not self.labels_as_counted:
+            return None
+        return self.current.stats.target_tokens or None
 
     @property
     def share(self) -> float | Tensor:
@@ -132,12 +135,14 @@ class OptimizerStep:
         return self.share_of(self.loss_terms)
 
     def share_of(self, loss_terms: int | Tensor) -> float | Tensor:
-        return self.current.stats.loss_terms * self.ranks / loss_terms if self.has_targets else 0.0
+        if not self.has_targets:
+            return 0.0
+        return self.current.stats.loss_terms * self.ranks / loss_terms
 
     @property
     def rank_scale(self) -> float:
         """For a loss that is already divided by the whole step's count."""
-        return float(self.ranks * self.has_targets)
+        return float(self.ranks) if self.has_targets else 0.0
 
 
 def with_item_count(compute_loss: Callable[..., T]) -> Callable[..., T]:

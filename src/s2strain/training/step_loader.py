@@ -58,14 +58,22 @@ def describe_batches(
 
 
 def _sorts(order: Order) -> bool:
-    return order.sortish if isinstance(order, MixtureSampler) else order is not None
+    if isinstance(order, MixtureSampler):
+        return order.sortish
+    return order is not None
 
 
 def _checksum(dataset: Rows | None, order: Order) -> int:
-    checksum = order.lengths.checksum() if isinstance(order, DistributedSortishSampler) else 0
-    corpora = dataset if isinstance(order, MixtureSampler) and is_mixture(dataset) else {"": dataset}
-    for _, rows in sorted(corpora.items()):
-        checksum = checksum if (sampled := sampled_checksum(rows, checksum)) is None else sampled
+    checksum = 0
+    if isinstance(order, DistributedSortishSampler):
+        checksum = order.lengths.checksum()
+    corpora = [dataset]
+    if isinstance(order, MixtureSampler) and is_mixture(dataset):
+        corpora = [dataset[name] for name in sorted(dataset)]
+    for rows in corpora:
+        sampled = sampled_checksum(rows, checksum)
+        if sampled is not None:
+            checksum = sampled
     return checksum
 
 
@@ -79,9 +87,15 @@ class StepLoader:
         args: Seq2SeqTrainingArguments,
         sized: bool,
     ) -> None:
-        self._order, self._settings, self._counter, self._backend, self._args = order, settings, counter, backend, args
+        self._order = order
+        self._settings = settings
+        self._counter = counter
+        self._backend = backend
+        self._args = args
         self.sized = sized
-        self._epoch = self._batches = self._checksum = 0
+        self._epoch = 0
+        self._batches = 0
+        self._checksum = 0
         self._exhausted = False
         self._filler: MicroBatch | None = None
 
@@ -91,22 +105,27 @@ class StepLoader:
 
     @property
     def position(self) -> DataPosition:
-        epoch, batches = (self._epoch + 1, 0) if self._exhausted else (self._epoch, self._batches)
+        epoch = self._epoch
+        batches = self._batches
+        if self._exhausted:
+            epoch += 1
+            batches = 0
         return {"settings": self._settings, "epoch": epoch, "batches": batches, "stream_checksum": self._checksum}
 
     def resume(self, saved: DataPosition | None, upstreams: tuple[int, int]) -> tuple[int, int]:
         """Where to go on, given where upstream would. Refuses to repeat or skip data silently."""
         epoch, batches = upstreams
         if self._args.ignore_data_skip:
-            return epoch if self.sized or saved is None else saved["epoch"], 0
+            if saved is not None and not self.sized:
+                epoch = saved["epoch"]
+            return epoch, 0
         if saved is None:
-            reordered = (
-                " The rest of this epoch comes in sortish order, so some rows repeat and some wait for the next."
-            )
-            warn(
-                "This checkpoint was not written by s2strain, so tokens_seen and samples_seen start from 0."
-                + (reordered if batches and self._order is not None else "")
-            )
+            message = "This checkpoint was not written by s2strain, so tokens_seen and samples_seen start from 0."
+            if batches and self._order is not None:
+                message += (
+                    " The rest of this epoch comes in sortish order, so some rows repeat and some wait for the next."
+                )
+            warn(message)
             return epoch, batches
         changes = [
             f"{name} was {saved['settings'].get(name)} and is {value}"
@@ -127,7 +146,9 @@ class StepLoader:
         return saved["epoch"], saved["batches"]
 
     def start_epoch(self, epoch: int, batches: int) -> None:
-        self._epoch, self._batches, self._exhausted = epoch, batches, False
+        self._epoch = epoch
+        self._batches = batches
+        self._exhausted = False
         if self._order is not None:
             self._order.set_epoch(epoch)
 
@@ -148,7 +169,9 @@ class StepLoader:
 
     def _open(self, batch: Inputs) -> MicroBatch:
         inputs, stats = self._counter.open(batch)
-        filler, weight, corpus_tokens = False, 1.0, self._corpus_tokens(batch)
+        corpus_tokens = self._corpus_tokens(batch)
+        filler = False
+        weight = 1.0
         if isinstance(self._order, SortishStream):
             filler, weight, self._checksum = self._order.info(self._batches)
         elif self._order is not None:
@@ -162,9 +185,11 @@ class StepLoader:
         return MicroBatch(inputs, stats, filler, weight, corpus_tokens)
 
     def _corpus_tokens(self, batch: Inputs) -> list[int]:
-        if not isinstance(order := self._order, MixtureSampler):
+        order = self._order
+        if not isinstance(order, MixtureSampler):
             return []
-        rows, tokens = order.plan.rows(self._batches, order.rank), getattr(batch, "row_tokens", None) or []
+        rows = order.plan.rows(self._batches, order.rank)
+        tokens = getattr(batch, "row_tokens", None) or []
         counts = np.zeros(len(order.mix.names), np.int64)
         if not order.is_filler(self._batches):
             # A collator that packs rows together leaves only the batch's sum to share out.
@@ -195,8 +220,13 @@ class StepLoader:
         return taken + [self._filler._replace(inputs=dict(self._filler.inputs)) for _ in range(wanted - len(taken))]
 
     def _step(self, taken: list[MicroBatch], totals: StepTotals) -> OptimizerStep:
-        ranks = self._backend.world_size if self._args.average_tokens_across_devices else 1
-        terms = totals.global_loss_terms if ranks > 1 else real_stats(taken).loss_terms
+        ranks = 1
+        terms: int | Tensor = real_stats(taken).loss_terms
+        if self._args.average_tokens_across_devices and self._backend.world_size > 1:
+            ranks = self._backend.world_size
+            terms = totals.global_loss_terms
         num_items = self._backend.scalar(max(terms, 1)) if isinstance(terms, int) else terms.clamp(min=1)
-        weighs = _sorts(self._order) and self._args.weigh_steps_by_tokens
-        return OptimizerStep(taken, totals, terms, ranks, num_items, totals.mean_step_weight if weighs else None)
+        step = OptimizerStep(taken, totals, terms, ranks, num_items)
+        if _sorts(self._order) and self._args.weigh_steps_by_tokens:
+            step.step_weight = totals.mean_step_weight
+        return step

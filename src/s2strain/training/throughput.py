@@ -25,15 +25,20 @@ _STEPS_BETWEEN_READS = 8
 
 
 def padding_ratio(stats: BatchStats) -> float:
-    return 1 - (stats.source_tokens + stats.target_tokens) / stats.padded_tokens if stats.padded_tokens else 0.0
+    if not stats.padded_tokens:
+        return 0.0
+    return 1 - (stats.source_tokens + stats.target_tokens) / stats.padded_tokens
 
 
 class ThroughputMeter:
     """Keeps the logging window apart from the totals of this call of ``train`` and those in the state."""
 
     def __init__(self, state: TrainerState, backend: Backend, corpora: Sequence[str] = ()) -> None:
-        self._state, self._backend, self._corpora = state, backend, corpora
-        self.total, self._total_seconds = BatchStats(), 0.0
+        self._state = state
+        self._backend = backend
+        self._corpora = corpora
+        self.total = BatchStats()
+        self._total_seconds = 0.0
         self._running_since: float | None = None
         self._unread: StepTotals | None = None
         self.stop_requested = False
@@ -41,7 +46,9 @@ class ThroughputMeter:
         self._open_window()
 
     def _open_window(self) -> None:
-        self._window, self._seconds, self._steps = BatchStats(), 0.0, 0
+        self._window = BatchStats()
+        self._seconds = 0.0
+        self._steps = 0
         self.nonfinite = NonfiniteLosses(self._backend)
         self._scalars: dict[str, tuple[float | Tensor, float | Tensor]] = {}
 
@@ -69,15 +76,19 @@ class ThroughputMeter:
     def _read_totals(self) -> None:
         if self._unread is None:
             return
-        totals, self._unread = self._unread.read(), None
+        totals = self._unread.read()
+        self._unread = None
         stats = totals.stats
         self.stop_requested = self.stop_requested or totals.stop_requested
-        self._window, self.total = BatchStats.total((self._window, stats)), BatchStats.total((self.total, stats))
+        self._window = BatchStats.total((self._window, stats))
+        self.total = BatchStats.total((self.total, stats))
         self._state.samples_seen += stats.rows
         self._state.source_tokens_seen += stats.source_tokens
         self._state.target_tokens_seen += stats.target_tokens
-        seen, added = self._state.corpus_tokens_seen, zip(self._corpora, totals.corpus_tokens, strict=True)
-        self._state.corpus_tokens_seen = {**seen, **{name: seen.get(name, 0) + tokens for name, tokens in added}}
+        seen = dict(self._state.corpus_tokens_seen)
+        for name, tokens in zip(self._corpora, totals.corpus_tokens, strict=True):
+            seen[name] = seen.get(name, 0) + tokens
+        self._state.corpus_tokens_seen = seen
 
     def add_scalars(self, values: Mapping[str, float | Tensor], weight: float | Tensor = 1.0) -> None:
         for name, value in values.items():
@@ -91,9 +102,8 @@ class ThroughputMeter:
         if not self._steps:
             return {}, 1.0
         own = {name: (float(total), float(count)) for name, (total, count) in self._scalars.items()}
-        seconds, nonfinite, scalars = zip(
-            *self._backend.gather((self._seconds, self.nonfinite.read(), own)), strict=True
-        )
+        shares = self._backend.gather((self._seconds, self.nonfinite.read(), own))
+        seconds, nonfinite, scalars = zip(*shares, strict=True)
         logs = self._rates(self._window, max(seconds))
         self._state.samples_per_second = logs["samples_per_second"]
         self._state.tokens_per_second = logs["tokens_per_second"]
