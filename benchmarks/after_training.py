@@ -1,4 +1,4 @@
-"""Predictor against trainer.predict, its memory on a long file, and what confidence intervals cost."""
+"""Predictor against trainer.predict, its memory on a long file, and what intervals and comparisons cost."""
 
 import logging
 import tempfile
@@ -68,12 +68,23 @@ def intervals(options):
         print(f"{' and '.join(names)} on {len(references):,} rows: {plain} s, and {ratio} times that with intervals")
 
 
+def comparing(options):
+    references = [pair["target"] for pair in common.load_pairs(options)]
+    # Two systems that drop and repeat different words.
+    systems = {
+        str(shift): [" ".join(text.split()[shift:] + text.split()[:2]) for text in references] for shift in (1, 2)
+    }
+    _, seconds, mebibytes = common.measure(s2strain.TextMetrics(options.metrics).compare, systems, references)
+    print(f"{' and '.join(options.metrics)} on {len(references):,} rows: {seconds:.0f} s, {mebibytes:.0f} MiB")
+
+
 if __name__ == "__main__":
-    cases = {"predict": predicting, "memory": long_files, "confidence": intervals}
+    cases = {"predict": predicting, "memory": long_files, "confidence": intervals, "compare": comparing}
     parser = common.make_parser(__doc__)
     parser.add_argument("case", choices=cases)
     common.add_data_options(parser, rows=192)
     parser.add_argument("--lines", type=int, nargs="+", default=[10_000, 100_000, 1_000_000], help="for memory")
+    parser.add_argument("--metrics", nargs="+", default=["bleu", "chrf"], help="for compare")
     arguments = parser.parse_args()
     if arguments.data is None and arguments.case != "memory":
         parser.error(f"{arguments.case} needs --data")

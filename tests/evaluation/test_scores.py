@@ -187,6 +187,13 @@ def test_the_column_in_use_is_named_once_and_compared_with_the_labels(misleading
     assert len(said("taken from the column 'target'")) == 1 and len(said("unlike the labels")) == misleading
 
 
+def test_the_warning_about_unlike_references_quotes_no_row_while_the_console_is_uploaded(said, monkeypatch):
+    monkeypatch.setattr("s2strain.logs.console_is_uploaded", lambda: True)
+    copier(TextMetrics("bleu"), datasets.Dataset.from_list([{**row, "target": "private"} for row in DEV])).evaluate()
+    (warning,) = said("unlike the labels")
+    assert "private" not in warning and warning.count("not shown") == 2
+
+
 @pytest.mark.parametrize("language", [None, "en"])
 @pytest.mark.parametrize("russian", [1, 1000])
 def test_rouge_does_not_depend_on_the_order_of_the_scripts(language, russian):

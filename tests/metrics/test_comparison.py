@@ -79,6 +79,15 @@ def test_the_rows_that_are_shown_are_those_that_move_the_score_most(key):
     assert found.rows == 29
 
 
+def test_the_table_keeps_names_that_look_like_numbers():
+    found = TextMetrics("chrf").compare({"007": ["b"], "1e5": ["a"]}, ["a"])
+    assert str(found).splitlines()[:3] == [
+        "metric  system   score      95% interval  difference  p",
+        "chrf    007       0.00      0.00 to 0.00",
+        "chrf    1e5     100.00  100.00 to 100.00     +100.00  0.001 *",
+    ]
+
+
 def test_texts_stay_text():
     markdown = pytest.importorskip("markdown_it").MarkdownIt("commonmark").enable(["table", "strikethrough"])
     text = "a | b <img src=x> **c** [d](e) `f` ~~g~~ &amp; \\| \x1b[2J\nh"

@@ -8,6 +8,7 @@ from pytest import approx
 from rouge_score.rouge_scorer import RougeScorer
 
 from s2strain import TextMetrics
+from s2strain.metrics import scorers
 from s2strain.metrics.scorers import split_sentences
 
 PREDICTIONS = ["The ferry leaves at nine. Dr. Moss is on it.", "It rained all of the week.", "We sold the red boat"]
@@ -27,6 +28,39 @@ def test_scores_equal_the_libraries_own(said):
         assert scores[key] == approx(100 * np.mean([RougeScorer([key]).score(*pair)[key].fmeasure for pair in split]))
     assert scores["rougeLsum"] > scores["rougeL"]
     assert "tok:13a" in said("BLEU signature")[0]
+
+
+@pytest.mark.parametrize("extra", [[], [PREDICTIONS[0]]])
+def test_rows_that_are_scored_in_parts_give_the_same_scores_and_signatures(extra, monkeypatch):
+    references = [[REFERENCES[0], *extra], *REFERENCES[1:]]
+    metrics = TextMetrics("bleu", "chrf") if extra else TextMetrics("bleu", "chrf", "wer", "cer")
+    whole = metrics.score_with_signatures(PREDICTIONS, references)
+    monkeypatch.setattr(scorers, "_ROWS_AT_ONCE", 2)
+    assert metrics.score_with_signatures(PREDICTIONS, references) == whole
+    assert ("nrefs:var" if extra else "nrefs:1") in whole[1]["bleu"]
+
+
+def test_tokenised_predictions_get_one_warning(said):
+    TextMetrics("bleu").score(["a ."] * 600, ["a."] * 600)
+    assert len(said("seem tokenised")) == 1
+
+
+@pytest.mark.parametrize(
+    ("metric", "text", "size"),
+    [
+        ("rouge", "a " * 7001, "7,001 words"),
+        ("wer", "a " * 500_001, "500,001 words"),
+        ("cer", "a" * 500_001, "500,001"),
+    ],
+    ids=["rouge", "wer", "cer"],
+)
+def test_texts_that_are_too_long_to_align_are_refused(metric, text, size):
+    with pytest.raises(ValueError, match=f"{metric} cannot align a prediction of {size}.*the limit"):
+        TextMetrics(metric).score([text], [text])
+
+
+def test_rouge_takes_a_long_text_beside_a_short_one():
+    assert TextMetrics("rouge").score(["word"], ["word " * 9999])["rougeL"] == approx(100 * 2 / 10_000)
 
 
 def test_rows_may_have_different_numbers_of_references():

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-RESAMPLES, SEED = 1000, 12345
+RESAMPLES = 1000
+SEED = 12345
 SIGNATURE = f"bs:{RESAMPLES}|seed:{SEED}"
 
 
@@ -41,7 +42,8 @@ def resampled(metrics: Sequence[RowStatistics]) -> dict[str, np.ndarray]:
 
 def interval(scores: np.ndarray) -> tuple[float, float]:
     """The middle 95%."""
-    ordered, outside = np.sort(scores), len(scores) // 40
+    ordered = np.sort(scores)
+    outside = len(scores) // 40
     return float(ordered[outside]), float(ordered[-outside - 1])
 
 
@@ -53,5 +55,10 @@ def p_value(baseline: np.ndarray, system: np.ndarray, difference: float) -> floa
 
 def effects_of_rows(baseline: RowStatistics, system: RowStatistics, key: str) -> np.ndarray:
     """How the baseline's corpus score would change if that one row were the system's."""
-    totals, before, changes = baseline.rows.sum(0), baseline.scores[key], system.rows - baseline.rows
-    return np.array([baseline.scores_of(totals + change)[key] - before if change.any() else 0.0 for change in changes])
+    totals = baseline.rows.sum(0)
+    before = baseline.scores[key]
+    changes = system.rows - baseline.rows
+    effects = np.zeros(len(changes))
+    for row in np.flatnonzero(changes.any(1)):
+        effects[row] = baseline.scores_of(totals + changes[row])[key] - before
+    return effects

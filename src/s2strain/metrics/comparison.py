@@ -1,13 +1,15 @@
 """The result of comparing systems, and its three forms."""
 
+import textwrap
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 
-from ..escaping import markdown_table, markdown_text, printable, to_json
+from ..escaping import Alignment, markdown_table, markdown_text, printable, text_table, to_json
 
 _FORMAT = 1
 _SIGNIFICANT = 0.05
 _SHOWN_CHARACTERS = 400
+_ALIGNMENTS: list[Alignment] = ["left", "left", "right", "right", "right", "left"]
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,14 @@ class RowChange:
     reference: str
     baseline: str
     prediction: str
+
+
+def _texts(change: RowChange) -> dict[str, str]:
+    return {name: text for name, text in asdict(change).items() if isinstance(text, str)}
+
+
+def _shortened(text: str) -> str:
+    return text if len(text) <= _SHOWN_CHARACTERS else f"{text[:_SHOWN_CHARACTERS]} ..."
 
 
 @dataclass(frozen=True)
@@ -55,19 +65,25 @@ class Comparison:
         return next(iter(self.scores))
 
     def _table(self) -> list[list[str]]:
-        lines = [["metric", "system", "score", "95% interval", "difference", "p"]]
+        header = ["metric", "system", "score", "95% interval"]
+        if len(self.scores) > 1:
+            header += ["difference", "p"]
+        lines = [header]
         for key in self.scores[self._baseline]:
             for name, estimates in self.scores.items():
                 own = estimates[key]
-                test = ["", ""]
+                cells = [key, name, f"{own.score:.2f}", f"{own.low:.2f} to {own.high:.2f}"]
                 if own.p_value is not None:
-                    test = [f"{own.difference:+.2f}", f"{own.p_value:.3f}{' *' if own.p_value < _SIGNIFICANT else ''}"]
-                lines.append([key, name, f"{own.score:.2f}", f"{own.low:.2f} to {own.high:.2f}", *test])
-        return lines if len(self.scores) > 1 else [line[:-2] for line in lines]
+                    star = " *" if own.p_value < _SIGNIFICANT else ""
+                    cells += [f"{own.difference:+.2f}", f"{own.p_value:.3f}{star}"]
+                lines.append(cells + [""] * (len(header) - len(cells)))
+        return lines
 
     def _notes(self) -> list[str]:
-        test = f" * marks p < {_SIGNIFICANT} in a paired bootstrap against {self._baseline}."
-        return [f"{self.rows:,} rows.{test if len(self.scores) > 1 else ''}", *self.signatures.values()]
+        summary = f"{self.rows:,} rows."
+        if len(self.scores) > 1:
+            summary += f" * marks p < {_SIGNIFICANT} in a paired bootstrap against {self._baseline}."
+        return [summary, *self.signatures.values()]
 
     def _changes(self) -> Iterator[tuple[str, list[RowChange]]]:
         for name in self.gained:
@@ -76,31 +92,25 @@ class Comparison:
                     yield f"Where {name} {verb} most {self.main_key}", changes
 
     def __str__(self) -> str:
-        table = [list(map(printable, line)) for line in self._table()]
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        lines = [
-            "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(line, "<<>>><", widths, strict=False))
-            for line in table
-        ]
-        lines += ["", *map(printable, self._notes())]
+        header, *rows = self._table()
+        table = text_table(header, rows, _ALIGNMENTS[: len(header)])
+        lines = [table, "", *map(printable, self._notes())]
         for title, changes in self._changes():
             lines += ["", printable(title)]
             for change in changes:
                 lines.append(f"  row {change.row:,}: {change.effect:+.3f}")
-                for label in ("source", "reference", "baseline", "prediction"):
-                    if (text := getattr(change, label)) is not None:
-                        shown = text if len(text) <= _SHOWN_CHARACTERS else f"{text[:_SHOWN_CHARACTERS]} ..."
-                        lines.append(f"    {label:<12}{printable(shown)}")
-        return "\n".join(line.rstrip() for line in lines)
+                texts = [(label, _shortened(text)) for label, text in _texts(change).items()]
+                lines.append(textwrap.indent(text_table([], texts, ["left", "left"]), "    "))
+        return "\n".join(lines)
 
     def to_markdown(self) -> str:
         """The tables, with every text escaped."""
         header, *rows = self._table()
         parts = [markdown_table(header, rows), "\n".join(f"- {markdown_text(note)}" for note in self._notes())]
         for title, changes in self._changes():
-            labels = [*(["source"] if changes[0].source is not None else []), "reference", "baseline", "prediction"]
-            rows = [[str(c.row), f"{c.effect:+.3f}", *(getattr(c, label) for label in labels)] for c in changes]
-            parts += [f"### {markdown_text(title)}", markdown_table(["row", "effect", *labels], rows)]
+            header = ["row", "effect", *_texts(changes[0])]
+            rows = [[str(change.row), f"{change.effect:+.3f}", *_texts(change).values()] for change in changes]
+            parts += [f"### {markdown_text(title)}", markdown_table(header, rows)]
         return "\n\n".join(parts) + "\n"
 
     def to_json(self) -> str:

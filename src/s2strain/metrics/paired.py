@@ -1,6 +1,7 @@
 """Compare systems with the first, on the same rows."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 import numpy as np
 
@@ -15,13 +16,16 @@ def estimates(systems: Mapping[str, list[RowStatistics]]) -> dict[str, dict[str,
     baseline: dict[str, tuple[float, np.ndarray]] = {}
     for name, metrics in systems.items():
         scores = {key: score for metric in metrics for key, score in metric.scores.items()}
-        resamples, found[name] = bootstrap.resampled(metrics), {}
+        resamples = bootstrap.resampled(metrics)
+        found[name] = {}
         for key, score in scores.items():
-            difference = p_value = None
+            estimate = Estimate(score, *bootstrap.interval(resamples[key]))
             if key in baseline:
-                difference = score - baseline[key][0]
-                p_value = bootstrap.p_value(baseline[key][1], resamples[key], difference)
-            found[name][key] = Estimate(score, *bootstrap.interval(resamples[key]), difference, p_value)
+                baseline_score, baseline_resamples = baseline[key]
+                difference = score - baseline_score
+                p_value = bootstrap.p_value(baseline_resamples, resamples[key], difference)
+                estimate = replace(estimate, difference=difference, p_value=p_value)
+            found[name][key] = estimate
         baseline = baseline or {key: (score, resamples[key]) for key, score in scores.items()}
     return found
 

@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from ..errors import InputError
-from ..logs import LogOnce
+from ..logs import LogOnce, from_data
 
 Reference = str | Sequence[str] | None
 GivenReferences = str | Sequence[Reference] | Mapping[str, Sequence[Reference]]
@@ -56,14 +56,16 @@ class ScoredRows(Protocol):
         """Whether the trainer's ``eval_dataset`` is another set, which may have this many rows."""
 
 
-class References(NamedTuple):
+class ChosenReferences(NamedTuple):
     rows: Sequence[Reference]
     origin: str
 
 
 def texts_of(reference: Reference) -> list[str]:
     """A blank is no reference: as the shortest one, it would switch off BLEU's brevity penalty."""
-    texts = [reference] if isinstance(reference, str) or _is_missing(reference) else reference
+    if _is_missing(reference):
+        return []
+    texts = [reference] if isinstance(reference, str) else reference
     if not isinstance(texts, Iterable) or not all(isinstance(text, str) or _is_missing(text) for text in texts):
         raise InputError(f"A row has no reference text, but {reference!r}. A reference is a string or a list of them.")
     return [text for text in texts if isinstance(text, str) and text.strip()]
@@ -87,17 +89,19 @@ def likeness(references: Sequence[Reference], labels: Sequence[str], shift: int 
 
     shares = []
     for row in range(0, len(labels), max(len(labels) // _COMPARED_ROWS, 1)):
-        if labels[row].strip() and (texts := texts_of(references[(row + shift) % len(labels)])):
+        texts = texts_of(references[(row + shift) % len(labels)])
+        if texts and labels[row].strip():
             own = trigrams(labels[row])
             shares.append(max(len(own & trigrams(text)) for text in texts) / len(own))
     return float(np.mean(shares)) if shares else 1.0
 
 
-def check_order(references: References, labels: Sequence[str], prefix: str) -> None:
+def check_order(references: ChosenReferences, labels: Sequence[str], prefix: str) -> None:
     """Refuse references that are word for word the labels of other rows. Texts that repeat show nothing."""
     texts = [set(map(_plain, texts_of(reference))) for reference in references.rows]
     plain = list(map(_plain, labels))
-    as_reference, as_label = Counter(text for own in texts for text in own), Counter(plain)
+    as_reference = Counter(text for own in texts for text in own)
+    as_label = Counter(plain)
     strays = [
         row
         for row, label in enumerate(plain)
@@ -125,7 +129,9 @@ def list_for_set(given: GivenReferences | None, prefix: str, set_name: str | Non
     """The list that was given for the set of this name, or whose name ends ``prefix``, or for any set."""
     if isinstance(given, Mapping):
         return given[_key_for(given, prefix, set_name)]
-    return None if isinstance(given, str) else given
+    if isinstance(given, str):
+        return None
+    return given
 
 
 def check_count(references: int, rows: int, prefix: str) -> None:
@@ -144,15 +150,16 @@ def check_column(name: str, columns: Sequence[str]) -> None:
         )
 
 
-def own_references(rows: ScoredRows) -> References | None:
+def own_references(rows: ScoredRows) -> ChosenReferences | None:
     """From the first of the usual columns that holds text."""
     for name in filter(rows.column_names().__contains__, REFERENCE_COLUMNS):
         values = rows.column(name)
-        first = next(
-            (value for value in values if value is not None and not (isinstance(value, list) and not value)), ""
-        )
-        if isinstance(first[0] if isinstance(first, list | tuple) and first else first, str):
-            return References(values, f"the column {name!r}")
+        filled = (value for value in values if value is not None and not (isinstance(value, list) and not value))
+        first: object = next(filled, "")
+        if isinstance(first, list | tuple) and first:
+            first = first[0]
+        if isinstance(first, str):
+            return ChosenReferences(values, f"the column {name!r}")
     return None
 
 
@@ -161,7 +168,9 @@ def _matches(listed: Sequence[Reference], labels: list[str] | None) -> bool:
     if labels is None or len(listed) != len(labels):
         return False
     values = list(listed)
-    return likeness(values, labels) > (likeness(values, labels, shift=1) + 0.4 if len(labels) > 1 else 0.8)
+    if len(labels) <= 1:
+        return likeness(values, labels) > 0.8
+    return likeness(values, labels) > likeness(values, labels, shift=1) + 0.4
 
 
 @dataclass
@@ -171,32 +180,41 @@ class ReferenceChooser:
     log_once: LogOnce
     _owners: list[tuple[object, object]] = field(default_factory=list)
 
-    def choose(self, given: GivenReferences | None, rows: ScoredRows, labels: list[str] | None) -> References | None:
+    def choose(
+        self, given: GivenReferences | None, rows: ScoredRows, labels: list[str] | None
+    ) -> ChosenReferences | None:
         """``None`` if there is nothing but ``labels``, the decoded ones, to score against."""
-        if isinstance(given, str):
-            found: References | None = self._from_column(given, rows)
-        elif given is not None and (listed := self._list_for(given, rows, labels)) is not None:
-            found = self._from_list(listed, rows, labels)
-        else:
-            found = own_references(rows)
-            if given is not None:
-                self._refuse_or_warn(rows.prefix, found is not None or labels is not None)
-            elif rows.own_loader:
-                self.log_once.info(f"{_OWN_LOADER}, so no column of references is read.")
+        found = self._find(given, rows, labels)
         if found is not None:
             self.log_once.info(f"The references are taken from {found.origin}.")
             if labels is not None:
                 self._compare(found, labels, rows.prefix)
         return found
 
+    def _find(
+        self, given: GivenReferences | None, rows: ScoredRows, labels: list[str] | None
+    ) -> ChosenReferences | None:
+        if isinstance(given, str):
+            return self._from_column(given, rows)
+        if given is None:
+            if rows.own_loader:
+                self.log_once.info(f"{_OWN_LOADER}, so no column of references is read.")
+            return own_references(rows)
+        listed = self._list_for(given, rows, labels)
+        if listed is not None:
+            return self._from_list(listed, rows, labels)
+        own = own_references(rows)
+        self._refuse_or_warn(rows.prefix, has_own=own is not None or labels is not None)
+        return own
+
     @staticmethod
-    def _from_column(name: str, rows: ScoredRows) -> References:
+    def _from_column(name: str, rows: ScoredRows) -> ChosenReferences:
         if rows.own_loader:
             raise InputError(f"{_OWN_LOADER}, so the column {name!r} cannot be read. Let the trainer make the loader.")
         check_column(name, rows.column_names())
-        return References(rows.column(name), f"the column {name!r}")
+        return ChosenReferences(rows.column(name), f"the column {name!r}")
 
-    def _from_list(self, listed: Sequence[Reference], rows: ScoredRows, labels: list[str] | None) -> References:
+    def _from_list(self, listed: Sequence[Reference], rows: ScoredRows, labels: list[str] | None) -> ChosenReferences:
         check_count(len(listed), rows.set_size or max(len(listed), len(rows.row_numbers)), rows.prefix)
         if labels is None and (rows.streamed or rows.own_loader):
             self.log_once.warn(
@@ -204,14 +222,16 @@ class ReferenceChooser:
                 "that they are in the order of the list of references. If they are shuffled, the scores mean nothing."
             )
         values = list(listed)
-        return References([values[row] for row in rows.row_numbers.tolist()], "the given list")
+        return ChosenReferences([values[row] for row in rows.row_numbers.tolist()], "the given list")
 
-    def _compare(self, found: References, labels: list[str], prefix: str) -> None:
+    def _compare(self, found: ChosenReferences, labels: list[str], prefix: str) -> None:
         check_order(found, labels, prefix)
         if likeness(found.rows, labels) < 0.5:
+            reference = from_data(repr(str(found.rows[0])[:80]))
+            label = from_data(repr(labels[0][:80]))
             self.log_once.warn(
                 f"The references from {found.origin} are unlike the labels: the first {prefix} row has the reference "
-                f"{str(found.rows[0])[:80]!r} and the label {labels[0][:80]!r}. If they are not these rows' "
+                f"{reference} and the label {label}. If they are not these rows' "
                 "references, the scores mean nothing: give TextMetrics the right ones as references=.",
                 topic=f"unlike {found.origin} {prefix}",
             )
@@ -220,7 +240,9 @@ class ReferenceChooser:
         self, given: Sequence[Reference] | Mapping[str, Sequence[Reference]], rows: ScoredRows, labels: list[str] | None
     ) -> Sequence[Reference] | None:
         if not isinstance(given, Mapping):
-            return given if self._claims(given, rows, rivals=True) or _matches(given, labels) else None
+            if self._claims(given, rows, rivals=True) or _matches(given, labels):
+                return given
+            return None
         key = _key_for(given, rows.prefix, rows.set_name)
         if key not in _DEFAULT_PREFIXES or self._claims(given[key], rows, rivals=key == "eval"):
             return given[key]

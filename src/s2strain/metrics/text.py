@@ -14,7 +14,7 @@ from . import bootstrap, paired, scorers
 from .comparison import Comparison, RowChange
 from .direction import lower_is_better
 from .normalizer import Normalizer
-from .references import GivenReferences, Reference, ReferenceChooser, References, check_count, texts_of
+from .references import ChosenReferences, GivenReferences, Reference, ReferenceChooser, check_count, texts_of
 
 if TYPE_CHECKING:
     from transformers import EvalPrediction, PreTrainedTokenizerBase
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 Metric = str | scorers.EvaluateModule
 NAMES = ("bleu", "chrf", "rouge", "wer", "cer")
 DEFAULT_METRICS = ["bleu", "chrf"]
+_SEVERAL_KEYS = {"rouge": scorers.ROUGE_KEYS}
 _DECODED_AT_ONCE = 256
 ROWS_BEING_SCORED: ContextVar["EvalTexts | None"] = ContextVar("rows being scored", default=None)
 """Set while s2strain's trainer calls ``compute_metrics``, which may hand ``TextMetrics`` a prediction of its own."""
@@ -64,17 +65,23 @@ class TextMetrics:
         normalize: Callable[[str], str] | None = None,
         confidence: bool = False,
     ) -> None:
-        groups = (given if isinstance(given, list | tuple) else [given] for given in metrics)
-        chosen = cast(list[Metric], [metric for group in groups for metric in group])
+        chosen: list[Metric] = []
+        for given in metrics:
+            if isinstance(given, list | tuple):
+                chosen += given
+            else:
+                chosen.append(cast(Metric, given))
         if not chosen:
             raise InputError(f"Name at least one metric: {', '.join(NAMES)}.")
-        functions = [_scorer(metric, use_stemmer) for metric in chosen]
-        self.tokenizer, self.references = tokenizer, references
-        self.target_lang, self.normalize, self.confidence = target_lang, normalize, confidence
-        names = [metric.lower() if isinstance(metric, str) else metric.name for metric in chosen]
-        self._scorers = dict(zip(names, functions, strict=True))
-        self.keys = [key for name in names for key in (scorers.ROUGE_KEYS if name == "rouge" else [name])]
-        self.main_key: str = "rougeL" if names[0] == "rouge" else names[0]
+        self._scorers = dict(_named_scorer(metric, use_stemmer) for metric in chosen)
+        self.tokenizer = tokenizer
+        self.references = references
+        self.target_lang = target_lang
+        self.normalize = normalize
+        self.confidence = confidence
+        self.keys = [key for name in self._scorers for key in _SEVERAL_KEYS.get(name, [name])]
+        first = next(iter(self._scorers))
+        self.main_key: str = "rougeL" if first == "rouge" else first
         self.greater_is_better = not lower_is_better(self.main_key)
         self._log_once = LogOnce()
         self._chooser = ReferenceChooser(self._log_once)
@@ -104,30 +111,32 @@ class TextMetrics:
             raise InputError("Give the systems as a dict of lists of texts: {'base': [...], 'new': [...]}.")
         if shown_rows < 0:
             raise InputError(f"shown_rows must be 0 or more, but is {shown_rows}.")
-        texts, references = {name: list(own) for name, own in systems.items()}, list(references)
-        given = None if sources is None else list(sources)
-        for name, own in (*texts.items(), *([] if given is None else [("sources", given)])):
-            if len(own) != len(references):
-                raise InputError(f"{name} has {len(own):,} rows, but the references have {len(references):,}.")
-            if (row := next((row for row, text in enumerate(own, 1) if not isinstance(text, str)), 0)) > 0:
-                raise InputError(f"{name}, row {row}: expected text, but found {own[row - 1]!r}.")
+        texts = {name: list(own) for name, own in systems.items()}
+        references = list(references)
+        for name, own in texts.items():
+            _check_texts(name, own, len(references))
+        if sources is not None:
+            sources = list(sources)
+            _check_texts("sources", sources, len(references))
         scored = {name: self._score_rows(own, references) for name, own in texts.items()}
-        (first, (scores, kept)), *others = scored.items()
+        first, *others = scored
+        scores, kept = scored[first]
         if not kept:
             raise InputError("No row has a reference, so there is nothing to score.")
-        if lacking := [name for name, own in scores.items() if own.statistics is None]:
-            raise InputError(f"{lacking[0]} gives no figures for each row to resample. Use {', '.join(NAMES)}.")
+        for name, result in scores.items():
+            if result.statistics is None:
+                raise InputError(f"{name} gives no figures for each row to resample. Use {', '.join(NAMES)}.")
         statistics = {name: _statistics(own) for name, (own, _) in scored.items()}
 
         def describe(name: str, place: int, effect: float) -> RowChange:
             row = kept[place]
             reference = texts_of(references[row])[0]
-            return RowChange(
-                row + 1, effect, given[row] if given else None, reference, texts[first][row], texts[name][row]
-            )
+            source = sources[row] if sources else None
+            return RowChange(row + 1, effect, source, reference, texts[first][row], texts[name][row])
 
-        gained, lost = {}, {}
-        for name, _ in others:
+        gained = {}
+        lost = {}
+        for name in others:
             gained[name], lost[name] = paired.gained_and_lost(
                 statistics[first][0], statistics[name][0], self.main_key, shown_rows, partial(describe, name)
             )
@@ -136,26 +145,33 @@ class TextMetrics:
 
     def _score_rows(
         self, predictions: Sequence[str], references: Sequence[Reference]
-    ) -> tuple[dict[str, scorers.Scores], list[int]]:
+    ) -> tuple[dict[str, scorers.MetricResult], list[int]]:
         """Each metric's scores, and the rows that have a reference."""
         normalize = self.normalize or str
         every = [texts_of(list(map(normalize, texts_of(row)))) for row in references]
         kept = [number for number, row in enumerate(every) if row]
         texts = [normalize(text) for text, row in zip(predictions, every, strict=True) if row]
         rows = [every[number] for number in kept]
-        language, found = scorers.target_language(self.target_lang, rows), {}
-        how = self.normalize.name if isinstance(self.normalize, Normalizer) else "yes"
-        for name, scorer in self._scorers.items() if rows else ():
-            scores = scorer(texts, rows, language)
-            found[name] = scores._replace(signature=scores.signature + (f"|normalize:{how}" if self.normalize else ""))
+        found = {}
+        if rows:
+            language = scorers.target_language(self.target_lang, rows)
+            for name, scorer in self._scorers.items():
+                result = scorer(texts, rows, language)
+                found[name] = result._replace(signature=result.signature + self._normalize_signature())
         if scorers.composed_differently("".join(texts), "".join(map("".join, rows))):
             self._log_once.warn(
                 "The predictions and the references store accents differently (Unicode's NFC and NFD), so equal words "
                 "do not match. Convert both to NFC."
             )
-        if unscored := len(references) - len(rows):
+        unscored = len(references) - len(rows)
+        if unscored:
             self._log_once.warn(f"{unscored} of {len(references)} rows have no reference, and are not scored.")
         return found, kept
+
+    def _normalize_signature(self) -> str:
+        if isinstance(self.normalize, Normalizer):
+            return f"|normalize:{self.normalize.name}"
+        return "|normalize:yes" if self.normalize else ""
 
     def score_with_signatures(
         self, predictions: Sequence[str], references: Sequence[Reference]
@@ -166,83 +182,101 @@ class TextMetrics:
         values = {key: value for own in scores.values() for key, value in own.values.items()}
         signatures = {}
         for name, own in scores.items():
-            resampled = self.confidence and own.statistics is not None
-            signatures[name] = own.signature + (f"|{bootstrap.SIGNATURE}" if resampled else "")
-            self._log_once.info(signatures[name])
-            if self.confidence and not resampled:
+            signatures[name] = own.signature
+            if self.confidence and own.statistics is None:
                 self._log_once.warn(f"{name} gives no figures for each row to resample, so it gets no interval.")
-        for key, resamples in bootstrap.resampled(_statistics(scores) if self.confidence else []).items():
-            values[f"{key}_low"], values[f"{key}_high"] = bootstrap.interval(resamples)
-        if unscored := len(references) - len(kept):
-            values["unscored_rows"] = unscored
+            elif self.confidence:
+                signatures[name] += f"|{bootstrap.SIGNATURE}"
+            self._log_once.info(signatures[name])
+        if self.confidence:
+            for key, resamples in bootstrap.resampled(_statistics(scores)).items():
+                values[f"{key}_low"], values[f"{key}_high"] = bootstrap.interval(resamples)
+        if len(kept) < len(references):
+            values["unscored_rows"] = len(references) - len(kept)
         return values, signatures
 
     def __call__(self, prediction: "EvalPrediction") -> dict[str, float]:
         """Score what a trainer passes to ``compute_metrics``, or an ``EvalPrediction`` made from it, row for row."""
         given: EvalTexts | None = getattr(prediction, "texts", None)
         texts = given or ROWS_BEING_SCORED.get()
-        tokenizer = self.tokenizer or (texts.tokenizer if texts else None)
+        tokenizer = self.tokenizer
+        if tokenizer is None and texts is not None:
+            tokenizer = texts.tokenizer
         if tokenizer is None:
             raise InputError("TextMetrics needs a tokenizer: pass tokenizer=, or processing_class= to the trainer.")
-        ids, label_ids = prediction.predictions, prediction.label_ids
+        ids = prediction.predictions
         if texts is not None and texts.answers is not None and (given or ids is texts.result.predictions):
             ids = texts.answers
-        ids, label_ids = _rows_of(ids), _rows_of(label_ids)
+        ids = _rows_of(ids)
         if isinstance(ids, tuple) or np.asarray(ids[0]).dtype.kind != "i":
             raise InputError("TextMetrics got logits instead of generated ids: set predict_with_generate=True.")
-        labels = None if label_ids is None else decode(tokenizer, label_ids)
-        texts = texts if texts is not None and texts.sequences == len(ids) else None
-        references = (
-            self._of_unknown_rows(labels) if texts is None else self._chooser.choose(self.references, texts, labels)
-        )
+        labels = None
+        if prediction.label_ids is not None:
+            labels = decode(tokenizer, _rows_of(prediction.label_ids))
+        if texts is not None and texts.sequences == len(ids):
+            references = self._chooser.choose(self.references, texts, labels)
+        else:
+            texts = None
+            references = self._of_unknown_rows(labels)
         if references is None:
             if labels is None:
                 return {}
             self._log_once.info("Scoring against decoded labels. For publishable scores, give TextMetrics references.")
-            references = References(labels, "the decoded labels")
+            references = ChosenReferences(labels, "the decoded labels")
         # With num_return_sequences, the first sequence of each row is scored.
         each, rest = divmod(len(ids), len(references.rows))
-        values, signatures = self.score_with_signatures(
-            decode(tokenizer, ids if rest else ids[::each]), references.rows
-        )
+        if not rest:
+            ids = ids[::each]
+        values, signatures = self.score_with_signatures(decode(tokenizer, ids), references.rows)
         if texts is not None:
             texts.references = references.rows
             texts.scoring["references"] = references.origin
             texts.scoring.setdefault("signatures", {}).update(signatures)
         return values
 
-    def _of_unknown_rows(self, labels: list[str] | None) -> References | None:
+    def _of_unknown_rows(self, labels: list[str] | None) -> ChosenReferences | None:
         if isinstance(self.references, str | Mapping):
             raise InputError(
                 "References by column or by set need s2strain's trainer, and all the rows that it gave "
                 "compute_metrics. Pass them as a list."
             )
-        if self.references is not None and labels is not None:
+        if self.references is None:
+            return None
+        if labels is not None:
             check_count(len(self.references), len(labels), "evaluated")
-        return None if self.references is None else References(self.references, "the given list")
+        return ChosenReferences(self.references, "the given list")
 
 
-def _statistics(scores: Mapping[str, scorers.Scores]) -> list[bootstrap.RowStatistics]:
+def _check_texts(name: str, texts: Sequence[object], rows: int) -> None:
+    if len(texts) != rows:
+        raise InputError(f"{name} has {len(texts):,} rows, but the references have {rows:,}.")
+    for row, text in enumerate(texts, 1):
+        if not isinstance(text, str):
+            raise InputError(f"{name}, row {row}: expected text, but found {text!r}.")
+
+
+def _statistics(scores: Mapping[str, scorers.MetricResult]) -> list[bootstrap.RowStatistics]:
     return [own.statistics for own in scores.values() if own.statistics is not None]
 
 
 def _rows_of(ids: Nested) -> Nested:
     """``eval_do_concat_batches=False`` gives a list of batches."""
     in_batches = isinstance(ids, list) and ids and np.ndim(ids[0]) > 1
-    return [row for batch in ids for row in batch] if in_batches else ids
+    if in_batches:
+        return [row for batch in ids for row in batch]
+    return ids
 
 
-def _scorer(metric: Metric, use_stemmer: bool) -> scorers.Scorer:
+def _named_scorer(metric: Metric, use_stemmer: bool) -> tuple[str, scorers.MetricFunction]:
     if not isinstance(metric, str) and hasattr(metric, "compute"):
-        return scorers.from_evaluate(metric)
-    name = metric.lower() if isinstance(metric, str) else None
+        return metric.name, scorers.from_evaluate(metric)
+    name = str(metric).lower()
     if name in ("wer", "cer"):
-        return scorers.error_rate(name)
-    known: dict[str | None, scorers.Scorer] = {
-        "bleu": scorers.bleu,
-        "chrf": scorers.chrf,
-        "rouge": partial(scorers.rouge, use_stemmer=use_stemmer),
-    }
-    if name not in known:
-        raise InputError(f"Unknown metric {metric!r}. Choose from {', '.join(NAMES)}, or pass evaluate.load(...).")
-    return known[name]
+        return name, scorers.error_rate(name)
+    if name == "bleu":
+        return name, scorers.bleu
+    if name == "chrf":
+        return name, scorers.chrf
+    if name == "rouge":
+        return name, partial(scorers.rouge, use_stemmer=use_stemmer)
+    raise InputError(f"Unknown metric {metric!r}. Choose from {', '.join(NAMES)}, or pass evaluate.load(...).")
