@@ -19,14 +19,13 @@ from fsspec.implementations.local import LocalFileSystem
 from fsspec.utils import infer_compression
 
 from .errors import InputError, MissingFileError
+from .logs import from_data
 
 # About 1,500 printed pages. Without a limit, a file with no line breaks would fill the memory.
 MAX_ROW_CHARACTERS = 5_000_000
 _BLOCK = 2**18
 _ARCHIVE = re.compile(rb"(?s)PK\x03\x04|\x1f\x8b|\xd0\xcf\x11\xe0|\x28\xb5\x2f\xfd|\xfd7zXZ|BZh.1AY&SY|.{257}ustar *\0")
-_UNICODE = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32"]
-# How odd the decoded text may look. Any bytes are letters in Windows-1252, so there it must look like language.
-_ANY_MESS, _WESTERN_MESS = 1000, 0.2
+_UNDECODED = re.compile("[\ud800-\udfff]")
 Remarks = dict[str, str]
 """Warnings by topic. They are stored with the tokenised rows, so that a rerun repeats them."""
 
@@ -36,11 +35,21 @@ def too_large(where: str) -> InputError:
 
 
 def check_decoded(text: str, where: str) -> None:
-    if not text.isascii() and (found := re.search("[\ud800-\udfff]", text)):
+    if text.isascii():
+        return
+    found = _UNDECODED.search(text)
+    if found:
         raise InputError(
-            f"{where}: the text after {text[max(found.start() - 20, 0) : found.start()]!r} is not in the encoding of "
-            "the rest of the file. Save the file as UTF-8, or set `encoding`."
+            f"{where}: the text after {text[: found.start()][-20:]!r} is not in the encoding of the rest of the file. "
+            "Save the file as UTF-8, or set `encoding`."
         )
+
+
+def _is_utf8(sample: bytes) -> bool:
+    """One line or JSON string of it settles that, so a bad byte is reported and does not garble all the rest."""
+    text = codecs.getincrementaldecoder("utf-8")("surrogateescape").decode(sample)
+    pieces = re.split('[\r\n"]', text)
+    return sample.isascii() or any(not piece.isascii() and not _UNDECODED.search(piece) for piece in pieces)
 
 
 @dataclass
@@ -52,7 +61,9 @@ class DataFile:
     @property
     def _compression(self) -> str | None:
         # Of a zip archive, fsspec would read the first member and drop the others.
-        return None if self.path.lower().endswith(".zip") else infer_compression(self.path)
+        if self.path.lower().endswith(".zip"):
+            return None
+        return infer_compression(self.path)
 
     @property
     def unpacked_path(self) -> Path:
@@ -89,41 +100,50 @@ class DataFile:
     def _codec(self) -> str:
         if self.encoding:
             try:
-                return codecs.lookup(self.encoding).name
-            except LookupError as error:
+                # Unlike a look-up, this also refuses codecs that are not for text.
+                "".encode(self.encoding)
+            except (LookupError, ValueError) as error:
                 raise InputError(f"There is no encoding {self.encoding!r}. Try utf-8, utf-16 or cp1252.") from error
-        if _ARCHIVE.match(sample := self._sample()):
+            return codecs.lookup(self.encoding).name
+        sample = self._sample()
+        if _ARCHIVE.match(sample):
             raise InputError(
                 f"{self.path} is a workbook or an archive, not text. Unpack an archive. A workbook needs the suffix "
                 ".xlsx, and its targets in the same sheet."
             )
-        # UTF-8 is the default, and not put to the vote: one bad byte must not make a whole corpus Windows-1252.
-        if b"\0" not in sample and 2 * (text := sample.decode("utf-8", "replace")).count("\ufffd") <= len(
-            re.findall("[^\0-~]", text)
-        ):
+        if b"\0" in sample:
+            # Only Unicode has these, so its text may look as odd as it likes.
+            return self._detect(sample, ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32"], max_mess=1000)
+        if _is_utf8(sample):
             return "utf-8"
         # Left to choose among all code pages, the library takes about one Western file in six for another.
-        choices, mess = (_UNICODE, _ANY_MESS) if b"\0" in sample else (["utf_16", "cp1252"], _WESTERN_MESS)
-        if (match := charset_normalizer.from_bytes(sample, cp_isolation=choices, threshold=mess).best()) is None:
+        return self._detect(sample, ["utf_16", "cp1252"], max_mess=0.2)
+
+    def _detect(self, sample: bytes, choices: list[str], max_mess: float) -> str:
+        match = charset_normalizer.from_bytes(sample, cp_isolation=choices, threshold=max_mess).best()
+        if match is None:
             raise InputError(
                 f"{self.path} is neither Unicode nor Western text, or is cut short. "
                 "Set `encoding`, such as cp1251 or shift_jis."
             )
         if match.encoding == "cp1252":
-            example = next(line for line in str(match).splitlines() if not line.isascii()).strip()[:60]
+            line = next(line for line in str(match).splitlines() if not line.isascii())
+            example = from_data(repr(line.strip()[:60]))
             self.remarks["encoding"] = (
-                f"{self.path} is not UTF-8, so is read as Windows-1252: {example!r}. Set `encoding` if that is wrong."
+                f"{self.path} is not UTF-8, so is read as Windows-1252: {example}. Set `encoding` if that is wrong."
             )
         return match.encoding
 
+    def _newline(self) -> str:
+        """Lines end at LF, or at CR in a file that has no LF, and never at U+2028 or the like."""
+        with self.open_bytes() as file:
+            head = file.read(2**22).decode(self._codec, "replace")
+        return "\r" if "\r" in head and "\n" not in head else "\n"
+
     @contextmanager
     def open_text(self) -> Iterator[TextIO]:
-        """Lines end at LF, or at CR in a file that has no LF, and never at U+2028 or the like."""
         codec = "utf-8-sig" if self._codec == "utf-8" else self._codec
-        with self.open_bytes() as file:
-            head = file.read(2**22).decode(codec, "replace")
-        newline = "\r" if "\r" in head and "\n" not in head else "\n"
-        with self.open_bytes() as file, io.TextIOWrapper(file, codec, "surrogateescape", newline) as text:
+        with self.open_bytes() as file, io.TextIOWrapper(file, codec, "surrogateescape", self._newline()) as text:
             try:
                 yield text
             except UnicodeError as error:

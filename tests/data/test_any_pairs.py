@@ -10,8 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-
-from s2strain.data.sources import DataSpec, find_source
+from reading import rows_of, source_of
 
 PIECES = [*'"""\t\t\n\n,;|\\ {}[]', "a", "NA", "007", "1.50", "é", "Привет", "文字", "שלום", "🙂", "\u2028", "\x85"]
 NUMBERS = {"source_column": "0", "target_column": "1"}
@@ -24,8 +23,8 @@ def pairs_of(pieces):
 
 
 def read(name, **keys):
-    source = find_source(DataSpec(train_file=name, **keys), "train")
-    return [(pair.source, *pair.references) for pair in source.read() if pair is not None], source.remarks
+    source = source_of("train", train_file=name, **keys)
+    return rows_of(source), source.remarks
 
 
 def opened(name, encoding="utf-8"):

@@ -27,7 +27,7 @@ NO_END = (
 def marked(chat, template=CHATML, max_source=999, max_target=99, prefix="", **columns):
     ready_for_chat(tokenizer := jobs.chat_tokenizer(template))
     row_format = ChatFormat(tokenizer, TokenizerOptions(prefix, max_source, max_target, None, False, False))
-    columns = row_format.columns([Columns().pair({"messages": chat, **columns}, "here")], Tally())
+    columns = row_format.columns([Columns().example({"messages": chat, **columns}, "here")], Tally())
     row = {name: values[0] for name, values in columns.items()}
     return with_trained_part_marked(row, tokenizer), row
 

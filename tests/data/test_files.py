@@ -18,13 +18,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import toys
+from reading import rows_of, source_of
 
+from s2strain import logs
 from s2strain import textfiles as text
 from s2strain.data import json_rows, tokenised, workbook
 from s2strain.data.formats.text import TextFormat
 from s2strain.data.row_format import TokenizerOptions
-from s2strain.data.sources import DataSpec, find_source
-from s2strain.textfiles import DataFile
+from s2strain.errors import InputError
 
 PAIRS = [("NA", "null"), ("007", "1.50"), ('She said "no", twice; really', "Café – déjà vu"), ("two\nlines", "a\ttab")]
 ROWS = [{"source": source, "target": target} for source, target in PAIRS]
@@ -38,14 +39,6 @@ def read(name, content, paired=None, split="validation", **keys):
     return rows_of(
         source_of(split, **{f"{split}_file": name, f"{split}_target_file": paired and "targets.txt"}, **keys)
     )
-
-
-def source_of(split="validation", **keys):
-    return find_source(DataSpec(**keys), split)
-
-
-def rows_of(source):
-    return [(pair.source, *(pair.references or ())) for pair in source.read() if pair is not None]
 
 
 def table(delimiter=",", header=("source", "target"), above=(), **options):
@@ -81,9 +74,36 @@ def test_a_file_as_people_save_it_gives_the_same_rows(name, encoding, newline):
     assert read(name, LAYOUTS[name].replace("\n", newline).encode(encoding)) == PAIRS
 
 
-def test_a_json_array_is_read_in_parts(monkeypatch):
-    monkeypatch.setattr(json_rows, "_CHUNK", 7)
-    assert read("a.json", json.dumps(ROWS * 20)) == PAIRS * 20
+@pytest.mark.parametrize("chunk", range(3, 9))
+def test_a_json_array_is_read_in_parts(chunk, monkeypatch):
+    monkeypatch.setattr(json_rows, "_CHUNK", chunk)
+    odd = '\\"[1 \\\\ud83d 🙂\\'
+    content = json.dumps([*ROWS, {"source": odd, "target": -1.5e-07}])
+    assert read("a.json", content + "\x1a") == [*PAIRS, (odd, "-1.5e-07")]
+
+
+def test_json_objects_without_an_array_are_rows():
+    assert read("a.json", "\n".join(json.dumps(row, indent=1) for row in ROWS)) == PAIRS
+
+
+def test_a_long_cell_is_read_and_csvs_own_limit_stays():
+    limit = csv.field_size_limit()
+    write(a_csv=f"source,target\n{'x' * (limit + 1)},y\n")
+    seen = [(len(example.source), csv.field_size_limit()) for example in source_of(validation_file="a.csv").read()]
+    assert seen == [(limit + 1, limit)] and csv.field_size_limit() == limit
+
+
+def test_utf8_is_told_from_western_text_that_resembles_it():
+    # In Windows-1252, the last two characters are valid UTF-8.
+    assert read("a.txt", "Das war „ein Spaß“\n".encode("cp1252"), split="test") == [("Das war „ein Spaß“",)]
+    with pytest.raises(ValueError, match="line 1: the text after 'caf'"):
+        read("a.txt", b"caf\xe9\n" * 9 + "café\n".encode(), split="test")
+
+
+@pytest.mark.parametrize("encoding", ["nonsense", "hex"])
+def test_an_encoding_that_is_none_is_named(encoding):
+    with pytest.raises(InputError, match=f"no encoding '{encoding}'"):
+        read("a.csv", table(), encoding=encoding)
 
 
 def test_other_layouts():
@@ -102,21 +122,21 @@ def test_a_parquet_file_is_not_held_whole(group):
     texts = [random.Random(row).randbytes(500).hex() for row in range(20_000)]
     pq.write_table(pa.table({"source": texts, "target": [""] * len(texts)}), "a.parquet", row_group_size=group)
     before = pa.total_allocated_bytes()
-    for pair, expected in zip(source_of(validation_file="a.parquet").read(), texts, strict=True):
-        assert pair.source == expected
+    for example, expected in zip(source_of(validation_file="a.parquet").read(), texts, strict=True):
+        assert example.source == expected
         assert pa.total_allocated_bytes() - before < Path("a.parquet").stat().st_size / 2
 
 
 @pytest.mark.parametrize("where", [{"train_file": "data/train.parquet"}, {"dataset_name": "data"}])
 def test_other_columns_are_not_loaded_but_errors_list_them(where):
     def pairs(**columns):
-        return find_source(DataSpec(cache_dir="cache", **where, **columns), "train").read()
+        return source_of("train", cache_dir="cache", **where, **columns).read()
 
     # Python has no date this late, so loading the column would fail.
     late = pa.array([2**62], pa.timestamp("us"))
     Path("data").mkdir()
     pq.write_table(pa.table({"text.en": ["a"], "Target": ["b"], "when": late}), "data/train.parquet")
-    assert [pair[:2] for pair in pairs(source_column="text.en")] == [("a", ["b"])]
+    assert [example[:2] for example in pairs(source_column="text.en")] == [("a", ["b"])]
     pq.write_table(pa.table({"text": ["a"], "translation": ["b"]}), "data/train.parquet")
     with pytest.raises(ValueError, match=r"no column 'source' among \['text', 'translation'\]"):
         list(pairs())
@@ -129,7 +149,7 @@ def test_tokenised_rows_are_stored_in_order_in_few_blocks(monkeypatch):
     monkeypatch.setattr(tokenised, "_BYTES_IN_A_BLOCK", 5000)
     rows = [{"source": toys.text(row["input_ids"]), "target": toys.text(row["labels"])} for row in toys.rows(100)]
     Path("a.jsonl").write_text(json_lines(rows))
-    source, tokenizer = find_source(DataSpec(train_file="a.jsonl"), "train"), toys.tokenizer()
+    source, tokenizer = source_of("train", train_file="a.jsonl"), toys.tokenizer()
     stored = tokenised.load_tokenised(
         source, TextFormat(tokenizer, TokenizerOptions("", 99, 99, None, True, False)), "cache"
     ).dataset
@@ -156,8 +176,13 @@ def test_quotes_in_a_tsv_are_text_and_only_line_feeds_end_lines():
     ("name", "content", "target", "message"),
     [
         ("a.jsonl", json_lines(ROWS) + '{"source": "x", \n', None, "a.jsonl, line 5: not JSON"),
-        ("a.json", '[\n{"source": "a", "target": "b"},\n{"source" "c"}]', None, "a.json, line 3: not JSON"),
-        ("a.json", json.dumps(ROWS)[:-9], None, "a.json, line 1: not JSON"),
+        ("a.json", '[\n{"source": "a", "target": "b"},\n{"source" "c"}]', None, "a.json, after row 1: not JSON"),
+        ("a.json", json.dumps(ROWS)[:-9], None, "a.json, after row 3: not JSON"),
+        ("a.json", '[{"source": "a", "target": "b"}, {"source": "c"}]', None, "a.json, row 2: no column"),
+        ("a.json", '[{"source": "\\ud83d is cut", "target": "b"}]', None, "half of a character"),
+        ("a.json", '[{"source": "\\ude42", "target": "b"}]', None, "half of a character"),
+        ("a.json", '[{"source": "é"}, '.encode() + b'"caf\xe9"]', None, "caf. is not in the encoding"),
+        ("a.json", '{"a": [{"source": "", "target": ""}]} {}', None, "more rows follow"),
         (
             "a.jsonl",
             '{"source": "a", "targett": "b"}',
@@ -173,10 +198,10 @@ def test_quotes_in_a_tsv_are_text_and_only_line_feeds_end_lines():
         ("a.tsv", "target\nOui, merci\n", None, r"line 1: no column 'source' among \['target'\]"),
         ("a.csv", "source,source,target\na,b,c\n", None, "could each be 'source'"),
         ("a.tsv", "a\tb\nc\td\n", None, "no header, give numbers: source_column: 0 and target_column: 1"),
-        ("a.json", '{"a": [{"source": "", "target": ""}],\n"b": [{}]}', None, "line 2: more rows follow"),
-        ("a.json", '[{"source": "", "target": ""}]\n\n[]', None, "line 3: more rows follow"),
-        ("a.json", '[{"source": "", "target": ""},\n', None, "not JSON .Incomplete"),
-        ("a.json", '[\n{"source": 1 2}]', None, "line 2: not JSON"),
+        ("a.json", '{"a": [{"source": "", "target": ""}],\n"b": [{}]}', None, "after row 1: more rows follow"),
+        ("a.json", '[{"source": "", "target": ""}]\n\n[]', None, "trailing garbage.*one array"),
+        ("a.json", '[{"source": "", "target": ""},\n', None, "not JSON .*premature EOF"),
+        ("a.json", '[\n{"source": 1 2}]', None, "a.json: not JSON"),
         ("a.json", "[" * 2000, None, "nested more than 500 deep"),
         ("a.jsonl.gz", gzip.compress(json_lines(ROWS).encode(), mtime=0)[:-12], None, "a.jsonl.gz is cut short"),
         ("a.jsonl.xz", json_lines(ROWS), None, "not what its name says"),
@@ -191,7 +216,7 @@ def test_quotes_in_a_tsv_are_text_and_only_line_feeds_end_lines():
     ],
 )
 def test_broken_files_name_their_place(name, content, target, message):
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(InputError, match=message):
         read(name, content, target)
 
 
@@ -239,7 +264,7 @@ def test_a_text_file_is_not_held_whole(name):
     whole = {"a.json": json.dumps([row] * 1000), "a.jsonl": json_lines([row] * 1000)}
     Path(name).write_text(whole.get(name) or "source\ttarget\n" + ("\t".join(row.values()) + "\n") * 1000)
     tracemalloc.start()
-    count = sum(pair[:2] == (row["source"], ['"y"']) for pair in source_of(validation_file=name).read())
+    count = sum(example[:2] == (row["source"], ['"y"']) for example in source_of(validation_file=name).read())
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert count == 1000 and peak < Path(name).stat().st_size * 0.7
@@ -429,10 +454,19 @@ def test_a_workbook_that_is_too_large_or_broken_is_refused(monkeypatch):
         read("a.xlsx", table())
 
 
-def test_too_few_words_to_tell_the_code_page_are_shown_in_a_warning():
+def test_too_few_words_to_tell_the_code_page_are_shown_in_a_warning(said):
     Path("a.csv").write_bytes("source,target\nПривет,мир\n".encode("cp1251"))
-    list((file := DataFile("a.csv")).lines())
-    assert "is read as Windows-1252: 'Ïðèâåò,ìèð'. Set `encoding`" in file.remarks["encoding"]
+    load(test_file="a.csv")
+    assert said("is read as Windows-1252: 'Ïðèâåò,ìèð'. Set `encoding`")
+
+
+def test_warnings_quote_no_row_while_the_console_is_uploaded(said, monkeypatch):
+    Path("a.csv").write_bytes("source,target\nprivate café,private\n".encode("cp1252"))
+    load(test_file="a.csv")
+    assert len(said("private")) == 3
+    monkeypatch.setattr(logs, "console_is_uploaded", lambda: True)
+    load(test_file="a.csv")
+    assert len(said("private")) == len(said("not shown")) == 3
 
 
 def write(**files):

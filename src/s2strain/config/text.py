@@ -1,18 +1,22 @@
 """The text of a YAML or JSON config as entries whose scalars are not typed yet, within limits on its size."""
 
 import json
+import re
 from collections import Counter
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import yaml
 
-from ..data.json_rows import read_events
 from ..errors import InputError
 from ..logs import LogOnce
 from ..textfiles import DataFile, check_decoded
 
 # With aliases expanded: a few hundred bytes of them can stand for millions of values.
-MAX_CHARACTERS, MAX_VALUES, MAX_DEPTH = 1_000_000, 50_000, 20
+MAX_CHARACTERS = 1_000_000
+MAX_VALUES = 50_000
+MAX_DEPTH = 20
+_JSON_STRING_OR_MARK = re.compile(r'"(?:[^"\\]|\\.)*"|[{}:]|\r\n?|\n')
 _log_once = LogOnce()
 
 
@@ -32,9 +36,10 @@ class _JsonObject(list[tuple[str, object]]):
 class Fields(dict[str, object]):
     """``repeated`` is a key that was written twice, of which the last value is kept."""
 
-    def __init__(self, pairs: list[tuple[str, object]]) -> None:
-        super().__init__(pairs)
-        self.repeated = next((key for key, count in Counter(key for key, _ in pairs).items() if count > 1), None)
+    def __init__(self, items: list[tuple[str, object]]) -> None:
+        super().__init__(items)
+        counts = Counter(key for key, _ in items)
+        self.repeated = next((key for key, count in counts.items() if count > 1), None)
 
 
 def _past_limits(where: str) -> InputError:
@@ -48,21 +53,25 @@ class _Expander:
     """Turns what either parser gives into mappings, lists and text, and stops at the limits."""
 
     def __init__(self) -> None:
-        self._values = self._characters = 0
+        self._values = 0
+        self._characters = 0
 
     def __call__(self, node: object, where: str, depth: int = 1) -> object:
         inner = node.value if isinstance(node, yaml.Node) else node
         self._values += 1
-        self._characters += len(inner) if isinstance(inner, str) else 0
+        if isinstance(inner, str):
+            self._characters += len(inner)
         if self._values > MAX_VALUES or self._characters > MAX_CHARACTERS or depth > MAX_DEPTH:
             raise _past_limits(where)
         if isinstance(inner, list) and isinstance(node, yaml.MappingNode | _JsonObject):
             return Fields([(self.key(key, where), self(value, where, depth + 1)) for key, value in inner])
         if isinstance(inner, list):
             return [self(item, where, depth + 1) for item in inner]
-        if isinstance(node, yaml.ScalarNode):
-            return inner if node.style else Plain(inner)
-        return inner if isinstance(inner, str) else Plain(json.dumps(inner))
+        if isinstance(node, yaml.ScalarNode) and not node.style:
+            return Plain(inner)
+        if isinstance(inner, str):
+            return inner
+        return Plain(json.dumps(inner))
 
     def key(self, node: object, where: str) -> str:
         if not isinstance(node, yaml.ScalarNode | str):
@@ -70,31 +79,65 @@ class _Expander:
         return str(self(node, where))
 
 
+def _compose(text: str) -> yaml.Node | None:
+    try:
+        return yaml.compose(text, yaml.BaseLoader)
+    except (ValueError, OverflowError) as error:
+        # A Windows path in double quotes can have one, as in "C:\U12345678".
+        raise yaml.YAMLError("an escape is no character") from error
+
+
 def read_value(text: str, where: str) -> object:
     """A flag's list or mapping."""
     try:
-        return _Expander()(yaml.compose(text, yaml.BaseLoader), where)
+        return _Expander()(_compose(text), where)
     except yaml.YAMLError as error:
         raise InputError(f"{where}: {text!r} is neither JSON nor YAML.") from error
     except RecursionError as error:
         raise _past_limits(where) from error
 
 
-def _parse(file: DataFile, text: str) -> list[tuple[object, object, int]] | None:
+def _lines_of_json_keys(text: str) -> Iterator[int]:
+    """Of the outermost object, in JSON that is known to be valid."""
+    line = 1
+    depth = 0
+    for token in _JSON_STRING_OR_MARK.findall(text):
+        if token == "{":
+            depth += 1
+        elif token == "}":
+            depth -= 1
+        elif token.isspace():
+            line += 1
+        elif token == ":" and depth == 1:
+            yield line
+
+
+def _parse(file: DataFile, text: str) -> list[tuple[object, object, int]]:
     """Each key with its value and its line."""
-    if file.suffix != ".json":
-        root = yaml.compose(text, yaml.BaseLoader)
-        mapping = root.value if isinstance(root, yaml.MappingNode) else None
-        return None if mapping is None else [(key, value, key.start_mark.line + 1) for key, value in mapping]
-    fields = json.loads(text, object_pairs_hook=_JsonObject, parse_int=Plain, parse_float=Plain, parse_constant=Plain)
-    if not isinstance(fields, _JsonObject):
-        return None
-    lines = [event.line for event in read_events(file) if event.kind == "map_key" and event.depth == 1]
-    return [(key, value, line) for (key, value), line in zip(fields, lines, strict=True)]
+    if file.suffix == ".json":
+        root = json.loads(text, object_pairs_hook=_JsonObject, parse_int=Plain, parse_float=Plain, parse_constant=Plain)
+        if isinstance(root, _JsonObject):
+            return [(key, value, line) for (key, value), line in zip(root, _lines_of_json_keys(text), strict=True)]
+    else:
+        root = _compose(text)
+        if isinstance(root, yaml.MappingNode):
+            return [(key, value, key.start_mark.line + 1) for key, value in root.value]
+    raise InputError(f"{file.path} must hold lines of the form `key: value`.")
+
+
+def _not_yaml(path: str, text: str, error: yaml.YAMLError) -> InputError:
+    mark = getattr(error, "problem_mark", None)
+    where = f"{path}, line {mark.line + 1}" if mark else path
+    message = f"{where}: not YAML: {getattr(error, 'problem', error)}."
+    if "\xa0" in text:
+        message += " The file has a no-break space, which YAML does not take for a space."
+    elif "mapping values" in str(error):
+        message += " Put a value that has a colon in quotes."
+    return InputError(message)
 
 
 def read_entries(path: str) -> list[tuple[str, Entry]]:
-    file, expand = DataFile(path), _Expander()
+    file = DataFile(path)
     with file.open_text() as stream:
         text = stream.read(MAX_CHARACTERS + 1).removesuffix("\x1a")
     if len(text) > MAX_CHARACTERS:
@@ -108,13 +151,9 @@ def read_entries(path: str) -> list[tuple[str, Entry]]:
     except json.JSONDecodeError as error:
         raise InputError(f"{path}, line {error.lineno}: not JSON: {error.msg}.") from error
     except yaml.YAMLError as error:
-        at = f", line {mark.line + 1}" if (mark := getattr(error, "problem_mark", None)) else ""
-        hint = " The file has a no-break space, which YAML does not take for a space." if "\xa0" in text else ""
-        hint = hint or (" Put a value that has a colon in quotes." if "mapping values" in str(error) else "")
-        raise InputError(f"{path}{at}: not YAML: {getattr(error, 'problem', error)}.{hint}") from error
+        raise _not_yaml(path, text, error) from error
     except RecursionError as error:
         raise _past_limits(path) from error
-    if fields is None:
-        raise InputError(f"{path} must hold lines of the form `key: value`.")
+    expand = _Expander()
     placed = ((key, value, f"{path}, line {line}") for key, value, line in fields)
     return [(expand.key(key, where), Entry(expand(value, where), where)) for key, value, where in placed]

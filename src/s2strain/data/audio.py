@@ -1,10 +1,11 @@
 """A clip of sound: where it is, how long, and its samples."""
 
 import io
+import os
 import re
 import reprlib
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -28,6 +29,13 @@ def require_libraries() -> None:
         raise MissingLibraryError("Reading audio needs soundfile and soxr: pip install soundfile soxr")
 
 
+def file_name(value: object, default: str) -> str:
+    """As it was written, if a clip's ``value`` has one."""
+    if isinstance(value, Mapping):
+        value = value.get("path")
+    return str(value) if isinstance(value, str | Path) else default
+
+
 @dataclass(frozen=True)
 class Clip:
     """Either ``path`` or ``data``, the bytes of a file. ``where`` names the row that it came from."""
@@ -48,18 +56,22 @@ class Clip:
             decoded = value.get_all_samples()
             value = {"array": decoded.data.mean(0), "sampling_rate": decoded.sample_rate}
         if isinstance(value, Mapping) and value.get("array") is not None:
-            rate = int(value.get("sampling_rate") or rate or 0)
-            value = np.asarray(value["array"], np.float32)
+            # What is not numbers is refused below.
+            with suppress(ValueError, TypeError):
+                rate = int(value.get("sampling_rate") or rate or 0)
+                value = np.asarray(value["array"], np.float32)
         elif isinstance(value, Mapping):
             value = value.get("bytes") or value.get("path") or value
         if isinstance(value, bytes):
             return cls(data=value, where=where)
         if isinstance(value, str | Path):
-            path = Path(str(value).strip()).expanduser()
+            path = Path(os.path.expanduser(str(value).strip()))
             places = [folder / path for folder in folders] or [path]
-            return cls(str(next((place for place in places if _is_file(place)), places[0]).absolute()), where=where)
-        if hasattr(value, "__array__") and rate and (samples := np.asarray(value)).ndim == 1:
-            return cls(data=_as_wav(samples, rate), where=where)
+            # Unlike Path's, this isfile takes a sentence that is too long for a name.
+            found = next(filter(os.path.isfile, places), places[0])
+            return cls(str(found.absolute()), where=where)
+        if hasattr(value, "__array__") and rate and np.asarray(value).ndim == 1:
+            return cls(data=_as_wav(np.asarray(value), rate, where), where=where)
         raise InputError(
             f"{where}: expected an audio file, or one channel of samples with their sampling_rate, but found "
             f"{reprlib.repr(value)[:60]}."
@@ -72,14 +84,16 @@ class Clip:
     def _open(self) -> Iterator["SoundFile"]:
         import soundfile
 
-        if self.path is not None and not _is_file(Path(self.path)):
+        if self.path is not None and not os.path.isfile(self.path):
             raise InputError(
                 f"{self.where}: there is no audio file {self.path[:300]} (see audio_folder and audio_column)."
             )
         try:
             with soundfile.SoundFile(self.path or io.BytesIO(self.data or b"")) as file:
                 yield file
-        except soundfile.LibsndfileError as error:
+        except InputError:
+            raise
+        except (soundfile.LibsndfileError, ValueError, TypeError) as error:
             raise self._broken("it is damaged, or is not wav, flac, mp3 or ogg") from error
 
     def seconds(self) -> float:
@@ -102,20 +116,16 @@ class Clip:
     def samples(self, rate: int) -> np.ndarray:
         import soxr
 
-        samples, own = self.decode()
-        return samples if own == rate else soxr.resample(samples, own, rate)
+        samples, own_rate = self.decode()
+        return samples if own_rate == rate else soxr.resample(samples, own_rate, rate)
 
 
-def _is_file(path: Path) -> bool:
-    try:
-        return path.is_file()
-    except OSError:
-        # A sentence in place of a path may be too long for a name.
-        return False
-
-
-def _as_wav(samples: np.ndarray, rate: int) -> bytes:
+def _as_wav(samples: np.ndarray, rate: int, where: str) -> bytes:
     import soundfile
 
-    soundfile.write(buffer := io.BytesIO(), samples, rate, "FLOAT", format="WAV")
+    buffer = io.BytesIO()
+    try:
+        soundfile.write(buffer, samples, rate, "FLOAT", format="WAV")
+    except (soundfile.LibsndfileError, ValueError) as error:
+        raise InputError(f"{where}: these are no samples at a rate of {rate}: {error}") from error
     return buffer.getvalue()

@@ -2,7 +2,6 @@
 
 import csv
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, islice
 
@@ -10,55 +9,69 @@ from ..config.data import ReadingSettings
 from ..errors import InputError
 from ..textfiles import MAX_ROW_CHARACTERS, DataFile, too_large
 from .columns import Columns, Examples
-from .tables import (
-    LINES_ABOVE_HEADER,
-    Line,
-    Records,
-    header_or_numbers,
-    is_blank,
-    named_pairs,
-    numbered_pairs,
-)
+from .tables import LINES_ABOVE_HEADER, Line, Records, header_or_numbers, is_blank, named_examples, numbered_examples
 
 _DELIMITERS = ",;\t|"
+_QUOTE_CELLS = "A text with {!r} or a line break in it must be in quotes."
 _QUOTING_KEY = "Set tsv_quoting: false if quotes are text, or true if they wrap cells as in a spreadsheet's export."
+
+
+def _next_cells(reader: Iterator[list[str]]) -> list[str] | None:
+    # The limit is the whole process's, so it is ours for one row at a time.
+    limit = csv.field_size_limit(MAX_ROW_CHARACTERS)
+    try:
+        return next(reader, None)
+    finally:
+        csv.field_size_limit(limit)
 
 
 def top_lines(file: DataFile, reading: ReadingSettings) -> list[Line]:
     """The first lines that are not blank, each split at every delimiter that it may have."""
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     marks = reading.delimiter or (_DELIMITERS if file.suffix == ".csv" else "\t,;|")
-    return [
-        Line(
-            number,
-            next(csv.reader([line.replace("\r", " ").replace("\0", "")], delimiter=mark, skipinitialspace=True)),
-            mark,
-        )
-        for number, line in enumerate(islice(file.lines(), LINES_ABOVE_HEADER), 1)
-        if line.strip()
-        for mark in [mark for mark in marks if mark in line] + [mark for mark in marks if mark not in line][:1]
-    ]
+    top = []
+    for number, line in enumerate(islice(file.lines(), LINES_ABOVE_HEADER), 1):
+        if not line.strip():
+            continue
+        present = [mark for mark in marks if mark in line]
+        absent = [mark for mark in marks if mark not in line]
+        cleaned = line.replace("\r", " ").replace("\0", "")
+        for mark in present + absent[:1]:
+            cells = _next_cells(csv.reader([cleaned], delimiter=mark, skipinitialspace=True))
+            top.append(Line(number, cells or [], mark))
+    return top
 
 
 def read_delimited(file: DataFile, columns: Columns, reading: ReadingSettings) -> Examples:
     place = f"{file.path}, line"
-    if not (top := top_lines(file, reading)):
+    top = top_lines(file, reading)
+    if not top:
         raise InputError(f"{file.path} is empty, or starts with {LINES_ABOVE_HEADER} empty lines.")
     # Commas in a TSV's rows are no sign of a header.
     top = [line for line in top if file.suffix != ".tsv" or _may_head_a_tsv(line, top[0], columns, place, reading)]
-    header, numbers = header_or_numbers(top, columns, reading, place), columns.numbers or []
-    mark = header.delimiter if header else reading.delimiter or _only_delimiter(file, max(numbers))
-    above, written = (header.number, next(islice(file.lines(), header.number - 1, None))) if header else (0, "")
-    quoted = mark != "\t" or reading.tsv_quoting
-    if quoted is None:
-        quoted = _is_quoted(file, above, len(header.cells) if header else 0, written.startswith('"'))
-    lines = islice(file.lines(), above, None)
-    records = _quoted(file, lines, above + 1, mark, f"{mark} " in written) if quoted else _plain(lines, above + 1)
-    cure = f"A text with {mark!r} or a line break in it must be in quotes."
+    header = header_or_numbers(top, columns, reading, place)
     if header is None:
-        yield from numbered_pairs(records, columns, reading, place, cure)
+        mark = reading.delimiter or _only_delimiter(file, max(columns.numbers or []))
+        records = _records_below(Line(0, [], mark), file, reading)
+        yield from numbered_examples(records, columns, reading, place, _QUOTE_CELLS.format(mark))
     else:
-        yield from named_pairs(records, header, columns, place, cure)
+        records = _records_below(header, file, reading)
+        yield from named_examples(records, header, columns, place, _QUOTE_CELLS.format(header.delimiter))
+
+
+def _records_below(header: Line, file: DataFile, reading: ReadingSettings) -> Records:
+    """A table without a header has one with no cells, on line 0."""
+    lines = file.lines()
+    header_text = ""
+    for _ in range(header.number):
+        header_text = next(lines)
+    quoted = reading.tsv_quoting
+    if header.delimiter != "\t":
+        quoted = True
+    elif quoted is None:
+        quoted = _is_quoted(file, header.number, len(header.cells), header_text.startswith('"'))
+    if quoted:
+        return _quoted(file, lines, header.number + 1, header.delimiter, spaced=f"{header.delimiter} " in header_text)
+    return _plain(lines, header.number + 1)
 
 
 def _may_head_a_tsv(line: Line, first: Line, columns: Columns, place: str, reading: ReadingSettings) -> bool:
@@ -70,14 +83,18 @@ def _only_delimiter(file: DataFile, last_column: int) -> str:
     """Of a table without a header: a tab, or in a .csv file the one that gives its first rows one width."""
     if file.suffix != ".csv":
         return "\t"
-    widths: dict[str, int] = {}
+    fitting = []
     for mark in _DELIMITERS:
-        with suppress(ValueError):
-            records = islice(_quoted(file, file.lines(), 1, mark), LINES_ABOVE_HEADER)
-            (widths[mark],) = {len(cells) for _, cells in records if not is_blank(cells)}
-    if len(fitting := [mark for mark, width in widths.items() if width > max(last_column, 1)]) > 1:
+        records = islice(_quoted(file, file.lines(), 1, mark), LINES_ABOVE_HEADER)
+        try:
+            widths = {len(cells) for _, cells in records if not is_blank(cells)}
+        except InputError:
+            continue
+        if len(widths) == 1 and min(widths) > max(last_column, 1):
+            fitting.append(mark)
+    if len(fitting) > 1:
         raise InputError(f"{file.path}, line 1: its cells could end at any of {fitting}. Say which with `delimiter`.")
-    return fitting[0] if fitting else ","
+    return next(iter(fitting), ",")
 
 
 def _plain(lines: Iterator[str], first: int) -> Records:
@@ -91,22 +108,23 @@ def _quoted(file: DataFile, lines: Iterator[str], first: int, delimiter: str, sp
     reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=spaced)
     number = first
     try:
-        for cells in reader:
+        for cells in iter(lambda: _next_cells(reader), None):
             yield number, [cell.replace("\ud800", "\r") for cell in cells]
             number = first + reader.line_num
     except csv.Error as error:
         if "field limit" in str(error):
             raise too_large(f"{file.path}, line {number}") from error
-        raise InputError(
-            f"{file.path}, line {number}: cannot be read as CSV ({error}). A cell with a quote or a line break in it "
-            "must be in quotes, with its own quotes doubled." + (f" {_QUOTING_KEY}" if delimiter == "\t" else "")
-        ) from error
+        cure = "A cell with a quote or a line break in it must be in quotes, with its own quotes doubled."
+        if delimiter == "\t":
+            cure += f" {_QUOTING_KEY}"
+        raise InputError(f"{file.path}, line {number}: cannot be read as CSV ({error}). {cure}") from error
 
 
 def _fits_without_quoting(lines: Iterator[str], width: int, least: int | None = None) -> bool:
     """Below a header, only rows with a quote count. ``least`` lets them be that short."""
     rows = (cells for _, cells in _plain(lines, 0) if not is_blank(cells) and (not width or '"' in "".join(cells)))
-    if (first := next(rows, None)) is None:
+    first = next(rows, None)
+    if first is None:
         return True
     width = width or len(first)
     return all(len(cells) >= (least or width) and is_blank(cells[width:]) for cells in chain([first], rows))
@@ -129,14 +147,19 @@ class _Quoting:
     def of(cls, records: Records, lines: Iterator[str], width: int) -> "_Quoting":
         seen = cls()
         for number, cells in records:
-            text, width = "".join(cells), width or (0 if is_blank(cells) else len(cells))
+            if not width and not is_blank(cells):
+                width = len(cells)
+            text = "".join(cells)
             if "\t" in text or "\n" in text:
                 seen.joins = seen.joins or number
-                seen.misfit = seen.misfit or (0 if len(cells) >= width and is_blank(cells[width:]) else number)
-            written, at = "".join(islice(lines, text.count("\n") + 1)), 0
+                if len(cells) < width or not is_blank(cells[width:]):
+                    seen.misfit = seen.misfit or number
+            written = "".join(islice(lines, text.count("\n") + 1))
+            at = 0
             for cell in cells:
                 if written[at] == '"':
-                    seen.escapes = seen.escapes or (number if '"' in cell or "\r" in cell else 0)
+                    if '"' in cell or "\r" in cell:
+                        seen.escapes = seen.escapes or number
                     at += cell.count('"') + 2
                 else:
                     seen.bare_quotes |= '"' in cell
@@ -156,7 +179,7 @@ def _is_quoted(file: DataFile, above: int, width: int, header_quoted: bool) -> b
     plain_fits = _fits_without_quoting(body(), width)
     try:
         seen = _Quoting.of(_quoted(file, body(), above + 1, "\t"), body(), width)
-    except ValueError:
+    except InputError:
         if plain_fits:
             return False
         raise
@@ -166,7 +189,8 @@ def _is_quoted(file: DataFile, above: int, width: int, header_quoted: bool) -> b
         if width > 2 and not header_quoted and _fits_without_quoting(body(), width, least=2):
             file.remarks["quoting"] = f"{file.path}, line {seen.joins}: a quote joins short lines. {_QUOTING_KEY}"
         return True
-    if line := seen.misfit or seen.joins:
+    line = seen.misfit or seen.joins
+    if line:
         raise InputError(f"{file.path}, line {line}: a quote may be text, or may join cells or lines. {_QUOTING_KEY}")
     # Either way the rows are the same but for their quotes.
     quoted = not seen.bare_quotes and bool(seen.escapes or not (width or seen.bare_text))

@@ -13,19 +13,23 @@ _VERBS = {"plane": "flies", "car": "drives", "ship": "sails", "train": "takes th
 
 
 def demo_pairs(split: str) -> Iterator[Example] | None:
-    return _pairs(split) if split in _ROWS else None
+    return _examples(split) if split in _ROWS else None
 
 
-def _pairs(split: str) -> Iterator[Example]:
+def _examples(split: str) -> Iterator[Example]:
     rng = random.Random(split)
     for _ in range(_ROWS[split]):
-        name, (start, end), way = rng.choice(_NAMES.split()), rng.sample(_CITIES.split(), 2), rng.choice(list(_VERBS))
-        fields, sentence = [f"who: {name}", f"to: {end}", f"by: {way}"], f"{name} {_VERBS[way]}"
+        name = rng.choice(_NAMES.split())
+        start, end = rng.sample(_CITIES.split(), 2)
+        way = rng.choice(list(_VERBS))
+        fields = [f"who: {name}", f"to: {end}", f"by: {way}"]
+        sentence = f"{name} {_VERBS[way]}"
         if rng.random() < 0.6:
             fields.append(f"from: {start}")
             sentence += f" from {start}"
         sentence += f" to {end}"
         if rng.random() < 0.6:
-            fields.append(f"day: {(day := rng.choice(_DAYS.split()))}")
+            day = rng.choice(_DAYS.split())
+            fields.append(f"day: {day}")
             sentence += f" on {day}"
         yield Example(", ".join(fields), [f"{sentence}."])

@@ -1,4 +1,4 @@
-"""What a caller hands to a predictor, as pairs without references."""
+"""What a caller hands to a predictor, as examples without references."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from ..errors import InputError
-from .audio import Clip
+from .audio import Clip, file_name
 from .columns import Example
 from .messages import is_conversation, last_question, read_messages, split_answer
 
@@ -18,7 +18,9 @@ def as_python(cell: object) -> object:
     """pandas has NaN for an empty cell, and arrays for lists."""
     if isinstance(cell, np.generic) or (isinstance(cell, np.ndarray) and cell.dtype.kind in "OU"):
         cell = cell.tolist()
-    return "" if isinstance(cell, float) and np.isnan(cell) else cell
+    if isinstance(cell, float) and np.isnan(cell):
+        return ""
+    return cell
 
 
 def is_one(given: object, takes_audio: bool) -> bool:
@@ -43,10 +45,7 @@ def as_pairs(given: Iterable[object], rate: int | None) -> Iterator[Example]:
         elif isinstance(each, str) and (rate is None or not each.strip()):
             yield Example(each, None)
         elif rate is not None:
-            name = each.get("path") if isinstance(each, Mapping) else each
-            yield Example(
-                str(name) if isinstance(name, str | Path) else where, None, clip=Clip.of(each, where, (), rate)
-            )
+            yield Example(file_name(each, default=where), None, clip=Clip.of(each, where, (), rate))
         elif isinstance(each, list | tuple) and is_conversation(each):
             turns, _ = split_answer(read_messages(each, where), needs_answer=False)
             yield Example(last_question(turns), None, turns, where=where)

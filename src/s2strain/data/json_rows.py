@@ -2,128 +2,162 @@
 
 import json
 import re
-from collections.abc import Iterator
-from contextlib import suppress
-from itertools import chain
-from typing import NamedTuple
+import string
+from collections.abc import Generator, Iterator
+from itertools import accumulate, chain, pairwise, takewhile
+from typing import TextIO
 
 import ijson
-from ijson.backends.python import EOF, Lexer, parse_value
 
 from ..errors import InputError
-from ..textfiles import MAX_ROW_CHARACTERS, DataFile, too_large
+from ..textfiles import MAX_ROW_CHARACTERS, DataFile, check_decoded, too_large
 
 MAX_DEPTH = 500
 _DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str)
 _CHUNK = 2**16
-_STEPS = {"start_map": 1, "start_array": 1, "end_map": -1, "end_array": -1}
-Rows = Iterator[tuple[int, object]]
+_NUMBER = re.compile(r"(-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?|NaN|-?Infinity)")
+_HALF_A_CHARACTER = re.compile(r"(?i)\\ud(?:[89ab]..(?!\\ud[c-f])|(?<!\\ud[89ab]..\\ud)[c-f])")
+_IN_NUMBERS_AND_ESCAPES = string.ascii_letters + string.digits + "\\.+-"
+_DEPTH_STEPS = {"[": 1, "{": 1, "]": -1, "}": -1}
 
 
-class Event(NamedTuple):
-    kind: str
-    value: object
-    line: int
-    offset: int
-    depth: int
-    """How many arrays and objects are open after it."""
-
-
-def read_json(file: DataFile) -> Rows:
-    """Each row with its line number, or ``None`` for an empty line."""
+def is_one_document(file: DataFile) -> bool:
+    """As opposed to JSON Lines, which are often named .json. That shows only where the second row starts."""
     with file.open_text() as text:
         head = text.read(_CHUNK).lstrip()
-        # JSON Lines are often named .json, which shows only where the second row starts.
         if head.startswith("{"):
             head += text.readline(MAX_ROW_CHARACTERS) + text.read(_CHUNK)
-    if head.startswith("[") or (head and file.suffix == ".json" and not re.match(r"\{.*\}[ \t]*[\r\n]\s*\{", head)):
-        yield from _document_rows(file)
+    if head.startswith("["):
+        return True
+    return bool(head) and file.suffix == ".json" and not re.match(r"\{.*\}[ \t]*[\r\n]\s*\{", head)
+
+
+def read_json(file: DataFile) -> Iterator[tuple[int, object]]:
+    """Each row with the number of its line, or in one document with its own number. An empty line is ``None``."""
+    if is_one_document(file):
+        yield from enumerate(_document_rows(file), 1)
         return
     for number, line in enumerate(file.lines(), 1):
+        if not line.strip():
+            yield number, None
+            continue
         try:
-            yield number, _DECODER.decode(line) if line.strip() else None
+            yield number, _DECODER.decode(line)
         except (json.JSONDecodeError, RecursionError) as error:
-            raise _broken(file, number, error) from error
+            raise _not_json(f"{file.path}, line {number}", getattr(error, "msg", str(error))) from error
 
 
-def _broken(file: DataFile, line: int, error: object) -> InputError:
+def _not_json(where: str, why: str) -> InputError:
     return InputError(
-        f"{file.path}, line {line}: not JSON ({str(getattr(error, 'msg', error))[:80]}). "
-        "The file must hold one object on each line, or one array of objects."
+        f"{where}: not JSON ({why[:160]}). The file must hold one object on each line, or one array of objects."
     )
 
 
-def _second_array(file: DataFile, line: int) -> InputError:
-    return InputError(f"{file.path}, line {line}: more rows follow the first array. Give each split a file of its own.")
+class _GuardedText:
+    """The file as ijson is to read it: within the limits, and with its numbers in quotes.
+
+    ijson would retype 1e5, refuse NaN, crash on thousands of digits, and read half a character as a question mark.
+    """
+
+    def __init__(self, text: TextIO, path: str) -> None:
+        self._text = text
+        self._path = path
+        self._held_back = ""
+        self._open_quote = ""
+        self._depth = 0
+        self._rows = 0
+        self._since_last_row = 0
+
+    @property
+    def where(self) -> str:
+        return f"{self._path}, after row {self._rows}" if self._rows else self._path
+
+    def counted(self, rows: Iterator[object]) -> Iterator[object]:
+        for row in rows:
+            self._rows += 1
+            self._since_last_row = 0
+            yield row
+
+    def read(self, size: int) -> bytes:
+        # ijson reads nothing at first, to see the type.
+        if size == 0:
+            return b""
+        text = self._next_chunk()
+        check_decoded(text, self.where)
+        # After this, each quote opens or closes a string.
+        text = text.replace("\\\\", "\\u005c").replace('\\"', "\\u0022")
+        if _HALF_A_CHARACTER.search(text):
+            raise _not_json(self.where, "a \\u escape is only half of a character")
+        parts = (self._open_quote + text).split('"')
+        outside = '"'.join(parts[::2])
+        self._check_depth(outside)
+        # DOS programs end a file with Ctrl-Z. No decoded text has the stand-in for a quote.
+        parts[::2] = "\ud800".join(_NUMBER.split(outside.replace("\x1a", " "))).split('"')
+        quoted = '"'.join(parts).removeprefix(self._open_quote).replace("\ud800", '"')
+        self._open_quote = '"' if len(parts) % 2 == 0 else ""
+        return quoted.encode()
+
+    def _next_chunk(self) -> str:
+        """It ends in neither a number nor an escape, unless the file does."""
+        while more := self._text.read(_CHUNK):
+            self._since_last_row += len(more)
+            if self._since_last_row > MAX_ROW_CHARACTERS + _CHUNK:
+                raise too_large(self.where)
+            end = len(more.rstrip(_IN_NUMBERS_AND_ESCAPES))
+            if end:
+                chunk = self._held_back + more[:end]
+                self._held_back = more[end:]
+                return chunk
+            self._held_back += more
+        chunk = self._held_back
+        self._held_back = ""
+        return chunk
+
+    def _check_depth(self, outside_strings: str) -> None:
+        steps = map(_DEPTH_STEPS.__getitem__, re.findall(r"[][{}]", outside_strings))
+        depths = list(accumulate(steps, initial=self._depth))
+        if max(depths) > MAX_DEPTH:
+            raise _not_json(self.where, f"nested more than {MAX_DEPTH} deep")
+        self._depth = depths[-1]
 
 
-def read_events(file: DataFile) -> Iterator[Event]:
-    """ijson's lexer and parser, joined here since its ready-made pipelines retype 1e5, refuse NaN and know no lines."""
-    lexemes, events = ijson.sendable_list(), ijson.sendable_list()
-    lexer, parser = Lexer(lexemes), parse_value(events, multivalue=True, use_float=False)
-    line, depth, waiting, word = 1, 0, 0, ""
-    with file.open_text() as text:
-        try:
-            for piece in chain(iter(lambda: text.readline(_CHUNK), ""), " "):
-                # The lexer lets go of its text only when a part ends between two values.
-                for part in filter(None, piece.rpartition("}")):
-                    lexer.send(part)
-                if (waiting := 0 if lexemes else waiting + len(piece)) > MAX_ROW_CHARACTERS:
-                    raise too_large(f"{file.path}, line {line}")
-                for offset, lexeme in lexemes:
-                    # NaN and Infinity come in parts.
-                    if (word := word + lexeme.strip("\x1a\ufeff")) in ("", "N", "Na", "I", "-", "-I"):
-                        continue
-                    parser.send((offset, word if word[0] in '"[]{},:' else json.dumps(_DECODER.decode(word))))
-                    word = ""
-                    for kind, value in events:
-                        if (depth := depth + _STEPS.get(kind, 0)) > MAX_DEPTH:
-                            raise _broken(file, line, f"nested more than {MAX_DEPTH} deep")
-                        yield Event(kind, value, line, offset, depth)
-                    events.clear()
-                lexemes.clear()
-                line += piece.endswith(("\n", "\r"))
-            lexer.close()
-            if depth or word:
-                parser.send(EOF)
-        except (ijson.JSONError, json.JSONDecodeError) as error:
-            raise _broken(file, line, error) from error
-        finally:
-            # Closed within a string it raises, which would hide the first error.
-            with suppress(ijson.JSONError):
-                lexer.close()
-
-
-def _value(file: DataFile, first: Event, events: Iterator[Event]) -> object:
-    builder, outside = ijson.ObjectBuilder(), first.depth - _STEPS.get(first.kind, 0)
-    for event in chain([first], events):
-        if event.offset - first.offset > MAX_ROW_CHARACTERS:
-            raise too_large(f"{file.path}, line {first.line}")
-        builder.event(event.kind, event.value)
-        if event.depth == outside:
-            break
-    return builder.value
-
-
-def _document_rows(file: DataFile) -> Rows:
+def _document_rows(file: DataFile) -> Iterator[object]:
     """The items of the one array, which may be a field of an object. Without one, the objects themselves."""
-    events, found = read_events(file), False
-    for first in events:
-        if found:
-            raise _second_array(file, first.line)
-        held = [first]
-        while held[-1].depth:
-            event = next(events)
-            is_item = held[-1].kind == "start_array" and held[-1].depth == 1
-            if is_item or (held[-1].kind, held[-1].depth, event.kind) == ("start_array", 2, "start_map"):
-                if found:
-                    raise _second_array(file, event.line)
-                found, inside = True, held[-1].depth
-                while event.kind != "end_array" or event.depth >= inside:
-                    yield event.line, _value(file, event, events)
-                    event = next(events)
-            elif not found and event.offset - first.offset > MAX_ROW_CHARACTERS:
-                raise too_large(f"{file.path}, line {first.line}")
-            held[0 if found else len(held) :] = [event]
-        if not found:
-            yield first.line, _value(file, first, iter(held[1:]))
+    with file.open_text() as text:
+        is_array = text.read(_CHUNK).lstrip().startswith("[")
+        text.seek(0)
+        guarded = _GuardedText(text, file.path)
+        try:
+            if is_array:
+                yield from guarded.counted(ijson.items(guarded, "item"))
+                return
+            found = yield from _rows_under_a_key(guarded)
+            if not found:
+                text.seek(0)
+                guarded = _GuardedText(text, file.path)
+                yield from guarded.counted(ijson.items(guarded, "", multiple_values=True))
+        except ijson.JSONError as error:
+            # Its second line is the text around the place, and its third an arrow.
+            why = " ".join(str(error).partition("(right here)")[0].split())
+            raise _not_json(guarded.where, why) from error
+
+
+def _rows_under_a_key(guarded: _GuardedText) -> Generator[object, None, bool]:
+    """Returns whether the first object has an array of objects."""
+    events = ijson.parse(guarded, multiple_values=True)
+    key = None
+    found = False
+    for (last_prefix, last_kind, _), (prefix, kind, value) in pairwise(events):
+        is_past_first_object = (last_prefix, last_kind) == ("", "end_map")
+        starts_rows = (last_prefix, last_kind, kind) == (key, "start_array", "start_map")
+        if found and (starts_rows or is_past_first_object):
+            raise InputError(f"{guarded.where}: more rows follow the first array. Give each split a file of its own.")
+        if is_past_first_object:
+            break
+        if starts_rows:
+            found = True
+            rest = takewhile(lambda event: event[0] != key, events)  # noqa: B023
+            yield from guarded.counted(ijson.items(chain([(prefix, kind, value)], rest), prefix))
+        elif (prefix, kind) == ("", "map_key"):
+            key = value
+    return found

@@ -12,7 +12,7 @@ from ..textfiles import DataFile
 from .audio import AUDIO_SUFFIXES, Clip
 from .columns import Columns, Example, Examples, find
 from .delimited import read_delimited, top_lines
-from .json_rows import read_json
+from .json_rows import is_one_document, read_json
 from .tables import LINES_ABOVE_HEADER, find_header
 from .workbook import read_workbook
 
@@ -26,28 +26,35 @@ def read_file(file: DataFile, targets: Sequence[DataFile], columns: Columns, rea
     if columns.audio and file.suffix in AUDIO_SUFFIXES and not (targets or columns.target_required):
         return iter([Example(file.path, None, clip=Clip.of(file.path, "The input"), where=file.path)])
     columns = columns.beside(file.path)
-    if file.suffix in (".parquet", ".xlsx") and not targets:
-        return _read_parquet(file, columns) if file.suffix == ".parquet" else read_workbook(file, columns, reading)
-    layout = None if targets else _LAYOUTS.get(file.suffix)
-    layout = layout or (None if reading.plain_text else _layout_by_content(file, columns, reading, bool(targets)))
-    if targets and layout:
-        raise InputError(f"{file.path} holds {layout}, which cannot be paired with {targets[0].path}. {_UNPAIR}")
-    for target in () if reading.plain_text else targets:
-        _check_targets(target, columns)
+    if targets:
+        if not reading.plain_text:
+            _check_paired(file, targets, columns, reading)
+        return _read_lines([file, *targets], columns)
+    if file.suffix == ".parquet":
+        return _read_parquet(file, columns)
+    if file.suffix == ".xlsx":
+        return read_workbook(file, columns, reading)
+    layout = _LAYOUTS.get(file.suffix)
+    if layout is None and not reading.plain_text:
+        layout = _layout_by_content(file, columns, reading, paired=False)
     if layout == "JSON":
-        return (
-            None if row is None else columns.pair(row, f"{file.path}, line {line}") for line, row in read_json(file)
-        )
+        return _read_json(file, columns)
     if layout:
         return read_delimited(file, columns, reading)
     if columns.sources_only and columns.source is not None and not reading.plain_text:
         columns.remarks["lines"] = f"{file.path} has no column {columns.source!r}, so each whole line is a source."
-    if targets or not columns.target_required:
-        return _read_lines([file, *targets], columns)
+    if not columns.target_required:
+        return _read_lines([file], columns)
     raise InputError(
         f"{file.path}: expected .jsonl, .json, .csv, .tsv, .xlsx or .parquet. If it holds sources line by line, name "
         "the targets' file too, with train_target_file or validation_target_file."
     )
+
+
+def _read_json(file: DataFile, columns: Columns) -> Examples:
+    unit = "row" if is_one_document(file) else "line"
+    for number, row in read_json(file):
+        yield None if row is None else columns.example(row, f"{file.path}, {unit} {number}")
 
 
 def _top(file: DataFile) -> list[str]:
@@ -58,30 +65,45 @@ def _json_keys(lines: list[str]) -> list[str]:
     """Of the first object. An array's text goes on after it."""
     with suppress(ValueError, RecursionError):
         row, _ = json.JSONDecoder().raw_decode("".join(lines).lstrip("[ \t\n"))
-        return list(row) if isinstance(row, dict) else []
+        if isinstance(row, dict):
+            return list(row)
     return []
+
+
+def _check_paired(file: DataFile, targets: Sequence[DataFile], columns: Columns, reading: ReadingSettings) -> None:
+    layout = _layout_by_content(file, columns, reading, paired=True)
+    if layout:
+        raise InputError(f"{file.path} holds {layout}, which cannot be paired with {targets[0].path}. {_UNPAIR}")
+    for target in targets:
+        _check_targets(target, columns)
 
 
 def _check_targets(file: DataFile, columns: Columns) -> None:
     """Targets may themselves be JSON or hold tabs, so a file's name must agree before it is refused."""
-    lines, layout = _top(file), _LAYOUTS.get(file.suffix)
-    names = _json_keys(lines) if layout == "JSON" else re.split("[,;\t]", lines[0].strip()) if layout and lines else []
+    lines = _top(file)
+    layout = _LAYOUTS.get(file.suffix)
+    if layout is None or not lines:
+        return
+    names = _json_keys(lines) if layout == "JSON" else re.split("[,;\t]", lines[0].strip())
     if columns.locate((name.strip('"') for name in names), "target", f"{file.path}, line 1") is not None:
         raise InputError(f"{file.path} holds {layout}, not one target on each line. {_UNPAIR}")
-    if file.suffix == ".tsv" and lines and all("\t" in line.strip() for line in lines):
+    if file.suffix == ".tsv" and all("\t" in line.strip() for line in lines):
         columns.remarks["tabs"] = f"{file.path}: each whole line is one reference, tabs and all. Use a file for each."
 
 
 def _layout_by_content(file: DataFile, columns: Columns, reading: ReadingSettings, paired: bool) -> str | None:
     """For a file whose name says nothing, so that a header and references are never taken for sources."""
-    lines, place = _top(file), f"{file.path}, line"
+    lines = _top(file)
+    place = f"{file.path}, line"
     names = _json_keys(lines)
     if columns.locate(names, "source", f"{place} 1") or any(find(names, name, f"{place} 1") for name in _NESTED):
         return "JSON"
     if names and not paired:
         columns.remarks["json"] = f"{file.path} looks like JSON with no source column, so each line is a source."
     top = top_lines(file, reading)
-    header = None if columns.numbers else find_header(top, columns, place)
+    header = None
+    if not columns.numbers:
+        header = find_header(top, columns, place)
     if header and columns.source is not None and not paired and header.number == top[0].number and header.cells[1:]:
         return "a table"
     if header and (columns.locate(header.cells, "target", place) or (header.delimiter == "\t" and header.cells[1:])):
@@ -105,18 +127,19 @@ def _read_lines(files: list[DataFile], columns: Columns) -> Examples:
     """The sources, then one file for each reference."""
     for number, lines in enumerate(zip_longest(*(file.lines() for file in files)), 1):
         if None not in lines:
-            yield columns.of(
-                lines[0][:-1], [line[:-1] for line in lines[1:]] or None, f"{files[0].path}, line {number}"
-            )
+            source, *references = (line[:-1] for line in lines)
+            yield columns.example_of_cells(source, references or None, f"{files[0].path}, line {number}", {})
         elif any(line and line.strip() for line in lines):
-            (few, shorter), *_, (many, longer) = sorted((sum(1 for _ in file.lines()), file.path) for file in files)
+            sizes = [(sum(1 for _ in file.lines()), file.path) for file in files]
+            few, shorter = min(sizes)
+            many, longer = max(sizes)
             raise InputError(
                 f"{longer} has {many:,} lines, but {shorter} has only {few:,}. Paired files must match line for line."
             )
 
 
 def numbered_rows(rows: Iterable[object], name: str, columns: Columns) -> Examples:
-    return (columns.pair(row, f"{name}, row {number}") for number, row in enumerate(rows, 1))
+    return (columns.example(row, f"{name}, row {number}") for number, row in enumerate(rows, 1))
 
 
 def _read_parquet(file: DataFile, columns: Columns) -> Examples:
@@ -129,5 +152,5 @@ def _read_parquet(file: DataFile, columns: Columns) -> Examples:
             names = columns.needed(table.schema_arrow.names, file.path)
             batches = table.iter_batches(16 if columns.audio else 128, columns=names, use_threads=False)
             yield from numbered_rows((row for batch in batches for row in batch.to_pylist()), file.path, columns)
-    except pa.ArrowException as error:
+    except (pa.ArrowException, UnicodeDecodeError) as error:
         raise InputError(f"{file.path} is not a whole Parquet file: {error}") from error

@@ -8,7 +8,8 @@ from ..errors import InputError
 from ..textfiles import MAX_ROW_CHARACTERS, check_decoded, too_large
 
 Message = dict[str, str]
-USER, ASSISTANT = "user", "assistant"
+USER = "user"
+ASSISTANT = "assistant"
 # ShareGPT's names are the last two.
 _ROLES = {role: role for role in ("system", "developer", USER, ASSISTANT, "tool")} | {"human": USER, "gpt": ASSISTANT}
 
@@ -25,24 +26,39 @@ def read_messages(given: Sequence[object], where: str) -> list[Message]:
 
 
 def _message(given: object, where: str) -> Message:
-    fields = {str(key).lower(): value for key, value in given.items()} if isinstance(given, Mapping) else {}
+    fields = {}
+    if isinstance(given, Mapping):
+        fields = {str(key).lower(): value for key, value in given.items()}
     named = fields.get("role") or fields.get("from")
     if not isinstance(named, str) or not {"content", "value"} & {*fields}:
         raise InputError(f'{where}: expected {{"role": ..., "content": ...}}, but found {reprlib.repr(given)[:60]}.')
-    if (role := _ROLES.get(named.strip().lower())) is None:
+    role = _ROLES.get(named.strip().lower())
+    if role is None:
         known = f" The roles are {', '.join(dict.fromkeys(_ROLES.values()))}."
         raise InputError(f"{where}: unknown role {named[:40]!r}.{did_you_mean(named.lower(), _ROLES) or known}")
     if fields.get("tool_calls"):
         raise InputError(f"{where} has tool_calls, which are not read. Write each call as text in its content.")
-    content = fields.get("content", fields.get("value"))
-    parts = content if isinstance(content, list) else [{"text": "" if content is None else content}]
-    if not all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in parts):
-        raise InputError(f"{where}: the content must be text, but is {reprlib.repr(content)[:60]}.")
-    check_decoded(text := "".join(part["text"] for part in parts), where)
-    if (weight := fields.get("weight")) not in (None, 0, 1, "0", "1", "0.0", "1.0"):
+    text = _text_of(fields.get("content", fields.get("value")), where)
+    check_decoded(text, where)
+    if role == ASSISTANT:
+        text = text.strip()
+    message = {"role": role, "content": text}
+    weight = fields.get("weight")
+    if weight in (0, "0", "0.0"):
+        message["weight"] = "0"
+    elif weight not in (None, 1, "1", "1.0"):
         raise InputError(f"{where}: the weight must be 0 or 1, but is {reprlib.repr(weight)}.")
-    untrained = {"weight": "0"} if weight is not None and not float(weight) else {}
-    return {"role": role, "content": text.strip() if role == ASSISTANT else text, **untrained}
+    return message
+
+
+def _text_of(content: object, where: str) -> str:
+    if isinstance(content, str | None):
+        return content or ""
+    if isinstance(content, list) and all(
+        isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content
+    ):
+        return "".join(part["text"] for part in content)
+    raise InputError(f"{where}: the content must be text, but is {reprlib.repr(content)[:60]}.")
 
 
 def is_trained(turn: Message) -> bool:
@@ -59,7 +75,11 @@ def ends_with_answer(turns: Sequence[Message]) -> bool:
 
 def split_answer(turns: list[Message], needs_answer: bool) -> tuple[list[Message], list[str] | None]:
     """The prompt and the last answer. A question at the end is what to predict for, and nothing to learn from."""
-    if not (needs_answer or ends_with_answer(turns)):
-        return turns, None
-    answers = [place for place, turn in enumerate(turns) if is_trained(turn)] if needs_answer else [len(turns) - 1]
-    return (turns[: answers[-1]], [turns[answers[-1]]["content"]]) if answers else (turns, [])
+    if needs_answer:
+        last = max((place for place, turn in enumerate(turns) if is_trained(turn)), default=None)
+        if last is None:
+            return turns, []
+        return turns[:last], [turns[last]["content"]]
+    if ends_with_answer(turns):
+        return turns[:-1], [turns[-1]["content"]]
+    return turns, None

@@ -1,4 +1,4 @@
-"""What a kind of model makes of pairs. Free of Arrow, which the trainer and the predictor run without."""
+"""What a kind of model makes of examples. Free of Arrow, which the trainer and the predictor run without."""
 
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
@@ -48,18 +48,24 @@ class Tally:
     def noting_faults(self) -> Iterator[None]:
         try:
             yield
-        except ValueError as error:
-            self.faults, self.faulty = [*self.faults, str(error)][:_FAULTS_NAMED], self.faulty + 1
+        except InputError as error:
+            self.faulty += 1
+            if self.faulty <= _FAULTS_NAMED:
+                self.faults.append(str(error))
 
     def raise_faults(self) -> None:
-        if self.faults:
-            count = f"{self.faulty:,} rows cannot be used{', among them' * (self.faulty > _FAULTS_NAMED)}: "
-            raise InputError(count * (self.faulty > 1) + " ".join(self.faults))
+        named = " ".join(self.faults)
+        if self.faulty > _FAULTS_NAMED:
+            raise InputError(f"{self.faulty:,} rows cannot be used, among them: {named}")
+        if self.faulty > 1:
+            raise InputError(f"{self.faulty:,} rows cannot be used: {named}")
+        if self.faulty:
+            raise InputError(named)
 
 
 @dataclass
 class RowFormat(ABC):
-    """How pairs become a model's columns."""
+    """How examples become a model's columns."""
 
     tokenizer: PreTrainedTokenizerBase
     options: TokenizerOptions
@@ -69,20 +75,20 @@ class RowFormat(ABC):
 
     @property
     def identity(self) -> object:
-        """Changes when the same pairs would give other rows."""
+        """Changes when the same examples would give other rows."""
         return type(self).__name__, self.options, _describe(self.tokenizer)
 
-    def check(self, pair: Example) -> None:  # noqa: B027
-        """Raises if the pair cannot be used, where that is cheap to know."""
+    def check(self, example: Example) -> None:  # noqa: B027
+        """Raises if the example cannot be used, where that is cheap to know."""
 
-    def accepts(self, pair: Example, tally: Tally) -> bool:
+    def accepts(self, example: Example, tally: Tally) -> bool:
         return True
 
     def is_current(self, dataset: "Dataset", passed_over: dict[str, int]) -> bool:
         return True
 
     @abstractmethod
-    def columns(self, pairs: list[Example], tally: Tally) -> Cells: ...
+    def columns(self, examples: list[Example], tally: Tally) -> Cells: ...
 
 
 def _describe(tokenizer: PreTrainedTokenizerBase) -> object:
@@ -98,6 +104,9 @@ def _describe(tokenizer: PreTrainedTokenizerBase) -> object:
     )
 
 
-def size_of(pair: Example) -> int:
-    texts = (pair.source, *(pair.references or ()), *(turn["content"] for turn in pair.turns or ()))
-    return sum(map(len, texts)) + len((pair.clip and pair.clip.data) or b"")
+def size_of(example: Example) -> int:
+    texts = (example.source, *(example.references or ()), *(turn["content"] for turn in example.turns or ()))
+    size = sum(map(len, texts))
+    if example.clip and example.clip.data:
+        size += len(example.clip.data)
+    return size

@@ -1,7 +1,7 @@
-"""From a table's rows of cells to pairs: the header, or columns by number."""
+"""From a table's rows of cells to examples: the header, or columns by number."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import zip_longest
+from itertools import chain, zip_longest
 from typing import NamedTuple
 
 from ..config.data import ReadingSettings
@@ -38,28 +38,37 @@ def find_header(top: list[Line], columns: Columns, place: str) -> Line | None:
     """The first line that names the source and the target, or else the first that names the source."""
     named = [line for line in top if columns.locate(line.cells, "source", f"{place} {line.number}") is not None]
     whole = (line for line in named if columns.locate(line.cells, "target", f"{place} {line.number}") is not None)
-    return next(whole, named[0] if named else None)
+    return next(chain(whole, named), None)
 
 
-def header_or_numbers(top: list[Line], columns: Columns, reading: ReadingSettings, place: str) -> Line | None:
-    """``None`` where columns go by number. ``top`` has no blank lines, and ``place`` is the like of "a.csv, line"."""
-    if (numbers := columns.numbers) is None:
-        if reading.has_header is False:
-            raise InputError(f"{place} 1: without a header, source_column and target_column must be numbers, from 0.")
-        if (header := find_header(top, columns, place)) is not None:
-            above = [line for line in top if line.number < header.number and line.delimiter == header.delimiter]
-            if rows := [line for line in above if 1 < _filled(header) <= _filled(line)]:
-                columns.remarks["above"] = (
-                    f"{place} {header.number} is the header, so {len(rows)} full row(s) above it are not read."
-                )
-            return header
+def _named_header(top: list[Line], columns: Columns, place: str) -> Line:
+    header = find_header(top, columns, place)
+    if header is None:
         shown = next((line for line in top if len(line.cells) > 1), top[0])
         raise InputError(
             columns.missing(shown.cells, "source", f"{place} {shown.number}")
             + " If the file has no header, give numbers: source_column: 0 and target_column: 1."
         )
+    above = [line for line in top if line.number < header.number and line.delimiter == header.delimiter]
+    full_rows = sum(1 < _filled(header) <= _filled(line) for line in above)
+    if full_rows:
+        columns.remarks["above"] = (
+            f"{place} {header.number} is the header, so {full_rows} full row(s) above it are not read."
+        )
+    return header
+
+
+def header_or_numbers(top: list[Line], columns: Columns, reading: ReadingSettings, place: str) -> Line | None:
+    """``None`` where columns go by number. ``top`` has no blank lines, and ``place`` is the like of "a.csv, line"."""
+    numbers = columns.numbers
+    if numbers is None:
+        if reading.has_header is False:
+            raise InputError(f"{place} 1: without a header, source_column and target_column must be numbers, from 0.")
+        return _named_header(top, columns, place)
     # Numbers are names too: pandas writes the header 0,1, and a column may be called 2024.
-    header = None if reading.has_header is False else find_header(top, columns, place)
+    header = None
+    if reading.has_header is not False:
+        header = find_header(top, columns, place)
     if header is not None and max(numbers) >= max(len(line.cells) for line in top):
         return header
     if (
@@ -79,19 +88,20 @@ def header_or_numbers(top: list[Line], columns: Columns, reading: ReadingSetting
     return None
 
 
-def _pair(cells: list[str], places: list[int], where: str, columns: Columns, names: Sequence[str] = ()) -> Example:
-    source, *targets = texts = [cells[place] for place in places]
+def _example(cells: list[str], places: list[int], where: str, columns: Columns, names: Sequence[str] = ()) -> Example:
+    texts = [cells[place] for place in places]
     for text in texts:
         if isinstance(text, Unreadable):
             raise InputError(f"{where}: {text}")
         if len(text) > MAX_ROW_CHARACTERS:
             raise too_large(where)
-    return columns.of(
-        source, targets or None, where, dict(zip_longest(names, cells[: len(names)])) if columns.audio else None
-    )
+    row = {}
+    if columns.audio:
+        row = dict(zip_longest(names, cells[: len(names)]))
+    return columns.example_of_cells(texts[0], texts[1:] or None, where, row)
 
 
-def named_pairs(records: Records, header: Line, columns: Columns, place: str, cure: str) -> Examples:
+def named_examples(records: Records, header: Line, columns: Columns, place: str, cure: str) -> Examples:
     """``records`` are those below the header. A row may lack cells that are not used."""
     names = header.cells
     places = [names.index(name) for name in columns.choose(names, f"{place} {header.number}")]
@@ -103,17 +113,26 @@ def named_pairs(records: Records, header: Line, columns: Columns, place: str, cu
             advice = cure if len(cells) > width else "Is a cell missing, or does a text have a line break?"
             raise InputError(f"{place} {number}: {len(cells)} cell(s), but the header has {width}. {advice}")
         else:
-            yield _pair(cells, places, f"{place} {number}", columns, names)
+            yield _example(cells, places, f"{place} {number}", columns, names)
 
 
-def numbered_pairs(records: Records, columns: Columns, reading: ReadingSettings, place: str, cure: str) -> Examples:
+def _is_header(cells: list[str], reading: ReadingSettings) -> bool:
+    if reading.has_header is not None:
+        return reading.has_header
+    return {cell.strip().casefold() for cell in cells} == {"source", "target"}
+
+
+def numbered_examples(records: Records, columns: Columns, reading: ReadingSettings, place: str, cure: str) -> Examples:
     """With no header to go by, every row must be as wide as the first. ``cure`` is empty where cells cannot slip."""
-    width, places = 0, columns.numbers or []
+    places = columns.numbers or []
+    width = 0
     for number, cells in records:
         if is_blank(cells):
             yield None
             continue
-        is_first, width = not width, width or len(cells)
+        is_first = width == 0
+        if is_first:
+            width = len(cells)
         if width <= max(places):
             raise InputError(
                 f"{place} {number}: there is no column {max(places)} among {width}. Numbers start at 0. "
@@ -121,9 +140,8 @@ def numbered_pairs(records: Records, columns: Columns, reading: ReadingSettings,
             )
         if cure and (len(cells) < width or not is_blank(cells[width:])):
             raise InputError(f"{place} {number}: {len(cells)} cell(s), but the first row has {width}. {cure}")
-        is_header = is_first and {cells[at].strip().casefold() for at in places[:2]} == {"source", "target"}
-        if not (is_first and (is_header if reading.has_header is None else reading.has_header)):
-            yield _pair(cells, places, f"{place} {number}", columns)
+        if not (is_first and _is_header([cells[at] for at in places[:2]], reading)):
+            yield _example(cells, places, f"{place} {number}", columns)
         elif columns.headers and cells != columns.headers[0]:
             columns.remarks["headers"] = (
                 f"{place} {number} is dropped as a header, but differs from the first shard's. If it is a row, give "

@@ -6,6 +6,8 @@ from weakref import WeakSet
 
 from transformers import PreTrainedTokenizerBase
 
+from ..logs import from_data
+
 # Stray symbols stay well below this. A language whose letters the tokenizer lacks is above it.
 HIGH_SHARE = 0.02
 REPORTED: WeakSet[object] = WeakSet()
@@ -24,20 +26,29 @@ class UnknownTokens:
     def add(self, tokenizer: PreTrainedTokenizerBase, rows: list[list[int]], texts: Sequence[str] = ()) -> None:
         self.total += sum(map(len, rows))
         # Byte-level tokenizers spell everything, and some name their end token as the unknown one.
-        if (unknown := tokenizer.unk_token_id) in (None, tokenizer.eos_token_id, tokenizer.pad_token_id):
+        unknown = tokenizer.unk_token_id
+        if unknown in (None, tokenizer.eos_token_id, tokenizer.pad_token_id):
             return
         for number, ids in enumerate(rows):
-            self.unknown += (count := ids.count(unknown))
-            if count and (weight := count / (len(ids) + 10)) > self.worst:
+            count = ids.count(unknown)
+            self.unknown += count
+            weight = count / (len(ids) + 10)
+            if weight > self.worst:
                 start = max(ids.index(unknown) - 10, 0)
                 spelt = repr(tokenizer.decode(ids[start : start + 40]))
                 self.worst = weight
-                self.example = f"{texts[number][:120]!r} becomes {spelt}" if texts else f"one reads {spelt}"
+                self.example = f"one reads {spelt}"
+                if texts:
+                    self.example = f"{texts[number][:120]!r} becomes {spelt}"
 
     @property
     def share(self) -> str:
         share = self.unknown / max(self.total, 1)
-        return "0%" if not share else "under 0.1%" if share < 0.001 else f"{share:.1%}"
+        if share == 0:
+            return "0%"
+        if share < 0.001:
+            return "under 0.1%"
+        return f"{share:.1%}"
 
     def warning(self, where: str, side: str) -> str | None:
         if self.unknown <= HIGH_SHARE * self.total:
@@ -45,5 +56,6 @@ class UnknownTokens:
         harm = "can never write that text" if side == "target" else "cannot read that text"
         return (
             f"{where}: {self.share} of the {side} tokens are unknown to the tokenizer, so the model {harm}. "
-            f"For example, {self.example}. Choose a model that knows the language, or add the missing tokens."
+            f"For example, {from_data(self.example)}. "
+            "Choose a model that knows the language, or add the missing tokens."
         )
