@@ -1,4 +1,7 @@
-"""Peak memory for the command line to read and tokenise each kind of file, as its rows grow. Needs Linux."""
+"""Peak memory for the command line to read and tokenise each kind of file, as its rows grow. Needs Linux.
+
+With --long-row, for one row of that many characters instead.
+"""
 
 import argparse
 import gzip
@@ -14,12 +17,16 @@ import common
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from s2strain.data.columns import Example
+from s2strain.data.formats.chat import ChatFormat
 from s2strain.data.formats.text import TextFormat
-from s2strain.data.row_format import TokenizerOptions
+from s2strain.data.row_format import Tally, TokenizerOptions
 from s2strain.data.sources import DataSpec, find_source
 from s2strain.data.tokenised import load_tokenised
+from s2strain.models.chat_template import ready_for_chat
 
 LAYOUTS = ("jsonl", "jsonl.gz", "json", "csv", "tsv", "xlsx", "parquet", "paired", "dataset")
+OPTIONS = TokenizerOptions(prefix="", max_source=128, max_target=128, max_rows=None, keep_texts=False, keep_all=False)
 
 
 def write(layout, count, folder):
@@ -64,7 +71,6 @@ def write(layout, count, folder):
 def measure(model, spec, count):
     """Seconds, then the peaks in MiB of allocated memory and of all resident memory, which counts mapped files."""
     tokenizer = common.load_tokenizer(model)
-    how = TokenizerOptions(prefix="", max_source=128, max_target=128, max_rows=None, keep_texts=False, keep_all=False)
     common.reset_resident_peak()
     resident, allocated, began = common.status("VmRSS"), common.status("RssAnon"), common.now()
     most, done = allocated, threading.Event()
@@ -76,10 +82,22 @@ def measure(model, spec, count):
             most = max(most, common.status("RssAnon"))
 
     threading.Thread(target=watch, daemon=True).start()
-    rows = load_tokenised(find_source(spec, "train"), TextFormat(tokenizer, how), spec.cache_dir).dataset
+    rows = load_tokenised(find_source(spec, "train"), TextFormat(tokenizer, OPTIONS), spec.cache_dir).dataset
     done.set()
     assert len(rows) == count
     return common.now() - began, (most - allocated) / 2**20, (common.status("VmHWM") - resident) / 2**20
+
+
+def long_row(model, characters):
+    text = " ".join(f"Sentence {number} of the row." for number in range(characters // 20))[:characters]
+    tokenizer = common.load_tokenizer(model)
+    ready_for_chat(tokenizer)
+    rows = []
+    for row_format in (TextFormat(tokenizer, OPTIONS), ChatFormat(tokenizer, OPTIONS)):
+        for side, example in (("source", Example(text, ["Short."])), ("target", Example("Short.", [text]))):
+            _, seconds, mebibytes = common.measure(row_format.columns, [example], Tally())
+            rows.append([type(row_format).__name__, side, f"{seconds:.1f}", f"{mebibytes:.0f}"])
+    print(common.table(["format", "long side", "seconds", "MiB"], rows))
 
 
 def main():
@@ -87,7 +105,11 @@ def main():
     parser.add_argument("--rows", type=int, nargs="+", default=[100_000, 1_000_000])
     parser.add_argument("--layouts", nargs="+", choices=LAYOUTS, default=LAYOUTS, help="'dataset' is dataset_name")
     parser.add_argument("--model", default="google-t5/t5-small", help="whose tokenizer to use")
+    parser.add_argument("--long-row", type=int, metavar="CHARACTERS")
     options = parser.parse_args()
+    if options.long_row:
+        long_row(options.model, options.long_row)
+        return
     print(f"\n| layout | rows | seconds | allocated MiB | resident MiB |\n{'|---' * 5}|")
     for layout in options.layouts:
         for count in options.rows:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 from functools import cached_property
-from itertools import accumulate, groupby
+from itertools import accumulate, groupby, islice
 from typing import NamedTuple
 
 from transformers import PreTrainedTokenizerBase
@@ -14,10 +14,13 @@ from ...types import IGNORED, Row
 from ..columns import Example
 from ..messages import USER, Message, is_trained
 from ..row_format import Cells, RowFormat, Tally
+from ..token_ids import enough_for, token_starts
 
 # A character for private use, which shows where a template puts a text.
 _MARK = "\U000f5253"
 _SHOWN_CHARACTERS = 400
+# More than the end of the prompt has, which is tokenised with an answer.
+_SPARE_TOKENS = 1000
 
 
 class _Prompt(NamedTuple):
@@ -25,6 +28,26 @@ class _Prompt(NamedTuple):
     text: str
     ids: list[int]
     truncated: bool
+
+
+class _TemplateWithLimit(ChatTemplate):
+    """Of a long text, ``ids`` are only the first, of which ``most`` are sure."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, most: int) -> None:
+        self._most = most
+        super().__init__(tokenizer)
+
+    def ids(self, text: str) -> list[int]:
+        return super().ids(enough_for(self._most, text, super().ids))
+
+    def count_tokens(self, text: str) -> int:
+        return sum(1 for _ in token_starts(text, self.spans))
+
+    def first_tokens(self, text: str, count: int) -> str:
+        """Their text, of one that has more."""
+        start = next(islice(token_starts(text, self.spans), count, None))
+        # Some tokenizers place a last space's token after it. Cutting nothing would never end.
+        return text[: min(start, len(text) - 1)]
 
 
 def share_positions(max_source: int, max_target: int, room: int) -> tuple[int, int]:
@@ -35,45 +58,61 @@ def share_positions(max_source: int, max_target: int, room: int) -> tuple[int, i
 
 class ChatFormat(RowFormat):
     @cached_property
-    def _template(self) -> ChatTemplate:
-        return ChatTemplate(self.tokenizer)
+    def _template(self) -> _TemplateWithLimit:
+        return _TemplateWithLimit(self.tokenizer, max(self.options.max_source, self.options.max_target) + _SPARE_TOKENS)
 
     @property
     def identity(self) -> object:
         return super().identity, self.tokenizer.chat_template
 
-    def prompts(self, pairs: list[Example], tally: Tally) -> tuple[list[list[int]], list[int]]:
+    def prompts(self, examples: list[Example], tally: Tally) -> tuple[list[list[int]], list[int]]:
         """The ids, and the rows that were truncated."""
-        prompts = [self._prompt(pair, tally) for pair in pairs]
+        prompts = [self._prompt(example, tally) for example in examples]
         return [each.ids for each in prompts], [row for row, each in enumerate(prompts) if each.truncated]
 
-    def columns(self, pairs: list[Example], tally: Tally) -> Cells:
-        rows, labels = [], []
-        for pair in pairs:
-            prompt = self._prompt(pair, tally)
-            text = (pair.references or [""])[0].strip()
-            answer = self._answer(prompt, text, pair.where, tally) if text else []
+    def columns(self, examples: list[Example], tally: Tally) -> Cells:
+        rows = []
+        labels = []
+        for example in examples:
+            prompt = self._prompt(example, tally)
+            text = (example.references or [""])[0].strip()
+            answer = []
+            if text:
+                answer = self._answer(prompt, text, example.where, tally)
             rows.append(prompt.ids + answer)
-            # Evaluation generates the last answer, so there all before it is the prompt.
-            earlier = [IGNORED] * len(prompt.ids) if self.options.keep_texts else self._earlier_answers(prompt, tally)
-            labels.append(earlier + answer)
-        return {"input_ids": rows, **({"labels": labels} if pairs[0].references else {})}
+            if self.options.keep_texts:
+                # Evaluation generates the last answer, so there all before it is the prompt.
+                labels.append([IGNORED] * len(prompt.ids) + answer)
+            else:
+                labels.append(self._earlier_answers(prompt, tally) + answer)
+        if examples[0].references:
+            return {"input_ids": rows, "labels": labels}
+        return {"input_ids": rows}
 
-    def _prompt(self, pair: Example, tally: Tally) -> _Prompt:
-        given, limit = pair.turns or [{"role": USER, "content": pair.source}], self.options.max_source
-        whole = turns = [
-            {**turn, "content": self.options.prefix * (turn["role"] == USER) + turn["content"]} for turn in given
-        ]
-        while len(ids := self._template.ids(text := self._template.prompt(turns, pair.where))) > limit:
-            turns = self._shortened(turns, len(ids), limit)
-        tally.counts[f"prompt(s) truncated to {limit} tokens"] += turns is not whole
-        tally.unknown["source"].add(self.tokenizer, [ids], [pair.source])
-        return _Prompt(turns, text, ids, turns is not whole)
+    def _prompt(self, example: Example, tally: Tally) -> _Prompt:
+        limit = self.options.max_source
+        given = example.turns or [{"role": USER, "content": example.source}]
+        turns = [self._with_prefix(turn) for turn in given]
+        truncated = False
+        while True:
+            text = self._template.prompt(turns, example.where)
+            ids = self._template.ids(text)
+            if len(ids) <= limit:
+                break
+            turns = self._shortened(turns, self._template.count_tokens(text), limit)
+            truncated = True
+        tally.counts[f"prompt(s) truncated to {limit} tokens"] += truncated
+        tally.unknown["source"].add(self.tokenizer, [ids], [example.source])
+        return _Prompt(turns, text, ids, truncated)
+
+    def _with_prefix(self, turn: Message) -> Message:
+        if turn["role"] != USER:
+            return turn
+        return {**turn, "content": self.options.prefix + turn["content"]}
 
     def _shortened(self, turns: list[Message], length: int, limit: int) -> list[Message]:
         """Without the oldest exchanges, or if there is only one, without the end of its longest text."""
-        spans = [self._template.spans(turn["content"]) for turn in turns]
-        sizes = list(map(len, spans))
+        sizes = [self._template.count_tokens(turn["content"]) for turn in turns]
         first, *later = [place for place, turn in enumerate(turns) if turn["role"] == USER] or [0]
         if later:
             markers = (length - sum(sizes)) / len(turns)
@@ -81,17 +120,20 @@ class ChatFormat(RowFormat):
             start = next((place for place in later if ends[place] - ends[first] >= length - limit), later[-1])
             return turns[:first] + turns[start:]
         *others, longest = sorted(range(len(turns)), key=sizes.__getitem__)
-        rival = min(sizes[others[-1]] if others else 0, sizes[longest] // 2)
-        if (kept := max(sizes[longest] - (length - limit), rival)) < 1:
+        second_size = max((sizes[place] for place in others), default=0)
+        rival = min(second_size, sizes[longest] // 2)
+        kept = max(sizes[longest] - (length - limit), rival)
+        if kept < 1:
             raise InputError(
                 f"max_source_length leaves {limit} tokens for a prompt, and the chat template alone takes "
                 f"{length - sum(sizes)}. Raise it."
             )
-        cut = {**turns[longest], "content": turns[longest]["content"][: spans[longest][kept][0]]}
+        cut = {**turns[longest], "content": self._template.first_tokens(turns[longest]["content"], kept)}
         return [*turns[:longest], cut, *turns[longest + 1 :]]
 
     def _answer(self, prompt: _Prompt, text: str, where: str, tally: Tally) -> list[int]:
-        ids, end = self._template.answer(prompt.turns, prompt.text, text, where), self._template.end_ids
+        ids = self._template.answer(prompt.turns, prompt.text, text, where)
+        end = self._template.end_ids
         room = max(self.options.max_target - len(end), 0)
         tally.counts[f"answer(s) truncated to {self.options.max_target} tokens"] += len(ids) > room
         tally.unknown["target"].add(self.tokenizer, [ids], [text])
@@ -99,26 +141,28 @@ class ChatFormat(RowFormat):
 
     def _earlier_answers(self, prompt: _Prompt, tally: Tally) -> list[int]:
         """The prompt's labels. Many templates do not say which of their text is an answer, so marks show it."""
-        labels, end = [IGNORED] * len(prompt.ids), self._template.end_text
-        marked = [
-            {**turn, "content": f"{_MARK}{turn['content']}{_MARK}"} if is_trained(turn) else turn
-            for turn in prompt.turns
-        ]
+        labels = [IGNORED] * len(prompt.ids)
+        marked = [dict(turn) for turn in prompt.turns]
+        for turn in filter(is_trained, marked):
+            turn["content"] = f"{_MARK}{turn['content']}{_MARK}"
         if marked == prompt.turns:
             return labels
         pieces = self._template.prompt(marked).split(_MARK)
         if "".join(pieces) != prompt.text or len(pieces) % 2 == 0:
             tally.counts["trained on their last answer alone, as the template rewrites earlier ones"] += 1
             return labels
-        trained, edges = bytearray(len(prompt.text)), list(accumulate(map(len, pieces)))
+        end = self._template.end_text
+        trained = bytearray(len(prompt.text))
+        edges = list(accumulate(map(len, pieces)))
         for start, stop in zip(edges[::2], edges[1::2], strict=False):
-            stop += len(end) * (start < stop and prompt.text.startswith(end, stop))
+            if start < stop and prompt.text.startswith(end, stop):
+                stop += len(end)
             trained[start:stop] = b"\1" * (stop - start)
         spans = self._template.spans(prompt.text)
-        return [
-            token if any(trained[min(start, stop - 1) : stop]) else IGNORED
-            for token, (start, stop) in zip(prompt.ids, spans, strict=True)
-        ]
+        for place, (token, (start, stop)) in enumerate(zip(prompt.ids, spans, strict=True)):
+            if any(trained[min(start, stop - 1) : stop]):
+                labels[place] = token
+        return labels
 
 
 def with_trained_part_marked(row: Row, tokenizer: PreTrainedTokenizerBase) -> str:

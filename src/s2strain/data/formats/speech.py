@@ -16,6 +16,7 @@ from ...types import IGNORED, Inputs, Row
 from ..audio import Clip
 from ..columns import Example
 from ..row_format import Cells, RowFormat, Tally
+from ..token_ids import enough_for
 
 if TYPE_CHECKING:
     from datasets import Dataset
@@ -25,7 +26,8 @@ LANGUAGE = "language"
 
 
 def extractor_of(processor: TextProcessor) -> WhisperFeatureExtractor:
-    if not isinstance(extractor := getattr(processor, "feature_extractor", processor), WhisperFeatureExtractor):
+    extractor = getattr(processor, "feature_extractor", processor)
+    if not isinstance(extractor, WhisperFeatureExtractor):
         raise InputError("Whisper needs its processor, which has the feature extractor too, and not the tokenizer.")
     return extractor
 
@@ -46,7 +48,8 @@ class SpeechCollator:
     """
 
     def __init__(self, processor: TextProcessor) -> None:
-        self.processor, self.extractor = processor, extractor_of(processor)
+        self.processor = processor
+        self.extractor = extractor_of(processor)
 
     def __call__(self, rows: list[Row]) -> Inputs:
         batch = features(self.extractor, [Clip(row["path"], row["data"], row["where"]) for row in rows])
@@ -57,11 +60,13 @@ class SpeechCollator:
 
 
 def _stamp(path: str | None) -> int:
+    if not path:
+        return zlib.crc32(b"None")
     try:
-        status = os.stat(path) if path else None
+        status = os.stat(path)
     except OSError:
         return -1
-    return zlib.crc32(repr(status and (status.st_size, status.st_mtime_ns, status.st_ctime_ns)).encode())
+    return zlib.crc32(repr((status.st_size, status.st_mtime_ns, status.st_ctime_ns)).encode())
 
 
 def _checksum(clip: Clip, tally: Tally) -> int:
@@ -92,47 +97,51 @@ class SpeechFormat(RowFormat):
     def prompt_options(self, clip: Clip) -> dict[str, str]:
         try:
             return self.prompt.options(clip.language or self.language, clip.task or self.task)
-        except ValueError as error:
+        except InputError as error:
             raise InputError(f"{clip.where}: {error}") from error
 
-    def fits(self, pair: Example) -> bool:
-        return pair.clip is not None and pair.clip.seconds() <= self.max_seconds
+    def fits(self, example: Example) -> bool:
+        return example.clip is not None and example.clip.seconds() <= self.max_seconds
 
-    def check(self, pair: Example) -> None:
-        if pair.clip is not None and self.fits(pair):
-            self.prompt_options(pair.clip)
-            pair.clip.decode()
+    def check(self, example: Example) -> None:
+        if example.clip is not None and self.fits(example):
+            self.prompt_options(example.clip)
+            example.clip.decode()
 
-    def accepts(self, pair: Example, tally: Tally) -> bool:
+    def accepts(self, example: Example, tally: Tally) -> bool:
         """A part of a clip with all of its transcript would teach the model to invent, and the reverse to omit."""
         fits = None
         with tally.noting_faults():
-            fits = self.fits(pair)
+            fits = self.fits(example)
         if fits is None:
             return False
-        if pair.clip is not None and not fits:
+        if example.clip is not None and not fits:
             tally.counts[f"clip(s) skipped for being over {self.max_seconds:g} seconds"] += 1
-            tally.passed_over[pair.clip.path or ""] = _stamp(pair.clip.path)
+            tally.passed_over[example.clip.path or ""] = _stamp(example.clip.path)
             return self.options.keep_all
-        if not self.options.keep_texts and len(self._labels(pair)) > self.options.max_target:
+        if not self.options.keep_texts and len(self._labels(example)) > self.options.max_target:
             tally.counts[f"skipped for a transcript over {self.options.max_target} tokens"] += 1
             return False
         return True
 
-    def _labels(self, pair: Example) -> list[int]:
-        options = self.prompt_options(pair.clip) if pair.clip else {}
+    def _labels(self, example: Example) -> list[int]:
+        options = self.prompt_options(example.clip) if example.clip else {}
         if options and LANGUAGE not in options:
             raise InputError(
-                f"{pair.where}: this Whisper is multilingual, and the row has no language. Set the key language, "
+                f"{example.where}: this Whisper is multilingual, and the row has no language. Set the key language, "
                 "such as `language: en`, or language_column."
             )
         # Whisper was trained with a space before its first word.
-        text = self.tokenizer(f" {(pair.references or [''])[0].strip()}", add_special_tokens=False, verbose=False)
-        return [*self.prompt.ids(options), *text["input_ids"], self.tokenizer.eos_token_id]
+        text = " " + (example.references or [""])[0].strip()
+        ids = self._tokenise(enough_for(self.options.max_target, text, self._tokenise))
+        return [*self.prompt.ids(options), *ids, self.tokenizer.eos_token_id]
 
-    def columns(self, pairs: list[Example], tally: Tally) -> Cells:
+    def _tokenise(self, text: str) -> list[int]:
+        return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+
+    def columns(self, examples: list[Example], tally: Tally) -> Cells:
         # Test rows stay without a sound, so that predictions line up with their file.
-        clips = [pair.clip if pair.clip and self.fits(pair) else Clip() for pair in pairs]
+        clips = [example.clip if example.clip and self.fits(example) else Clip() for example in examples]
         columns: dict[str, Sequence[object]] = {
             "path": [clip.path for clip in clips],
             "data": [clip.data for clip in clips],
@@ -142,8 +151,8 @@ class SpeechFormat(RowFormat):
             # All clips are padded alike. Without this, rows that have no labels would be decoded to be measured.
             "length": [0] * len(clips),
         }
-        if pairs[0].references:
-            columns["labels"] = [self._labels(pair)[: self.options.max_target] for pair in pairs]
+        if examples[0].references:
+            columns["labels"] = [self._labels(example)[: self.options.max_target] for example in examples]
         if self.prompt.languages:
             asked = [self.prompt_options(clip) for clip in clips]
             columns[LANGUAGE] = [[own.get(LANGUAGE), own["task"]] for own in asked]
