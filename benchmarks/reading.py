@@ -17,11 +17,12 @@ import common
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from s2strain.config.job import UNNAMED, JobConfig
 from s2strain.data.columns import Example
 from s2strain.data.formats.chat import ChatFormat
 from s2strain.data.formats.text import TextFormat
 from s2strain.data.row_format import Tally, TokenizerOptions
-from s2strain.data.sources import DataSpec, find_source
+from s2strain.data.sources import find_source
 from s2strain.data.tokenised import load_tokenised
 from s2strain.models.chat_template import ready_for_chat
 
@@ -68,7 +69,7 @@ def write(layout, count, folder):
     return {"train_file": str(path)}
 
 
-def measure(model, spec, count):
+def measure(model, corpus, count):
     """Seconds, then the peaks in MiB of allocated memory and of all resident memory, which counts mapped files."""
     tokenizer = common.load_tokenizer(model)
     common.reset_resident_peak()
@@ -82,7 +83,7 @@ def measure(model, spec, count):
             most = max(most, common.status("RssAnon"))
 
     threading.Thread(target=watch, daemon=True).start()
-    rows = load_tokenised(find_source(spec, "train"), TextFormat(tokenizer, OPTIONS), spec.cache_dir).dataset
+    rows = load_tokenised(find_source(corpus), TextFormat(tokenizer, OPTIONS), corpus.cache_dir).dataset
     done.set()
     assert len(rows) == count
     return common.now() - began, (most - allocated) / 2**20, (common.status("VmHWM") - resident) / 2**20
@@ -119,9 +120,9 @@ def main():
                 ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process,
             ):
                 files = write(layout, count, Path(folder, "data"))
-                spec = DataSpec(cache_dir=folder, **files)
+                corpus = JobConfig.parse({"cache_dir": folder, **files}).corpora("train")[UNNAMED]
                 figures = " | ".join(
-                    f"{figure:.0f}" for figure in process.submit(measure, options.model, spec, count).result()
+                    f"{figure:.0f}" for figure in process.submit(measure, options.model, corpus, count).result()
                 )
             print(f"| {layout} | {count:,} | {figures} |", flush=True)
 

@@ -64,7 +64,7 @@ from .training.weights import HeldWeights
 from .types import Collator, Inputs, Loader, LogLine, Options, Rows
 from .upstream import engines, patches
 from .upstream.engine_checkpoints import loading_all_of_a_checkpoint, saves_modules_under_fsdp1, saving_whole_weights
-from .upstream.hooks import check_hooks
+from .upstream.hooks import Feature, check_hooks, require_hooks
 from .upstream.internals import NoBatches
 
 
@@ -466,7 +466,8 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
             self.control = self.callback_handler.on_save(self.args, self.state, self.control)
         self._reporter.close_console(self.callback_handler.callbacks)
         warn(f"Stopping on SIGTERM, with a checkpoint at step {self.state.global_step}.")
-        self._finish_current_push()
+        if self.args.push_to_hub:
+            self._finish_current_push()
         self._backend.gather(None)
         self._run.stop.exit()
 
@@ -710,6 +711,7 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
         **named: Any,
     ) -> BestRun | list[BestRun]:
         """As upstream's. With ``TextMetrics`` and no objective, the first metric decides, in its own direction."""
+        require_hooks(Feature.SEARCH)
         rises = compute_objective is None and getattr(self.compute_metrics, "greater_is_better", False)
         objective = compute_objective or self._default_objective
         direction = direction or ("maximize" if rises and isinstance(self.compute_metrics, TextMetrics) else "minimize")

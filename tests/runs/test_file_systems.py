@@ -66,7 +66,7 @@ def test_a_run_is_killed_resumed_made_longer_and_exported(fault, monkeypatch, sa
 
 def test_a_sync_that_really_fails_is_no_checkpoint(monkeypatch):
     monkeypatch.setattr(os, "fsync", failing(errno.EIO))
-    with pytest.raises(SystemExit, match="Could not write out/checkpoint-2: .*Input/output error"):
+    with pytest.raises(SystemExit, match=r"Could not write out/checkpoint-2: .*Input/output error"):
         train(SHORT)
     assert not project.all_weights()
 
@@ -104,7 +104,7 @@ def test_a_read_only_run_is_evaluated_and_used(said):
         assert run.evaluate(project.DEV)["eval_loss"] == pytest.approx(project.loss_of("out"))
         assert len(run.predict(project.DEV).predictions) == 6 and len(said("not logged there")) == 1
         s2strain("export out published")
-        with pytest.raises(SystemExit, match="Could not write in out: .*Read-only"):
+        with pytest.raises(SystemExit, match=r"Could not write in out: .*Read-only"):
             train(SHORT)
 
 
@@ -112,7 +112,7 @@ def test_a_read_only_cache_serves_what_it_has():
     first = train(SHORT)
     with read_only("cache"):
         assert train(f"{SHORT} --output_dir again") == first
-        with pytest.raises(SystemExit, match="Read-only.*cache_dir names another folder"):
+        with pytest.raises(SystemExit, match=r"Read-only.*cache_dir names another folder"):
             train(f"{SHORT} --output_dir other --source_prefix w9")
 
 

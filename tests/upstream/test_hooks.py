@@ -14,6 +14,8 @@ import transformers as hf
 
 import s2strain
 from s2strain.batching import lengths
+from s2strain.reporting import trackers
+from s2strain.training import preflight
 from s2strain.upstream import engines, hooks
 from s2strain.upstream.hooks import Feature
 from s2strain.upstream.internals import float32_modules, forget_preparation, is_split_by_node
@@ -126,6 +128,10 @@ def engine(fsdp):
         (Feature.CASTING, lambda: float32_modules(toys.model(), torch.float16)),
         (Feature.DDP, lambda: forget_preparation(toys.model())),
         (Feature.SPLIT_STREAMS, lambda: is_split_by_node(stream())),
+        (Feature.PUSHING, lambda: preflight.check_set_up(SimpleNamespace(push_to_hub=True), toys.model(), 1)),
+        (Feature.SEARCH, lambda: toys.trainer().hyperparameter_search()),
+        (Feature.WANDB, trackers.Wandb),
+        (Feature.TENSORBOARD, trackers.TensorBoard),
         (Feature.FSDP, lambda: engines.require_engine_hooks(engine(fsdp=True))),
         (Feature.DEEPSPEED, lambda: engines.require_engine_hooks(engine(fsdp=False))),
     ],

@@ -4,7 +4,7 @@ import argparse
 
 from ..config.inference import ValidationOptions
 from ..config.values import types_of
-from ..escaping import printable, text_table
+from ..escaping import Alignment, printable, text_table
 from ..inference.export.card import shown
 from ..inference.export.exporter import Export, export_model
 from ..logs import current_rank, say, without_bars_in_logs
@@ -24,7 +24,9 @@ def main(options: argparse.Namespace) -> None:
         columns = {"unaveraged": export.scores_before, "exported": export.scores}
         columns = {name: scores for name, scores in columns.items() if scores}
         rows = [[key, *(shown(scores[key]) for scores in columns.values())] for key in export.scores]
-        say(text_table(["validation", *columns], rows, ["left", *["right"] * len(columns)]))
+        sides: list[Alignment] = ["left"]
+        sides += ["right"] * len(columns)
+        say(text_table(["validation", *columns], rows, sides))
     if export.scores_before and _is_worse(export):
         cause = f", in {given['dtype']}," if "dtype" in given else ""
         say(f"The mean{cause} scores worse than the run's own model. Without --average, that one is exported.")

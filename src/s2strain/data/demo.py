@@ -12,7 +12,7 @@ _DAYS = "Monday Tuesday Wednesday Thursday Friday Saturday Sunday"
 _VERBS = {"plane": "flies", "car": "drives", "ship": "sails", "train": "takes the train", "bus": "takes the bus"}
 
 
-def demo_pairs(split: str) -> Iterator[Example] | None:
+def demo_examples(split: str) -> Iterator[Example] | None:
     return _examples(split) if split in _ROWS else None
 
 

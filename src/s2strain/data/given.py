@@ -36,7 +36,7 @@ def is_one(given: object, takes_audio: bool) -> bool:
     return isinstance(given, str) or (is_conversation(given) and bool({"role", "from"} & {*given[0]}))  # type: ignore[index]
 
 
-def as_pairs(given: Iterable[object], rate: int | None) -> Iterator[Example]:
+def as_examples(given: Iterable[object], rate: int | None) -> Iterator[Example]:
     """``rate`` is that of bare samples, and ``None`` for a model of text."""
     for number, each in enumerate(map(as_python, given), 1):
         where = f"Row {number}"

@@ -10,7 +10,7 @@ from ..config.data import CorpusSettings
 from ..errors import InputError, checking_input
 from ..textfiles import DataFile, Remarks
 from .columns import AudioColumns, Columns, Examples
-from .demo import demo_pairs
+from .demo import demo_examples
 from .given import as_python
 from .layouts import numbered_rows, read_file
 from .shards import find_shards, repeated
@@ -148,7 +148,7 @@ def find_source(corpus: CorpusSettings, takes_audio: bool = False) -> RowSource 
         file = next((tables[name] for name in _names_of(corpus.split) if name in tables), None)
         return find_source(corpus.updated({"dataset_name": None, "file": file}), takes_audio)
     if corpus.demo_data:
-        examples = list(demo_pairs(corpus.split) or ())
+        examples = list(demo_examples(corpus.split) or ())
         if examples:
             return RowSource(f"demo data ({corpus.split})", lambda: iter(examples), examples, {})
     return None

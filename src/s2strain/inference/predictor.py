@@ -21,7 +21,7 @@ from ..config.values import as_data
 from ..data.columns import Example
 from ..data.formats.choice import Format, choose_format
 from ..data.formats.speech import SpeechFormat
-from ..data.given import Input, as_pairs, is_one
+from ..data.given import Input, as_examples, is_one
 from ..data.inputs import InputRows
 from ..data.messages import Message
 from ..data.outputs import holds_json_lines, open_output
@@ -238,7 +238,9 @@ class Predictor:
         if is_one(texts, bool(self._rate)):
             texts = [texts]
         room = _WINDOW_BYTES_OF_SOUND if self._rate else _WINDOW_CHARACTERS
-        windows = groups(as_pairs(cast(Iterable[object], texts), self._rate), size_of, room * backend.world_size, size)
+        windows = groups(
+            as_examples(cast(Iterable[object], texts), self._rate), size_of, room * backend.world_size, size
+        )
         options = {**self._decoding, "batch_size": self.batch_size, "pad_token_id": self.tokenizer.pad_token_id}
         with _evaluating(self.model):
             generator = Generator(self.model, settings, backend, self._log_once, **options)

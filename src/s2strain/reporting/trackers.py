@@ -17,6 +17,7 @@ from ..logs import current_rank
 from ..runs.uploads import SAMPLES_SUFFIX
 from ..state import TrainerState
 from ..types import LogLine, TextRecord
+from ..upstream.hooks import Feature, require_hooks
 from ..upstream.patches import without_default_run_name
 
 if TYPE_CHECKING:
@@ -68,6 +69,10 @@ def _cells(sample: TextRecord) -> dict[str, str]:
 
 
 class Wandb(WandbCallback):
+    def __init__(self) -> None:
+        require_hooks(Feature.WANDB)
+        super().__init__()
+
     def setup(self, args: Arguments, state: TrainerState, model: nn.Module, **kwargs: object) -> None:
         if not state.is_world_process_zero or state.is_hyper_param_search:
             super().setup(args, state, model, **kwargs)
@@ -103,6 +108,10 @@ class TensorBoard(TensorBoardCallback):
     logging_dir: str | None
     may_use_folder: Callable[[], bool] = staticmethod(lambda: True)
     _sample_writer: "SummaryWriter | None" = None
+
+    def __init__(self, tb_writer: "SummaryWriter | None" = None) -> None:
+        require_hooks(Feature.TENSORBOARD)
+        super().__init__(tb_writer)
 
     def _init_summary_writer(self, args: Arguments) -> None:
         # Without training, upstream writes to ./runs.

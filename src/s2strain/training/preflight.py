@@ -18,6 +18,7 @@ from ..logs import warn
 from ..models import adapter_for
 from ..models.wrappers import TextProcessor, is_compiled, is_sharded
 from ..types import Collator, Rows
+from ..upstream.hooks import Feature, require_hooks
 
 
 def default_collator(model: nn.Module, processing_class: object, has_clips: bool) -> Collator | None:
@@ -31,6 +32,8 @@ def default_collator(model: nn.Module, processing_class: object, has_clips: bool
 
 def check_set_up(args: Seq2SeqTrainingArguments, model: nn.Module, ranks_per_batch: int) -> None:
     adapter = adapter_for(model)
+    if args.push_to_hub:
+        require_hooks(Feature.PUSHING)
     if ranks_per_batch > 1:
         raise InputError(
             "s2strain gives each rank its own batches, so tensor, context and sequence parallelism would hang. "

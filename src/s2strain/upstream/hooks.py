@@ -120,6 +120,7 @@ _OF_EVERY_TRAINER = (
     # Called.
     Hook(_TRAINER, "_remove_unused_columns", "dataset description"),
     Hook(_TRAINER, "_get_collator_with_removed_columns", "data_collator description"),
+    Hook(_TRAINER, "_load_from_checkpoint", "resume_from_checkpoint"),
     Hook(_TRAINER, "_wrap_model", "model training"),
     # Read or set.
     Hook(_TRAINER, "_train_batch_size"),
