@@ -7,11 +7,10 @@ from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
+from ..config.data import Files
 from ..errors import InputError, MissingFileError
 from ..textfiles import DataFile
 
-Files = str | list[str] | None
-"""Paths, or patterns such as ``train-*.jsonl``."""
 _WILDCARD = re.compile(r"\*\*/|\*+|\?|\[[^]]+\]")
 
 
