@@ -1,7 +1,7 @@
 """Names for the shapes of data that pass between packages. ``Any`` here is a value that the user chooses."""
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol, TypedDict
 
 IGNORED = -100
 """The label of a position that has no target."""
@@ -32,3 +32,24 @@ Rows = IndexedRows | Iterable[Row]
 Loader = Iterable[Inputs]
 TextRecord = Mapping[str, str | list[str] | None]
 """The source, prediction and reference of one row."""
+
+
+class ToolCall(NamedTuple):
+    name: str
+    arguments: Options
+    id: str | None = None
+
+
+class _RoleAndText(TypedDict):
+    role: str
+    content: str
+
+
+class Message(_RoleAndText, total=False):
+    """One turn of a conversation. A ``weight`` is there only if it is 0, and a tool's result may say whose it is."""
+
+    weight: str
+    reasoning: str
+    tool_calls: list[ToolCall]
+    name: str
+    tool_call_id: str

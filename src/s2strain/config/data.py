@@ -6,12 +6,14 @@ from typing import Annotated
 from pydantic import ConfigDict, ValidationInfo, field_validator, model_validator
 
 from ..errors import InputError
+from .choices import ROW_RULES
 from .keys import AtLeastOne, Effect, Key, Settings, Trait
 
 Files = str | list[str] | None
 """Paths, or patterns such as ``train-*.jsonl``."""
 DEFAULT_MAX_SOURCE_LENGTH = 1024
-DEFAULT_MAX_TARGET_LENGTH = 128
+MIDDLE = "middle"
+END = "end"
 
 
 def _reading(help: str, *aliases: str) -> Key:
@@ -80,20 +82,28 @@ class LengthSettings(Settings):
     max_source_length: Annotated[int, AtLeastOne, _asking("In tokens; longer sources are truncated.")] = (
         DEFAULT_MAX_SOURCE_LENGTH
     )
+    truncation: Annotated[str, _asking("What a longer source loses: its middle, or its end.")] = MIDDLE
     max_target_length: Annotated[
-        int,
+        int | None,
         AtLeastOne,
         Key(
-            "In tokens; longer targets are truncated. Whisper has all its positions, and skips longer ones.",
+            "In tokens; longer targets are cut, or for Whisper skipped. Default: none is cut.",
             Effect.BATCHES,
             Trait.OF_MODEL | Trait.ON_CARD,
         ),
-    ] = DEFAULT_MAX_TARGET_LENGTH
+    ] = None
     val_max_target_length: Annotated[
         int | None,
         AtLeastOne,
         Key("For validation and test. Default: max_target_length.", Effect.SCORING, Trait.OF_SCORING),
     ] = None
+
+    @field_validator("truncation")
+    @classmethod
+    def _known_place(cls, given: str) -> str:
+        if given.lower() not in (MIDDLE, END):
+            raise InputError(f"truncation must be {MIDDLE} or {END}, but is {given!r}.")
+        return given.lower()
 
 
 class ColumnSettings(Settings):
@@ -223,3 +233,4 @@ class CorpusSettings(SetSettings):
     prompt: PromptSettings = PromptSettings()
     handed_on: frozenset[str] = frozenset()
     cache_dir: str | None = None
+    row_rules: int = ROW_RULES

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import Annotated
 
+from .choices import ROW_RULES, Inheritance
 from .data import (
     ColumnSettings,
     CorpusSettings,
@@ -28,7 +29,7 @@ def _scoring(help: str, traits: Trait = Trait.NONE) -> Key:
 class ScoringSettings(Settings):
     metrics: Annotated[
         list[str] | None,
-        _scoring("Of bleu, chrf, rouge, wer and cer. Default: bleu and chrf; for Whisper, wer and cer."),
+        _scoring("Of bleu, chrf, rouge, wer and cer. Default: those that suit the data."),
     ] = None
     whisper_normalizer: Annotated[
         bool,
@@ -87,10 +88,12 @@ class JobConfig:
     Args:
         values: All keys that are set, the training arguments among them.
         handed_on: Those of them that come from the model that the run started from.
+        inherited: From the run that this job continues, if it does.
     """
 
     values: Values
     handed_on: frozenset[str]
+    inherited: Inheritance
     model: ModelSettings
     files: FileSettings
     reading: ReadingSettings
@@ -100,10 +103,13 @@ class JobConfig:
     run: RunSettings
 
     @classmethod
-    def parse(cls, values: Values, handed_on: frozenset[str] = frozenset()) -> "JobConfig":
+    def parse(
+        cls, values: Values, handed_on: frozenset[str] = frozenset(), inherited: Inheritance | None = None
+    ) -> "JobConfig":
         return cls(
             values=values,
             handed_on=handed_on,
+            inherited=inherited or Inheritance(),
             model=ModelSettings.of(values),
             files=FileSettings.of(values),
             reading=ReadingSettings.of(values),
@@ -114,7 +120,11 @@ class JobConfig:
         )
 
     def updated(self, changes: Values) -> "JobConfig":
-        return self.parse({**self.values, **changes}, self.handed_on)
+        return self.parse({**self.values, **changes}, self.handed_on, self.inherited)
+
+    @property
+    def row_rules(self) -> int:
+        return self.inherited.choices.row_rules if self.inherited.choices else ROW_RULES
 
     @property
     def training_arguments(self) -> Values:
@@ -134,6 +144,7 @@ class JobConfig:
             prompt=self.prompt,
             handed_on=self.handed_on,
             cache_dir=self.model.cache_dir,
+            row_rules=self.row_rules,
         )
         sets = {name: self._set(whole, name, own) for name, own in self.files.sets(split).items()}
         return sets or {UNNAMED: whole}
@@ -181,4 +192,5 @@ class JobConfig:
         prompt = self.prompt
         if len({own.prefix for own in corpora.values()}) < 2:
             prompt = prompt.over(PromptSettings(source_prefix=""))
-        return ModelUsage.of({**self.values, **dict(self.lengths), **dict(prompt), "corpora": corpora or None})
+        values = {**self.values, **dict(self.lengths), **dict(prompt)}
+        return ModelUsage.of({**values, "corpora": corpora or None, "row_rules": self.row_rules})

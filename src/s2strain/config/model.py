@@ -2,8 +2,10 @@
 
 from typing import Annotated
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
+from ..errors import InputError
+from .choices import ROW_RULES
 from .data import PromptSettings
 from .keys import AtLeastOne, Effect, Key, Settings, Trait
 
@@ -35,7 +37,34 @@ class LoadingSettings(Settings):
     ] = None
 
 
-class ModelSettings(LoadingSettings):
+class TokenizerSettings(Settings):
+    """What a run changes in its tokenizer, which is then saved so."""
+
+    add_missing_characters: Annotated[
+        bool, Key("Add the characters that the training rows need and the tokenizer lacks.", Effect.FIXED)
+    ] = True
+    new_tokens: Annotated[list[str] | None, _shape("Texts that become one token each, such as tags.")] = None
+    new_languages: Annotated[
+        dict[str, str] | None, _shape("code: a related language, which the new one starts as a copy of.")
+    ] = None
+    chat_template: Annotated[
+        str | None, Key("A Jinja file, in place of the tokenizer's template.", Effect.BATCHES, Trait.OF_MODEL)
+    ] = None
+    chat_template_kwargs: Annotated[
+        dict[str, object] | None,
+        Key("The template's own settings, such as {enable_thinking: false}.", Effect.BATCHES, Trait.OF_MODEL),
+    ] = None
+
+    @field_validator("new_tokens")
+    @classmethod
+    def _not_blank(cls, given: list[str] | None) -> list[str] | None:
+        for token in given or ():
+            if not token or token != token.strip():
+                raise InputError(f"new_tokens: {token!r} is empty, or begins or ends with a space.")
+        return given
+
+
+class ModelSettings(LoadingSettings, TokenizerSettings):
     model_name_or_path: Annotated[str, _shape("A model on the Hub or in a folder. Required.", Trait.FOLDER)] = ""
     teacher: Annotated[
         str | None, Key("A model or a finished run to distil, with the same vocabulary.", Effect.TUNING, Trait.FOLDER)
@@ -74,7 +103,9 @@ class ModelUsage(PromptSettings):
     """
 
     max_source_length: int | None = None
+    truncation: str | None = None
     max_target_length: int | None = None
+    row_rules: int = ROW_RULES
     forced_bos_token: str | None = None
     seed: int | None = None
     corpora: dict[str, PromptSettings] | None = None

@@ -11,17 +11,20 @@ from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
+from ..config.choices import ROW_RULES
 from ..errors import InputError
 from ..textfiles import MAX_ROW_CHARACTERS, Remarks, check_decoded, too_large
-from ..types import Row
+from ..types import Message, Options, Row
 from .audio import Clip, file_name
-from .messages import Message, ends_with_answer, is_conversation, last_question, read_messages, split_answer
+from .messages import ends_with_answer, is_conversation, is_plain, last_question, read_messages, split_answer, text_of_answer
+from .tools import read_tools
 
 _SPEECH_COLUMNS = {
     "source": ("audio", "audio_filepath", "audio_path", "path", "file", "file_name", "source"),
     "target": ("transcript", "transcription", "sentence", "text", "target"),
 }
 _CHAT_COLUMNS = ("messages", "conversations")
+_TOOL_COLUMNS = ("tools", "functions")
 
 
 class Example(NamedTuple):
@@ -34,6 +37,16 @@ class Example(NamedTuple):
     """Of speech. ``source`` is then its file's name, as written."""
     where: str = ""
     """For either, the row."""
+    answer: Message | None = None
+    """If it is more than its text, which is the reference."""
+    tools: list[Options] | None = None
+
+    @classmethod
+    def of_chat(cls, turns: list[Message], answer: Message | None, tools: list[Options], where: str) -> "Example":
+        # In test data, conversations with an answer and without one may alternate.
+        references = [] if answer is None else [text_of_answer(answer)]
+        whole = None if answer is None or is_plain(answer) else answer
+        return cls(last_question(turns), references, turns, None, where, whole, tools or None)
 
 
 Examples = Iterator[Example | None]
@@ -98,6 +111,7 @@ class Columns:
     split: str = "validation"
     audio: AudioColumns | None = None
     """Set if the sources are sound."""
+    row_rules: int = ROW_RULES
     usual_source: str | None = field(default=None, repr=False)
     """Is tried first, unless ``source`` is set."""
     sources_only: bool = field(default=False, repr=False)
@@ -242,19 +256,18 @@ class Columns:
         return name
 
     def _conversation(self, row: Row, name: str, where: str) -> Example:
-        turns = read_messages(row[name] or (), where)
+        texts_only = self.row_rules == 1
+        turns = read_messages(row[name] or (), where, texts_only)
         target = self.locate(row, "target", where)
         system = _text(row.get(find(row, "system", where) or ""), "system", where)
         if system.strip() and turns and turns[0]["role"] != "system":
             turns = [{"role": "system", "content": system}, *turns]
+        tools = [] if texts_only else read_tools(row.get(_find_first(list(row), _TOOL_COLUMNS, where) or ""), where)
         if target is None or self.sources_only or ends_with_answer(turns):
-            turns, references = split_answer(turns, self.target_required)
-        elif is_conversation(row[target]):
-            references = [read_messages(row[target], where)[-1]["content"]]
-        else:
-            references = _texts(row, [target], where)
-        # In test data, conversations with an answer and without one may alternate.
-        return Example(last_question(turns), references or [], turns, where=where)
+            return Example.of_chat(*split_answer(turns, self.target_required), tools, where)
+        if is_conversation(row[target]):
+            return Example.of_chat(turns, read_messages(row[target], where, texts_only)[-1], tools, where)
+        return Example.of_chat(turns, None, tools, where)._replace(references=_texts(row, [target], where))
 
 
 def _texts(row: Row, names: list[str], where: str) -> list[str]:

@@ -10,7 +10,7 @@ from transformers import GenerationConfig, PreTrainedConfig
 from ..config.data import CorpusSettings, LengthSettings
 from ..models.loading import set_languages
 from ..models.wrappers import TextProcessor
-from .formats.choice import Format, choose_format, positions
+from .formats.choice import Format, choose_format, longest_target, positions
 from .row_format import TokenizerOptions
 from .sources import RowSource
 
@@ -30,8 +30,10 @@ class ModelParts(NamedTuple):
         return hasattr(self.processor, "src_lang")
 
 
-def max_reference(lengths: LengthSettings, config: PreTrainedConfig) -> int:
-    return min(lengths.val_max_target_length or lengths.max_target_length, positions(config) - 1)
+def reference_length(lengths: LengthSettings, config: PreTrainedConfig) -> int | None:
+    """As the user set it for validation and test, within the model's positions."""
+    given = lengths.val_max_target_length or lengths.max_target_length
+    return given and min(given, positions(config) - 1)
 
 
 @dataclass
@@ -49,13 +51,17 @@ class Corpus:
             processor = copy.deepcopy(processor)
             set_languages(processor, settings.prompt, f"{source.name}: the model")
         trains = settings.split == "train"
+        length = lengths.max_target_length if trains else reference_length(lengths, model.config)
         options = TokenizerOptions(
             prefix=settings.prompt.prefix,
             max_source=lengths.max_source_length,
-            max_target=lengths.max_target_length if trains else max_reference(lengths, model.config),
+            max_target=length or longest_target(model.config),
             max_rows=settings.max_samples,
             keep_texts=not trains,
             keep_all=settings.split == "test",
+            truncation=lengths.truncation,
+            has_set_length=length is not None,
+            row_rules=settings.row_rules,
         )
         row_format = choose_format(model.config, processor, model.generation_config, options, settings.prompt)
         return cls(settings, source, row_format)

@@ -11,14 +11,23 @@ import ijson
 
 from ..errors import InputError
 from ..textfiles import MAX_ROW_CHARACTERS, DataFile, check_decoded, too_large
+from ..types import Nested
 
 MAX_DEPTH = 500
-_DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str)
 _CHUNK = 2**16
 _NUMBER = re.compile(r"(-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?|NaN|-?Infinity)")
 _HALF_A_CHARACTER = re.compile(r"(?i)\\ud(?:[89ab]..(?!\\ud[c-f])|(?<!\\ud[89ab]..\\ud)[c-f])")
 _IN_NUMBERS_AND_ESCAPES = string.ascii_letters + string.digits + "\\.+-"
 _DEPTH_STEPS = {"[": 1, "{": 1, "]": -1, "}": -1}
+# No text has it, as Unicode keeps it for use inside programs.
+_BEFORE_NUMBER = "\ufdd0"
+
+
+class Number(str):
+    """As it was written."""
+
+
+_DECODER = json.JSONDecoder(parse_int=Number, parse_float=Number, parse_constant=Number)
 
 
 def is_one_document(file: DataFile) -> bool:
@@ -66,6 +75,7 @@ class _GuardedText:
         self._open_quote = ""
         self._depth = 0
         self._rows = 0
+        self._has_numbers = False
         self._since_last_row = 0
 
     @property
@@ -76,7 +86,7 @@ class _GuardedText:
         for row in rows:
             self._rows += 1
             self._since_last_row = 0
-            yield row
+            yield _with_numbers(row) if self._has_numbers else row
 
     def read(self, size: int) -> bytes:
         # ijson reads nothing at first, to see the type.
@@ -92,7 +102,10 @@ class _GuardedText:
         outside = '"'.join(parts[::2])
         self._check_depth(outside)
         # DOS programs end a file with Ctrl-Z. No decoded text has the stand-in for a quote.
-        parts[::2] = "\ud800".join(_NUMBER.split(outside.replace("\x1a", " "))).split('"')
+        pieces = _NUMBER.split(outside.replace("\x1a", " "))
+        pieces[1::2] = [_BEFORE_NUMBER + number for number in pieces[1::2]]
+        self._has_numbers = self._has_numbers or len(pieces) > 1
+        parts[::2] = "\ud800".join(pieces).split('"')
         quoted = '"'.join(parts).removeprefix(self._open_quote).replace("\ud800", '"')
         self._open_quote = '"' if len(parts) % 2 == 0 else ""
         return quoted.encode()
@@ -119,6 +132,19 @@ class _GuardedText:
         if max(depths) > MAX_DEPTH:
             raise _not_json(self.where, f"nested more than {MAX_DEPTH} deep")
         self._depth = depths[-1]
+
+
+def _with_numbers(row: object) -> object:
+    top = [row]
+    waiting: list[Nested] = [top]
+    while waiting:
+        holder = waiting.pop()
+        for key, value in holder.items() if isinstance(holder, dict) else enumerate(holder):
+            if isinstance(value, dict | list):
+                waiting.append(value)
+            elif isinstance(value, str) and value.startswith(_BEFORE_NUMBER):
+                holder[key] = Number(value[1:])
+    return top[0]
 
 
 def _document_rows(file: DataFile) -> Iterator[object]:

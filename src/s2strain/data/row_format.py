@@ -1,5 +1,6 @@
 """What a kind of model makes of examples. Free of Arrow, which the trainer and the predictor run without."""
 
+import sys
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,8 +10,11 @@ from typing import TYPE_CHECKING, ClassVar
 
 from transformers import PreTrainedTokenizerBase
 
+from ..config.choices import ROW_RULES
+from ..config.data import MIDDLE
 from ..errors import InputError
 from .columns import Example
+from .messages import size_of_turn
 from .unknown import UnknownTokens
 
 if TYPE_CHECKING:
@@ -23,7 +27,13 @@ _FAULTS_NAMED = 5
 
 @dataclass(frozen=True)
 class TokenizerOptions:
-    """``keep_all`` keeps rows without a source or a target, so that predictions line up with their file."""
+    """
+    Args:
+        keep_texts: The rows are to be scored.
+        keep_all: Also those without a source or a target, so that predictions line up with their file.
+        has_set_length: ``max_target`` is the user's, and not merely what the model can write.
+        positions: Of a decoder-only model, which the prompt and the answer share.
+    """
 
     prefix: str
     max_source: int
@@ -31,6 +41,15 @@ class TokenizerOptions:
     max_rows: int | None
     keep_texts: bool
     keep_all: bool
+    truncation: str = MIDDLE
+    has_set_length: bool = True
+    positions: int = sys.maxsize
+    row_rules: int = ROW_RULES
+
+    @property
+    def skips_long(self) -> bool:
+        """A part of a target would teach the model to stop short. A row that is scored is cut for its loss alone."""
+        return not (self.has_set_length or self.keep_texts)
 
 
 @dataclass
@@ -87,8 +106,17 @@ class RowFormat(ABC):
     def is_current(self, dataset: "Dataset", passed_over: dict[str, int]) -> bool:
         return True
 
+    def references(self, example: Example) -> list[str] | None:
+        """What its prediction is scored against."""
+        return example.references
+
     @abstractmethod
-    def columns(self, examples: list[Example], tally: Tally) -> Cells: ...
+    def columns(self, examples: list[Example], tally: Tally) -> Cells:
+        """A row for each example, except in training, where one may get none or several."""
+
+    @abstractmethod
+    def target_ids(self, target: str) -> list[int]:
+        """What the model would have to generate for this text, uncut."""
 
 
 def _describe(tokenizer: PreTrainedTokenizerBase) -> object:
@@ -101,12 +129,22 @@ def _describe(tokenizer: PreTrainedTokenizerBase) -> object:
         encoded,
         languages,
         tokenizer.truncation_side,
+        _pipeline(tokenizer),
     )
 
 
+def _pipeline(tokenizer: PreTrainedTokenizerBase) -> object:
+    """Two tokenizers with one vocabulary may differ in the characters that they keep."""
+    if not tokenizer.is_fast:
+        return None
+    backend = tokenizer.backend_tokenizer
+    steps = [step.__getstate__() for step in (backend.normalizer, backend.pre_tokenizer) if step is not None]
+    return steps, repr(tokenizer.added_tokens_decoder)
+
+
 def size_of(example: Example) -> int:
-    texts = (example.source, *(example.references or ()), *(turn["content"] for turn in example.turns or ()))
-    size = sum(map(len, texts))
+    turns = [*(example.turns or ()), *filter(None, [example.answer])]
+    size = len(example.source) + sum(map(len, example.references or ())) + sum(map(size_of_turn, turns))
     if example.clip and example.clip.data:
         size += len(example.clip.data)
     return size

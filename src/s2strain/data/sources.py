@@ -23,9 +23,8 @@ def columns_of(corpus: CorpusSettings, takes_audio: bool) -> Columns:
     reading = corpus.reading
     prompt = corpus.prompt
     audio = _audio_columns(corpus) if takes_audio else None
-    return Columns(
-        reading.source_column, reading.target_column, prompt.source_lang, prompt.target_lang, corpus.split, audio
-    )
+    named = reading.source_column, reading.target_column
+    return Columns(*named, prompt.source_lang, prompt.target_lang, corpus.split, audio, corpus.row_rules)
 
 
 def _audio_columns(corpus: CorpusSettings) -> AudioColumns:

@@ -80,7 +80,7 @@ def token_starts(text: str, spans: Callable[[str], list[tuple[int, int]]]) -> It
 
 
 def encode(
-    tokenizer: PreTrainedTokenizerBase, side: str, texts: list[str], limit: int
+    tokenizer: PreTrainedTokenizerBase, side: str, texts: list[str], limit: int, loses_middle: bool = False
 ) -> tuple[list[list[int]], list[int]]:
     """The ids, and the rows that were truncated. One token more than the limit shows which."""
 
@@ -92,12 +92,24 @@ def encode(
             return []
         return tokenizer(**{side: texts}, truncation=True, max_length=most, return_attention_mask=False)["input_ids"]
 
+    def first_and_last(text: str) -> list[int]:
+        last = limit // 2
+        parts = enough_for(limit, text, plain_ids), enough_for(limit, text, plain_ids, from_end=True)
+        # A short text is both of them.
+        whole = tokenizer(**{side: list(dict.fromkeys(parts))}, return_attention_mask=False, verbose=False)["input_ids"]
+        return whole[0][: limit - last] + whole[-1][len(whole[-1]) - last :]
+
     from_end = tokenizer.truncation_side == "left"
+    shortened = texts
     # The sentencepiece library sums over the whole text, so there the last tokens depend on all before them.
     if tokenizer.is_fast or not from_end:
-        texts = [enough_for(limit + 1, text, plain_ids, from_end) for text in texts]
-    rows = ids(texts, limit + 1)
+        shortened = [enough_for(limit + 1, text, plain_ids, from_end) for text in texts]
+    rows = ids(shortened, limit + 1)
     long = [number for number, row in enumerate(rows) if len(row) > limit]
-    for number, row in zip(long, ids([texts[number] for number in long], limit), strict=True):
+    if loses_middle:
+        cut = [first_and_last(texts[number]) for number in long]
+    else:
+        cut = ids([shortened[number] for number in long], limit)
+    for number, row in zip(long, cut, strict=True):
         rows[number] = row
     return rows, long

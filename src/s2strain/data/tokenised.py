@@ -24,7 +24,7 @@ from .token_ids import groups
 from .unknown import REPORTED
 
 # Part of the cache's key: raise it when the same input would give other rows.
-_CACHE_VERSION = 7
+_CACHE_VERSION = 8
 _ROWS_AT_ONCE = 1000
 _CHARACTERS_AT_ONCE = 2_000_000
 # Opening the file reads each block's header and the pages around it. Small blocks would bring in the whole file.
@@ -55,9 +55,13 @@ class _Notes(NamedTuple):
     passed_over: dict[str, int]
 
 
+def cache_path(cache_dir: str | None, *identity: object) -> Path:
+    key = hashlib.sha256(repr((_CACHE_VERSION, *identity)).encode()).hexdigest()[:32]
+    return Path(cache_dir or datasets.config.HF_DATASETS_CACHE, "s2strain", key)
+
+
 def load_tokenised(source: RowSource, row_format: RowFormat, cache_dir: str | None) -> Tokenised:
-    key = hashlib.sha256(repr((_CACHE_VERSION, source.identity, row_format.identity)).encode()).hexdigest()[:32]
-    path = Path(cache_dir or datasets.config.HF_DATASETS_CACHE, "s2strain", f"{key}.arrow")
+    path = cache_path(cache_dir, source.identity, row_format.identity).with_suffix(".arrow")
     dataset, notes = _cached(path, row_format) or _made(path, source, row_format)
     remarks = [f"{count:,} {what}" for what, count in notes.counts.items() if count] or ["none truncated or skipped"]
     if notes.unknown_shares:
@@ -100,7 +104,7 @@ def _open(path: Path) -> tuple[datasets.Dataset, _Notes]:
     return datasets.Dataset.from_file(str(path)), notes
 
 
-def _usable(source: RowSource, keep_all: bool, counts: Counter[str]) -> Iterator[Example]:
+def usable_examples(source: RowSource, keep_all: bool, counts: Counter[str]) -> Iterator[Example]:
     for example in source.read():
         if example is None:
             counts["empty row(s) or repeated header(s) skipped"] += 1
@@ -122,7 +126,7 @@ def _batch(chunk: list[Example], row_format: RowFormat, tally: Tally) -> pa.Reco
     columns = dict(row_format.columns(chunk, tally))
     if row_format.options.keep_texts:
         columns["source"] = [example.source for example in chunk]
-        references = [example.references for example in chunk if example.references]
+        references = [row_format.references(example) for example in chunk if example.references]
         if references:
             columns["references"] = references
     return pa.RecordBatch.from_pydict({name: pa.array(cells, _TYPES[name]) for name, cells in columns.items()})
@@ -140,7 +144,7 @@ def _add_to_checksum(checksum: int, batch: pa.RecordBatch) -> int:
 def _write(source: RowSource, row_format: RowFormat, path: Path) -> _Notes:
     tally = Tally()
     options = row_format.options
-    usable = _usable(source, options.keep_all, tally.counts)
+    usable = usable_examples(source, options.keep_all, tally.counts)
     examples = islice((example for example in usable if row_format.accepts(example, tally)), options.max_rows)
     writer = None
     checksum = 0
@@ -150,7 +154,7 @@ def _write(source: RowSource, row_format: RowFormat, path: Path) -> _Notes:
     ):
         chunks = groups(shown, size_of, _CHARACTERS_AT_ONCE, _ROWS_AT_ONCE)
         batches = (_batch(chunk, row_format, tally) for chunk in chunks)
-        for group in groups(batches, lambda batch: batch.nbytes, _BYTES_IN_A_BLOCK):
+        for group in groups(filter(len, batches), lambda batch: batch.nbytes, _BYTES_IN_A_BLOCK):
             writer = writer or pa.ipc.new_stream(file, group[0].schema)
             writer.write_table(pa.Table.from_batches(group).combine_chunks())
             checksum = reduce(_add_to_checksum, (each.drop_columns(row_format.unchecked) for each in group), checksum)

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from ..errors import InputError
 from ..types import IGNORED, Inputs
+from .languages import language_token
 
 if TYPE_CHECKING:
     from transformers import GenerationMixin
@@ -129,15 +129,6 @@ class ModelAdapter:
 
     def language_option(self, tokenizer: PreTrainedTokenizerBase | None) -> str:
         return "forced_bos_token_id"
-
-
-def language_token(tokenizer: PreTrainedTokenizerBase | None, code: str) -> int | None:
-    if tokenizer is None:
-        raise InputError(f"Looking up the language {code!r} needs a tokenizer: pass processing_class.")
-    token = getattr(tokenizer, "lang_code_to_id", {}).get(code)
-    if token is None:
-        token = tokenizer.convert_tokens_to_ids(code)
-    return token if isinstance(token, int) and token != tokenizer.unk_token_id else None
 
 
 def token_ids(setting: int | list[int] | Tensor | None) -> tuple[int, ...]:

@@ -32,10 +32,10 @@ def extractor_of(processor: TextProcessor) -> WhisperFeatureExtractor:
     return extractor
 
 
-def features(extractor: WhisperFeatureExtractor, clips: list[Clip]) -> dict[str, torch.Tensor]:
+def features(extractor: WhisperFeatureExtractor, clips: list[Clip], masked: bool = False) -> dict[str, torch.Tensor]:
     sounds = [clip.samples(extractor.sampling_rate) for clip in clips]
-    made = extractor(sounds, sampling_rate=extractor.sampling_rate, return_tensors="pt")
-    return {"input_features": made["input_features"]}
+    made = extractor(sounds, sampling_rate=extractor.sampling_rate, return_tensors="pt", return_attention_mask=masked)
+    return dict(made)
 
 
 class SpeechCollator:
@@ -45,14 +45,18 @@ class SpeechCollator:
 
     Args:
         processor: Whisper's.
+        attention_mask: Say which frames are padding, so that SpecAugment masks the others. The trainer turns it on for a
+            model with ``apply_spec_augment``.
     """
 
-    def __init__(self, processor: TextProcessor) -> None:
+    def __init__(self, processor: TextProcessor, attention_mask: bool = False) -> None:
+        self.attention_mask = attention_mask
         self.processor = processor
         self.extractor = extractor_of(processor)
 
     def __call__(self, rows: list[Row]) -> Inputs:
-        batch = features(self.extractor, [Clip(row["path"], row["data"], row["where"]) for row in rows])
+        clips = [Clip(row["path"], row["data"], row["where"]) for row in rows]
+        batch = features(self.extractor, clips, self.attention_mask)
         if "labels" in rows[0]:
             labels = [torch.tensor(row["labels"]) for row in rows]
             batch["labels"] = torch.nn.utils.rnn.pad_sequence(labels, batch_first=True, padding_value=IGNORED)
@@ -131,10 +135,12 @@ class SpeechFormat(RowFormat):
                 f"{example.where}: this Whisper is multilingual, and the row has no language. Set the key language, "
                 "such as `language: en`, or language_column."
             )
+        return [*self.prompt.ids(options), *self.target_ids((example.references or [""])[0])]
+
+    def target_ids(self, target: str) -> list[int]:
         # Whisper was trained with a space before its first word.
-        text = " " + (example.references or [""])[0].strip()
-        ids = self._tokenise(enough_for(self.options.max_target, text, self._tokenise))
-        return [*self.prompt.ids(options), *ids, self.tokenizer.eos_token_id]
+        text = " " + target.strip()
+        return [*self._tokenise(enough_for(self.options.max_target, text, self._tokenise)), self.tokenizer.eos_token_id]
 
     def _tokenise(self, text: str) -> list[int]:
         return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
