@@ -24,7 +24,7 @@ from s2strain.data.formats.text import TextFormat
 from s2strain.data.row_format import Tally, TokenizerOptions
 from s2strain.data.sources import find_source
 from s2strain.data.tokenised import load_tokenised
-from s2strain.models.chat_template import ready_for_chat
+from s2strain.models.chat_setup import ready_for_chat
 
 LAYOUTS = ("jsonl", "jsonl.gz", "json", "csv", "tsv", "xlsx", "parquet", "paired", "dataset")
 OPTIONS = TokenizerOptions(prefix="", max_source=128, max_target=128, max_rows=None, keep_texts=False, keep_all=False)

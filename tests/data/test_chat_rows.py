@@ -9,7 +9,7 @@ from jobs import CHATML, turns
 from s2strain.data.columns import Columns
 from s2strain.data.formats.chat import ChatFormat, with_trained_part_marked
 from s2strain.data.row_format import Tally, TokenizerOptions
-from s2strain.models.chat_template import ready_for_chat
+from s2strain.models.chat_setup import ready_for_chat
 
 INST = (
     "{% for m in messages %}{% if m.role == 'user' %}[I] {{ m.content | trim }} [/I]"

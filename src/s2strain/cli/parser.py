@@ -20,6 +20,7 @@ _MODEL_FLAGS = {
     "task": ("NAME", "for Whisper: transcribe or translate"),
     "corpus": ("NAME", "of a mixture, whose prefix and languages to use"),
     "max_source_length": ("N", "in tokens; longer sources are truncated"),
+    "truncation": ("PART", "what they lose: middle or end"),
     "max_new_tokens": ("N", "the length limit of an output"),
     "num_beams": ("N", "1 is greedy search"),
     "num_return_sequences": ("N", "the n best, or n samples"),

@@ -11,6 +11,7 @@ class DecodingOptions(Settings):
     """Passed on to ``Predictor``, where they are set."""
 
     max_source_length: int | None = None
+    truncation: str | None = None
     batch_size: int | None = None
     seed: int | None = None
     fast_decoding: bool | None = None

@@ -2,19 +2,25 @@
 
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice, zip_longest
+from typing import TYPE_CHECKING
 
 from ..config.data import ReadingSettings
 from ..errors import InputError
 from ..textfiles import DataFile
+from ..types import Row
 from .audio import AUDIO_SUFFIXES, Clip
 from .columns import Columns, Example, Examples, find
 from .delimited import read_delimited, top_lines
 from .json_rows import is_one_document, read_json
 from .tables import LINES_ABOVE_HEADER, find_header
+from .tools import without_nulls
 from .workbook import read_workbook
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 _LAYOUTS = {".json": "JSON", ".jsonl": "JSON", ".ndjson": "JSON", ".csv": "a table", ".tsv": "a table"}
 _NESTED = ("translation", "messages")
@@ -142,6 +148,12 @@ def numbered_rows(rows: Iterable[object], name: str, columns: Columns) -> Exampl
     return (columns.example(row, f"{name}, row {number}") for number, row in enumerate(rows, 1))
 
 
+def arrow_rows(batches: Iterable["pa.RecordBatch"]) -> Iterator[Row]:
+    for batch in batches:
+        for row in batch.to_pylist():
+            yield {name: without_nulls(cell) if isinstance(cell, list) else cell for name, cell in row.items()}
+
+
 def _read_parquet(file: DataFile, columns: Columns) -> Examples:
     import pyarrow as pa
     import pyarrow.parquet as pq
@@ -151,6 +163,6 @@ def _read_parquet(file: DataFile, columns: Columns) -> Examples:
         with file.open_bytes() as stream, pq.ParquetFile(stream, pre_buffer=False, buffer_size=2**20) as table:
             names = columns.needed(table.schema_arrow.names, file.path)
             batches = table.iter_batches(16 if columns.audio else 128, columns=names, use_threads=False)
-            yield from numbered_rows((row for batch in batches for row in batch.to_pylist()), file.path, columns)
+            yield from numbered_rows(arrow_rows(batches), file.path, columns)
     except (pa.ArrowException, UnicodeDecodeError) as error:
         raise InputError(f"{file.path} is not a whole Parquet file: {error}") from error

@@ -12,7 +12,7 @@ from ..textfiles import DataFile, Remarks
 from .columns import AudioColumns, Columns, Examples
 from .demo import demo_examples
 from .given import as_python
-from .layouts import numbered_rows, read_file
+from .layouts import arrow_rows, numbered_rows, read_file
 from .shards import find_shards, repeated
 
 if TYPE_CHECKING:
@@ -80,7 +80,7 @@ def _from_files(corpus: CorpusSettings, columns: Columns) -> RowSource:
 def _read_table(table: "Dataset", name: str, columns: Columns) -> Examples:
     # As stored, since `datasets` would decode sound with a library of its own.
     batches = table.select_columns(columns.needed(table.column_names, name)).with_format("arrow").iter(16)
-    return numbered_rows((row for batch in batches for row in batch.to_pylist()), name, columns)
+    return numbered_rows(arrow_rows(batches), name, columns)
 
 
 def _with_python_cells(row: object) -> object:

@@ -330,7 +330,16 @@ class Evaluation:
             # The stream may go on.
             size = None
         return EvalTexts(
-            self.batcher.tokenizer, data, result, numbers, size, self.setup.eval_dataset, self._set_name, self.prefix
+            tokenizer=self.batcher.tokenizer,
+            data=data,
+            result=result,
+            row_numbers=numbers,
+            set_size=size,
+            eval_dataset=self.setup.eval_dataset,
+            set_name=self._set_name,
+            prefix=self.prefix,
+            generation_config=self._generator.settings.config if self._generator else None,
+            names_language=self._languages is not None and not isinstance(self.batcher.adapter, Whisper),
         )
 
     def _with_own_metrics(self, metrics: LogLine | None, result: Result) -> LogLine:

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
-from transformers import PreTrainedTokenizerBase
+from transformers import GenerationConfig, PreTrainedTokenizerBase
 
 from ..batching.lengths import is_arrow, sampled_checksum
 from ..metrics.references import Reference, own_references
-from ..metrics.text import decode
+from ..models.decoding import TextDecoder
 from ..types import LogLine, Nested, Rows, TextRecord
 from .results import Result
 from .schedule import EvalSet
@@ -43,6 +43,7 @@ class EvalTexts:
         row_numbers: Each evaluated row's place in the data set.
         eval_dataset: The trainer's.
         prefix: The evaluation's prefix, which ends in the name of its set.
+        generation_config, names_language: As ``TextDecoder`` takes them.
     """
 
     tokenizer: PreTrainedTokenizerBase | None
@@ -53,6 +54,8 @@ class EvalTexts:
     eval_dataset: Rows | dict[str, Rows] | None
     set_name: str | None
     prefix: str
+    generation_config: GenerationConfig | None = None
+    names_language: bool = False
     references: Sequence[Reference] | None = None
     scoring: LogLine = field(default_factory=dict)
 
@@ -60,6 +63,9 @@ class EvalTexts:
     def answers(self) -> Nested:
         """The predictions without any prompt, if they have one."""
         return self.result.answers
+
+    def decoder(self, tokenizer: PreTrainedTokenizerBase) -> TextDecoder:
+        return TextDecoder(tokenizer, self.generation_config, self.names_language)
 
     @cached_property
     def identity(self) -> object:
@@ -118,18 +124,20 @@ class EvalTexts:
         rows: Sequence[int] = range(count)
         if samples:
             rows = np.unique(np.linspace(0, count - 1, min(samples, count), dtype=int)).tolist()
+        decoder = self.decoder(self.tokenizer)
         for row in rows:
-            predictions = decode(self.tokenizer, generated[row * each : (row + 1) * each])
-            yield {
-                "source": _text(row, sources, prompts, self.tokenizer),
-                "prediction": predictions[0] if each == 1 else predictions,
-                "reference": _text(row, references, result.labels, self.tokenizer),
+            outputs = list(decoder.outputs(generated[row * each : (row + 1) * each]))
+            record = {
+                "source": _text(row, sources, prompts, decoder),
+                "prediction": outputs[0].text if each == 1 else [output.text for output in outputs],
+                "reference": _text(row, references, result.labels, decoder),
             }
+            if outputs[0].reasoning:
+                record["reasoning"] = outputs[0].reasoning
+            yield record
 
 
-def _text(
-    row: int, raw: Sequence[Reference] | None, ids: Nested, tokenizer: PreTrainedTokenizerBase
-) -> str | list[str] | None:
+def _text(row: int, raw: Sequence[Reference] | None, ids: Nested, decoder: TextDecoder) -> str | list[str] | None:
     if raw is not None:
         value = raw[row]
         if isinstance(value, str):
@@ -138,4 +146,4 @@ def _text(
             return list(value)
     if ids is None:
         return None
-    return decode(tokenizer, ids[row : row + 1])[0]
+    return decoder.texts(ids[row : row + 1])[0]

@@ -15,7 +15,7 @@ from torch import nn
 from ..backends import decided_by_rank_zero
 from ..backends.inference import inference_backend
 from ..config.checks import check_count
-from ..config.data import DEFAULT_MAX_SOURCE_LENGTH, PromptSettings
+from ..config.data import DEFAULT_MAX_SOURCE_LENGTH, END, MIDDLE, LengthSettings, PromptSettings
 from ..config.job import with_own_names
 from ..config.values import as_data
 from ..data.columns import Example
@@ -23,7 +23,6 @@ from ..data.formats.choice import Format, choose_format
 from ..data.formats.speech import SpeechFormat
 from ..data.given import Input, as_examples, is_one
 from ..data.inputs import InputRows
-from ..data.messages import Message
 from ..data.outputs import holds_json_lines, open_output
 from ..data.row_format import TokenizerOptions, size_of
 from ..data.token_ids import groups
@@ -32,15 +31,17 @@ from ..escaping import printable
 from ..generation.generator import Generator
 from ..generation.options import checked_settings, generation_layers, option_names
 from ..logs import LogOnce, get_logger, warn
-from ..metrics.text import decode
 from ..models import adapter_for
-from ..models.chat_template import answer_ends, ready_for_chat
+from ..models.chat_setup import ready_for_chat
+from ..models.chat_template import answer_ends
+from ..models.decoding import TextDecoder
 from ..models.kinds import Kind
+from ..models.token_layers import without_token_layers
 from ..models.whisper import Whisper
 from ..models.wrappers import TextProcessor, tokenizer_of
 from ..reporting.predictions import Prediction, Progress, as_line
 from ..runs.stored_run import StoredRun
-from ..types import Options
+from ..types import Message, Options
 from .run_files import check_files, open_input
 from .run_model import RunModel, known_options
 from .unlabelled import UnlabelledRows
@@ -62,6 +63,8 @@ class Predictor:
         tokenizer: For Whisper, its processor.
         source_prefix: Put before each source.
         max_source_length: In tokens, and within the model's positions. Longer sources are truncated, with a warning.
+        truncation: What they lose: their "middle" or their "end". By default a chat's prompt loses its middle, and an
+            encoder's source its end, as with a tokenizer's own truncation.
         batch_size: How many of the longest rows fit in memory. Shorter ones travel in larger batches.
         seed: For sampling.
         autocast: The dtype of mixed precision.
@@ -78,6 +81,7 @@ class Predictor:
         *,
         source_prefix: str = "",
         max_source_length: int = DEFAULT_MAX_SOURCE_LENGTH,
+        truncation: str | None = None,
         batch_size: int = 16,
         seed: int = 42,
         autocast: torch.dtype | None = None,
@@ -89,7 +93,8 @@ class Predictor:
         adapter = adapter_for(model)
         if not adapter.can_generate:
             raise InputError(f"Predictor takes models that generate, which {type(adapter.model).__name__} does not.")
-        if Kind.of(adapter.model.config, type(adapter.model).__name__) is Kind.CHAT:
+        is_chat = Kind.of(adapter.model.config, type(adapter.model).__name__) is Kind.CHAT
+        if is_chat:
             tokenizer = copy.deepcopy(tokenizer_of(tokenizer))
             ready_for_chat(tokenizer)
             generation.setdefault("eos_token_id", answer_ends(adapter.model.generation_config, tokenizer))
@@ -101,12 +106,20 @@ class Predictor:
         spoken = {key: generation.pop(key, None) for key in ("language", "task") if isinstance(adapter, Whisper)}
         self._layers: list[Options] = [{"seed": seed}, *generation_layers(model, generation)]
         self._settings = checked_settings(model, self._layers)
-        options = TokenizerOptions(self.source_prefix, max_source_length, self._settings.limit or 1, None, True, True)
+        self._options = TokenizerOptions(
+            prefix=self.source_prefix,
+            max_source=max_source_length,
+            max_target=self._settings.limit or 1,
+            max_rows=None,
+            keep_texts=True,
+            keep_all=True,
+            truncation=LengthSettings.of({"truncation": truncation or (MIDDLE if is_chat else END)}).truncation,
+        )
         config = self._settings.config
         self._spoken = {key: value or getattr(config, key, None) for key, value in spoken.items()}
-        self._format = choose_format(adapter.model.config, tokenizer, config, options, PromptSettings.of(self._spoken))
+        self._processor = tokenizer
+        self._format = self._format_with(self._options)
         self._rate = self._format.extractor.sampling_rate if isinstance(self._format, SpeechFormat) else None
-        self.max_source_length = self._format.options.max_source
         self.batch_size = batch_size
         self._decoding: Options = {"fast": fast_decoding, "cuda_graphs": cuda_graphs}
         self._backend = inference_backend(adapter.model.device, autocast, distributed)
@@ -137,7 +150,24 @@ class Predictor:
             warn("target_lang does not change what this model writes: its tokenizer has no language codes.")
         predictor.run = source.saved.run
         predictor._prompt = source.prompt
+        predictor._read_as_trained(source)
         return predictor
+
+    def _read_as_trained(self, source: RunModel) -> None:
+        record = source.saved.record
+        if record is None:
+            return
+        has_set_length = bool(record.max_target_length or record.row_rules == 1 or source.generation)
+        changes = {"row_rules": record.row_rules, "has_set_length": has_set_length}
+        self._format = self._format_with(replace(self._options, **changes))
+
+    def _format_with(self, options: TokenizerOptions) -> Format:
+        config = adapter_for(self.model).model.config
+        return choose_format(config, self._processor, self._settings.config, options, PromptSettings.of(self._spoken))
+
+    @property
+    def max_source_length(self) -> int:
+        return self._format.options.max_source
 
     @property
     def settings(self) -> Options:
@@ -148,6 +178,7 @@ class Predictor:
             shown = {key: value for key, value in described.items() if key not in _WHISPERS_OWN}
             return {**languages, **shown, **self._spoken}
         own = {"source_prefix": self.source_prefix, "max_source_length": self.max_source_length}
+        own["truncation"] = self._options.truncation
         return {**languages, **own, **described}
 
     @overload
@@ -245,15 +276,16 @@ class Predictor:
         with _evaluating(self.model):
             generator = Generator(self.model, settings, backend, self._log_once, **options)
         rows = UnlabelledRows(generator, backend, self._log_once)
+        decoder = TextDecoder(self.tokenizer, settings.config)
         while sources := decided_by_rank_zero(backend, lambda: next(windows, None)):
             with _evaluating(self.model):
-                predictions = self._predict(sources, row_format, rows, progress)
+                predictions = self._predict(sources, row_format, rows, decoder, progress)
             progress.add(predictions)
             yield predictions
         progress.warn_of_losses(self.max_source_length, settings.limit)
 
     def _predict(
-        self, examples: list[Example], row_format: Format, rows: UnlabelledRows, progress: Progress
+        self, examples: list[Example], row_format: Format, rows: UnlabelledRows, decoder: TextDecoder, progress: Progress
     ) -> list[Prediction]:
         def advance(count: int) -> None:
             progress.advance(count * self._backend.world_size)
@@ -273,14 +305,16 @@ class Predictor:
             ids, truncated = row_format.prompts(chosen, progress.tally)
             # A text may hold nothing that the tokenizer keeps.
             result = rows.for_tokens([row or [rows.generator.pad_token_id] for row in ids], advance)
-        outputs = decode(self.tokenizer, result.predictions)
+        outputs = list(decoder.outputs(result.predictions))
         scores = [math.nan] * len(outputs) if result.scores is None else result.scores.tolist()
-        found = [(text, None if math.isnan(score) else score) for text, score in zip(outputs, scores, strict=True)]
+        scores = [None if math.isnan(score) else score for score in scores]
+        found = [(output.text, score) for output, score in zip(outputs, scores, strict=True)]
         each = len(found) // len(places)
         for row, place in enumerate(places):
             own = found[row * each : (row + 1) * each]
             cut = result.cut is not None and bool(result.cut[row * each])
-            predictions[place] = Prediction(examples[place].source, *own[0], own, row in truncated, cut)
+            reasoning = outputs[row * each].reasoning
+            predictions[place] = Prediction(examples[place].source, *own[0], own, row in truncated, cut, reasoning=reasoning)
         return predictions
 
 
@@ -295,7 +329,8 @@ def _evaluating(model: nn.Module) -> Iterator[None]:
     training = [module for module in model.modules() if module.training]
     model.eval()
     try:
-        yield
+        with without_token_layers(model):
+            yield
     finally:
         for module in training:
             module.training = True

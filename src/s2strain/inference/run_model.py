@@ -18,7 +18,7 @@ from ..generation.options import option_names
 from ..generation.settings import GenerationSettings
 from ..logs import warn
 from ..models.kinds import Kind
-from ..models.loading import ModelSpec, load_config_and_processor, load_model
+from ..models.loading import ModelSpec, load_config_and_processor, load_model, set_languages
 from ..models.wrappers import TextProcessor, base_model
 from ..types import Options
 from ..upstream.internals import as_generation_config
@@ -140,6 +140,8 @@ class RunModel:
     def _spec(self) -> ModelSpec:
         prompt = self.prompt.with_some_languages(self.saved.corpora.values())
         spec = ModelSpec.of({**dict(self.options), **dict(prompt), "model_name_or_path": self.saved.name})
+        if self.saved.record is not None:
+            spec = spec.updated({"row_rules": self.saved.record.row_rules})
         return self.saved.with_base_and_tokenizer(spec)
 
     def kind(self) -> Kind:
@@ -152,14 +154,16 @@ class RunModel:
             return []
         values = run.config.values
         given = values.get("generation_config")
+        limit = run.config.choices.generation_limit or values.get("generation_max_length")
         return [
             {"generation_config": as_generation_config(run.locate(given) if isinstance(given, str) else given)},
-            {"max_length": values.get("generation_max_length"), "num_beams": values.get("generation_num_beams")},
+            {"max_length": limit, "num_beams": values.get("generation_num_beams")},
         ]
 
     def load(self, dtype: torch.dtype) -> tuple[nn.Module, TextProcessor]:
         """On the CPU, with any adapter as it was trained, and with the run's options in its generation config."""
         config, processor = load_config_and_processor(self._spec)
+        set_languages(processor, self._spec, self.saved.name)
         model = load_model(self._spec, config, processor, dtype=dtype).eval()
         base_model(model).generation_config = GenerationSettings.resolve(model, *self._generation_layers()).config
         return model, processor

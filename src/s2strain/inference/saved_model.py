@@ -1,6 +1,6 @@
 """Which weights a name stands for, and what is recorded of them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import huggingface_hub
@@ -27,11 +27,13 @@ class SavedModel:
         name: The folder that has the weights, or a model on the Hub.
         run: The folder in which they were trained, unless it is known to be another run's now.
         record: Unless there is none, or it is of other weights.
+        was_downloaded: It is an adapter from the Hub, and ``name`` is its copy.
     """
 
     name: str
     run: StoredRun | None
     record: ModelRecord | None
+    was_downloaded: bool = False
 
     @classmethod
     def find(cls, path: str | Path, options: PredictorOptions) -> "SavedModel":
@@ -70,7 +72,8 @@ class SavedModel:
         if not hub_has(name, "config.json", hub):
             if not hub_has(name, "adapter_config.json", hub):
                 raise MissingFileError(f"There is no folder {name}, and no such model could be fetched from the Hub.")
-            return cls.find(huggingface_hub.snapshot_download(name, ignore_patterns="*/*", **hub), options)
+            found = cls.find(huggingface_hub.snapshot_download(name, ignore_patterns="*/*", **hub), options)
+            return replace(found, was_downloaded=True)
         folder = folder_with_record(name, hub)
         return cls(name, None, matching_record(folder, options) if folder else None)
 
@@ -116,6 +119,9 @@ class SavedModel:
         """Where the folder lacks them."""
         if spec.base_model is not None and not spec.lora_folder:
             raise InputError(f"base_model is for an adapter, but {self.name} is a whole model.")
+        if self.was_downloaded:
+            # That was the adapter's revision, which its base model need not have.
+            spec = spec.updated({"model_revision": None})
         if self.run is None:
             return spec
         if spec.lora_folder and spec.base_model is None:

@@ -11,6 +11,7 @@ from ..batching.collate import count_rows, take_rows
 from ..errors import InputError
 from ..models import LayeredAdapter, ModelAdapter, NotApplicable, adapter_for
 from ..models.eligibility import check_plain_forward
+from ..models.token_layers import plain_layer
 from ..models.wrappers import has_user_hooks, is_overridden, unwrap
 from ..types import IGNORED, Inputs
 from ..upstream.patches import replacing_forward
@@ -26,7 +27,7 @@ def lean_adapter(model: nn.Module, inputs: Inputs) -> ModelAdapter:
     if not adapter.can_generate:
         raise NotApplicable(f"it does not know {type(adapter.model).__name__}")
     check_plain_forward(model)
-    head = adapter.head
+    head = plain_layer(adapter.head)
     if type(head) is not nn.Linear or head.bias is not None or is_overridden(head, "forward") or has_user_hooks(head):
         raise NotApplicable("lm_head is wrapped, hooked or has a bias")
     if adapter.logits_bias is not None and adapter.logits_bias.requires_grad:

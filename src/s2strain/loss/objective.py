@@ -82,8 +82,12 @@ class Objective:
         """For perplexity: the model's loss, without what a router or a subclass adds to it."""
         if torch.is_grad_enabled() or not isinstance(outputs, Mapping):
             return None
+        labels = inputs.get("labels")
+        # Such as a spectrogram.
+        if isinstance(labels, Tensor) and labels.is_floating_point():
+            return None
         if any(name.endswith("_loss") for name in outputs) or is_overridden(base_model(model), "forward"):
-            return self.unsmoothed(outputs, inputs.get("labels"))
+            return self.unsmoothed(outputs, labels)
         return outputs.get("loss")
 
     def user_loss(

@@ -1,14 +1,18 @@
 """Whisper's normalisers, with which published error rates are computed."""
 
 import json
+import unicodedata
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from ..config.data import CorpusSettings
 from ..logs import LogOnce
 
 SPELLINGS = "normalizer.json"
+# The planes for private use. Whisper's normalisers leave their characters alone.
+_HIDDEN = 0xF0000
 _log_once = LogOnce()
 
 
@@ -21,6 +25,20 @@ class Normalizer:
 
     def __call__(self, text: str) -> str:
         return self.function(text)
+
+
+def _keeping_marks(normalize: Callable[[str], str], on_ascii: bool, text: str) -> str:
+    """Whisper's normalisers erase combining marks, which in Hindi and Thai are the vowels."""
+    hidden = []
+    keeps = False
+    for character in unicodedata.normalize("NFD", text):
+        if not unicodedata.category(character).startswith("M"):
+            keeps = character.isalpha() and (on_ascii or not character.isascii())
+        elif keeps and ord(character) < 0x20000:
+            character = chr(_HIDDEN + ord(character))
+        hidden.append(character)
+    shown = (chr(ord(own) - _HIDDEN) if ord(own) >= _HIDDEN else own for own in normalize("".join(hidden)))
+    return unicodedata.normalize("NFC", "".join(shown))
 
 
 def _is_english(corpus: CorpusSettings) -> bool:
@@ -40,14 +58,14 @@ def whisper_normalizer(corpus: CorpusSettings, spellings: Mapping[str, str] | Pa
     from transformers.models.whisper.english_normalizer import BasicTextNormalizer, EnglishTextNormalizer
 
     if not _is_english(corpus):
-        return Normalizer("whisper-basic", BasicTextNormalizer())
+        return Normalizer("whisper-basic-keeping-marks", partial(_keeping_marks, BasicTextNormalizer(), True))
     if isinstance(spellings, Path):
         path = spellings / SPELLINGS
         spellings = json.loads(path.read_bytes()) if path.exists() else None
     if spellings:
-        return Normalizer("whisper-english", EnglishTextNormalizer(spellings))
+        return Normalizer("whisper-english", partial(_keeping_marks, EnglishTextNormalizer(spellings), False))
     _log_once.warn(
         f"The model has no {SPELLINGS}, so British and American spellings count as different words. For published "
         "scores, copy that file from its base model."
     )
-    return Normalizer("whisper-english-without-spellings", EnglishTextNormalizer({}))
+    return Normalizer("whisper-english-without-spellings", partial(_keeping_marks, EnglishTextNormalizer({}), False))

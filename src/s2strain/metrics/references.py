@@ -119,14 +119,18 @@ def check_order(references: ChosenReferences, labels: Sequence[str], prefix: str
 def _key_for(given: Mapping[str, object], prefix: str, set_name: str | None) -> str:
     if set_name is not None and set_name in given and prefix in _DEFAULT_PREFIXES:
         return set_name
-    name = max((name for name in given if f"_{prefix}".endswith(f"_{name}")), key=len, default=None)
+    # The end of a set's own name is not that name: "dev" is another set than "noisy_dev".
+    spellings = [prefix, *(prefix.removeprefix(f"{start}_") for start in _DEFAULT_PREFIXES)]
+    if set_name is not None and prefix.endswith(f"_{set_name}"):
+        spellings.append(set_name)
+    name = next((name for name in spellings if name in given), None)
     if name is None:
         raise InputError(f"TextMetrics has references for {', '.join(given)}, and none for {prefix}.")
     return name
 
 
 def list_for_set(given: GivenReferences | None, prefix: str, set_name: str | None = None) -> Sequence[Reference] | None:
-    """The list that was given for the set of this name, or whose name ends ``prefix``, or for any set."""
+    """The list that was given for this prefix or set, or for any set."""
     if isinstance(given, Mapping):
         return given[_key_for(given, prefix, set_name)]
     if isinstance(given, str):

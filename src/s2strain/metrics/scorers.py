@@ -248,11 +248,3 @@ def from_evaluate(module: EvaluateModule) -> MetricFunction:
         return MetricResult(values, f"{module.name} signature: from evaluate, with its default settings")
 
     return score
-
-
-def composed_differently(first: str, second: str) -> bool:
-    """Whether a letter is one character in one text, and only ever a base with a combining mark in the other."""
-    return any(
-        not unicodedata.is_normalized("NFC", own) and (set(unicodedata.normalize("NFC", own)) - set(own)) & set(other)
-        for own, other in ((first, second), (second, first))
-    )

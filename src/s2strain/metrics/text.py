@@ -13,30 +13,20 @@ from ..types import Nested
 from . import bootstrap, paired, scorers
 from .comparison import Comparison, RowChange
 from .direction import lower_is_better
-from .normalizer import Normalizer
+from .preparation import TextPreparation
 from .references import ChosenReferences, GivenReferences, Reference, ReferenceChooser, check_count, texts_of
 
 if TYPE_CHECKING:
     from transformers import EvalPrediction, PreTrainedTokenizerBase
 
     from ..evaluation.texts import EvalTexts
+    from ..models.decoding import TextDecoder
 
 Metric = str | scorers.EvaluateModule
 NAMES = ("bleu", "chrf", "rouge", "wer", "cer")
-DEFAULT_METRICS = ["bleu", "chrf"]
 _SEVERAL_KEYS = {"rouge": scorers.ROUGE_KEYS}
-_DECODED_AT_ONCE = 256
 ROWS_BEING_SCORED: ContextVar["EvalTexts | None"] = ContextVar("rows being scored", default=None)
 """Set while s2strain's trainer calls ``compute_metrics``, which may hand ``TextMetrics`` a prediction of its own."""
-
-
-def decode(tokenizer: "PreTrainedTokenizerBase", ids: Sequence[np.ndarray] | np.ndarray) -> list[str]:
-    """Text from rows of ids, with any -100 left out."""
-    texts: list[str] = []
-    for start in range(0, len(ids), _DECODED_AT_ONCE):
-        rows = [row[row >= 0].tolist() for row in map(np.asarray, ids[start : start + _DECODED_AT_ONCE])]
-        texts += (text.strip() for text in tokenizer.batch_decode(rows, skip_special_tokens=True))
-    return texts
 
 
 class TextMetrics:
@@ -147,31 +137,21 @@ class TextMetrics:
         self, predictions: Sequence[str], references: Sequence[Reference]
     ) -> tuple[dict[str, scorers.MetricResult], list[int]]:
         """Each metric's scores, and the rows that have a reference."""
-        normalize = self.normalize or str
-        every = [texts_of(list(map(normalize, texts_of(row)))) for row in references]
+        prepare = TextPreparation(self.normalize)
+        every = [texts_of(list(map(prepare, texts_of(row)))) for row in references]
         kept = [number for number, row in enumerate(every) if row]
-        texts = [normalize(text) for text, row in zip(predictions, every, strict=True) if row]
+        texts = [prepare(text) for text, row in zip(predictions, every, strict=True) if row]
         rows = [every[number] for number in kept]
         found = {}
         if rows:
             language = scorers.target_language(self.target_lang, rows)
             for name, scorer in self._scorers.items():
                 result = scorer(texts, rows, language)
-                found[name] = result._replace(signature=result.signature + self._normalize_signature())
-        if scorers.composed_differently("".join(texts), "".join(map("".join, rows))):
-            self._log_once.warn(
-                "The predictions and the references store accents differently (Unicode's NFC and NFD), so equal words "
-                "do not match. Convert both to NFC."
-            )
+                found[name] = result._replace(signature=result.signature + prepare.signature)
         unscored = len(references) - len(rows)
         if unscored:
             self._log_once.warn(f"{unscored} of {len(references)} rows have no reference, and are not scored.")
         return found, kept
-
-    def _normalize_signature(self) -> str:
-        if isinstance(self.normalize, Normalizer):
-            return f"|normalize:{self.normalize.name}"
-        return "|normalize:yes" if self.normalize else ""
 
     def score_with_signatures(
         self, predictions: Sequence[str], references: Sequence[Reference]
@@ -199,11 +179,7 @@ class TextMetrics:
         """Score what a trainer passes to ``compute_metrics``, or an ``EvalPrediction`` made from it, row for row."""
         given: EvalTexts | None = getattr(prediction, "texts", None)
         texts = given or ROWS_BEING_SCORED.get()
-        tokenizer = self.tokenizer
-        if tokenizer is None and texts is not None:
-            tokenizer = texts.tokenizer
-        if tokenizer is None:
-            raise InputError("TextMetrics needs a tokenizer: pass tokenizer=, or processing_class= to the trainer.")
+        decode = self._decoder(texts).texts
         ids = prediction.predictions
         if texts is not None and texts.answers is not None and (given or ids is texts.result.predictions):
             ids = texts.answers
@@ -212,7 +188,7 @@ class TextMetrics:
             raise InputError("TextMetrics got logits instead of generated ids: set predict_with_generate=True.")
         labels = None
         if prediction.label_ids is not None:
-            labels = decode(tokenizer, _rows_of(prediction.label_ids))
+            labels = decode(_rows_of(prediction.label_ids))
         if texts is not None and texts.sequences == len(ids):
             references = self._chooser.choose(self.references, texts, labels)
         else:
@@ -227,12 +203,26 @@ class TextMetrics:
         each, rest = divmod(len(ids), len(references.rows))
         if not rest:
             ids = ids[::each]
-        values, signatures = self.score_with_signatures(decode(tokenizer, ids), references.rows)
+        values, signatures = self.score_with_signatures(decode(ids), references.rows)
         if texts is not None:
             texts.references = references.rows
             texts.scoring["references"] = references.origin
             texts.scoring.setdefault("signatures", {}).update(signatures)
         return values
+
+    def _decoder(self, texts: "EvalTexts | None") -> "TextDecoder":
+        # It brings torch with it, which `compare` does without.
+        from ..models.decoding import TextDecoder
+        from ..models.wrappers import tokenizer_of
+
+        tokenizer = self.tokenizer
+        if tokenizer is None and texts is not None:
+            tokenizer = texts.tokenizer
+        if tokenizer is None:
+            raise InputError("TextMetrics needs a tokenizer: pass tokenizer=, or processing_class= to the trainer.")
+        if texts is None:
+            return TextDecoder(tokenizer_of(tokenizer))
+        return texts.decoder(tokenizer_of(tokenizer))
 
     def _of_unknown_rows(self, labels: list[str] | None) -> ChosenReferences | None:
         if isinstance(self.references, str | Mapping):

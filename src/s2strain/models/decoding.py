@@ -1,19 +1,21 @@
 """Generated ids as text. Only the markers that frame a sequence are dropped, so that users' own tags come out."""
 
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
-from transformers import PreTrainedTokenizerBase
+from transformers import GenerationConfig, PreTrainedTokenizerBase
 
 from .answer_layout import AnswerLayout
+from .base import token_ids
 from .chat_renderer import CALLING, QUESTION, ChatRenderer
 from .languages import is_multilingual, language_codes
 
 IdRows = Sequence[np.ndarray] | Sequence[list[int]] | np.ndarray
 _AT_ONCE = 256
+_MARKERS = ("decoder_start_token_id", "forced_bos_token_id", "eos_token_id", "pad_token_id")
 
 
 class Output(NamedTuple):
@@ -55,15 +57,16 @@ def _sample_chats(tokenizer: PreTrainedTokenizerBase) -> str:
 class TextDecoder:
     """
     Args:
-        markers: More tokens to drop, if they are special: those at which generation starts and stops.
+        config: That the sequences were generated with. The special tokens at which it starts and stops are dropped too.
         names_language: Each sequence begins with a language's token, which the tokenizer need not know as one.
     """
 
     def __init__(
-        self, tokenizer: PreTrainedTokenizerBase, markers: Collection[int] = (), names_language: bool = False
+        self, tokenizer: PreTrainedTokenizerBase, config: GenerationConfig | None = None, names_language: bool = False
     ) -> None:
         self._tokenizer = tokenizer
         self._special = special_tokens(tokenizer)
+        markers = {token for name in _MARKERS for token in token_ids(getattr(config, name, None))}
         self._frame = frame_tokens(tokenizer) | (self._special.keys() & markers)
         self._tags = self._special.keys() - self._frame
         self._names_language = names_language or is_multilingual(tokenizer)

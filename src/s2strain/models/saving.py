@@ -12,7 +12,8 @@ from ..files import copy_permissions, replace_file
 from ..upstream import patches
 from . import adapter_for
 from .base import Model
-from .wrappers import TextProcessor, tokenizer_of
+from .token_layers import has_all_new_rows
+from .wrappers import TextProcessor, tokenizer_of, unwrap
 
 
 @contextmanager
@@ -27,6 +28,8 @@ def ready_to_save(
             stack.enter_context(patches.saving_on_this_rank(adapter.model))
         if adapter.can_generate:
             stack.enter_context(patches.with_cache_enabled(adapter.model))
+        if has_all_new_rows(unwrap(model)):
+            stack.enter_context(patches.saving_adapter_alone(unwrap(model)))
         if generation_config is not None:
             stack.enter_context(patches.with_generation_config(adapter.model, generation_config))
             # PEFT saves none with an adapter.

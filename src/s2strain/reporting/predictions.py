@@ -24,6 +24,7 @@ class Prediction:
         truncated: The source was longer than ``max_source_length``.
         cut: The output reached the length limit.
         skipped: The clip was longer than the model can hear, so it has no text.
+        reasoning: What a chat model thought before it gave ``text``.
     """
 
     source: str
@@ -33,12 +34,15 @@ class Prediction:
     truncated: bool = False
     cut: bool = False
     skipped: bool = False
+    reasoning: str = ""
 
 
 def as_line(prediction: Prediction, as_json: bool, with_n_best: bool) -> str:
     if not as_json:
         return one_line(prediction.text)
     row: dict[str, object] = {"source": prediction.source, "prediction": prediction.text, "score": prediction.score}
+    if prediction.reasoning:
+        row["reasoning"] = prediction.reasoning
     if with_n_best:
         row["n_best"] = [{"prediction": text, "score": score} for text, score in prediction.n_best]
     return to_json(row | {name: True for name in ("truncated", "cut", "skipped") if getattr(prediction, name)})

@@ -82,6 +82,8 @@ def adapt_to_speech(args: Seq2SeqTrainingArguments, model: nn.Module, collator: 
     if not (has_clips or isinstance(collator, SpeechCollator)):
         return
     args.remove_unused_columns = False
+    if isinstance(collator, SpeechCollator) and getattr(base_model(model).config, "apply_spec_augment", False):
+        collator.attention_mask = True
     if WhisperPrompt.of(base_model(model).generation_config).languages:
         args.target_language_from = args.target_language_from or LANGUAGE
 

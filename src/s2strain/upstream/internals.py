@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+from contextlib import AbstractContextManager, nullcontext
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING
@@ -100,6 +101,15 @@ def is_split_by_node(stream: object) -> bool:
 
 def is_zero3_parameter(parameter: nn.Parameter) -> bool:
     return hasattr(parameter, "ds_id")
+
+
+def gathered_for_editing(parameters: list[nn.Parameter]) -> AbstractContextManager[object]:
+    """Within the block they are whole, also if ZeRO-3 has sharded them on loading. Rank 0's changes are kept."""
+    if not any(map(is_zero3_parameter, parameters)):
+        return nullcontext()
+    import deepspeed
+
+    return deepspeed.zero.GatheredParameters(parameters, modifier_rank=0)
 
 
 def local_part(parameter: nn.Parameter) -> Tensor:

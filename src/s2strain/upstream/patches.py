@@ -127,6 +127,15 @@ def without_logging(trainer: Trainer) -> Iterator[None]:
 # Models
 
 
+def without_tying(model: nn.Module) -> Patch:
+    return shadow(model, tie_weights=lambda *args, **kwargs: None)
+
+
+def saving_adapter_alone(model: nn.Module) -> Patch:
+    """PEFT saves whole embeddings that have grown, although the adapter has the new rows."""
+    return shadow(model, save_pretrained=partial(cast(Callable[..., None], model.save_pretrained), save_embedding_layers=False))
+
+
 def with_generation_config(model: nn.Module, config: GenerationConfig) -> Patch:
     """``generate`` fills an unset option from the model's own config, and ``save_pretrained`` writes that one."""
     return shadow(model, generation_config=config)

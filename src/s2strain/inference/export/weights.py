@@ -6,7 +6,6 @@ import torch
 from torch import Tensor, nn
 
 from ...errors import InputError
-from ...logs import warn
 from ...models.base import Model
 from ...models.wrappers import base_model, learns_prompts
 from ...upstream.internals import float32_modules
@@ -61,4 +60,4 @@ def cast(model: Model, dtype: torch.dtype) -> None:
                 raise InputError(f"{name} is not finite in {dtype}. If float16 has overflowed, choose bfloat16.")
     model.config.dtype = dtype
     if dtype == torch.float16 and not _probe(model).isfinite().all():
-        warn("The model overflows in float16, so its outputs are of no use. Choose bfloat16.")
+        raise InputError("The model overflows in float16, so its outputs would be of no use. Choose bfloat16.")
