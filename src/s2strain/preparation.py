@@ -9,27 +9,40 @@ from transformers import PreTrainedTokenizerBase
 
 from .config.checks import check_names
 from .config.data import CorpusSettings, LengthSettings, PromptSettings, ReadingSettings
-from .config.job import with_own_names
+from .config.job import ScoringSettings, with_own_names
 from .config.keys import Values
+from .config.model import TokenizerSettings
 from .config.values import as_data
+from .data.ceiling import Ceiling
 from .data.corpus import Corpus, ModelParts
-from .data.formats.choice import positions
+from .data.needs import needs_of, spelling_cure
 from .data.provenance import Provenance
-from .data.sources import columns_of, find_source, from_rows
+from .data.sources import RowSource, columns_of, find_source, from_rows
+from .data.survey import Survey, survey_of
 from .data.unknown import REPORTED
 from .errors import InputError, WrongTypeError
-from .models.chat_template import ready_for_chat
+from .metrics.defaults import default_metrics
+from .metrics.from_config import ConfigMetrics
 from .models.kinds import Kind
-from .models.loading import check_whisper_keys, set_up_generation
-from .models.wrappers import TextProcessor, base_model, tokenizer_of
+from .models.loading import check_whisper_keys, set_template, set_up_generation
+from .models.token_rows import make_room, note_added_tokens
+from .models.wrappers import TextProcessor, base_model, tokenizer_of, unwrap
 from .runs.usage import handed_on, record_of_loaded
 from .types import Row
+from .vocabulary.growth import Growth, possible_tags
 
 if TYPE_CHECKING:
     from datasets import Dataset
 
-_LENGTHS = ("max_source_length", "max_target_length")
-_KEYS = (*ReadingSettings.names(), *PromptSettings.names(), *_LENGTHS, "target_file", "cache_dir")
+_LENGTHS = ("max_source_length", "max_target_length", "truncation")
+_KEYS = (
+    *ReadingSettings.names(),
+    *PromptSettings.names(),
+    *_LENGTHS,
+    *TokenizerSettings.names(),
+    "target_file",
+    "cache_dir",
+)
 
 
 def prepare_data(
@@ -56,9 +69,12 @@ def prepare_data(
         split: "train" or "validation". Validation rows keep their texts, and only a conversation's last answer has
             labels.
         max_source_length: By default 1,024.
-        max_target_length: By default 128, and for Whisper all its positions.
+        max_target_length: By default no target is cut, and a row that the model has no room for is left out.
         keys: The config keys for columns, languages and reading a file, such as ``source_column``, ``target_lang``,
-            ``language`` and ``encoding``, with ``target_file`` and ``cache_dir``.
+            ``language`` and ``encoding``, with ``truncation``, ``target_file`` and ``cache_dir``. Those for the
+            tokenizer change it and the model in place, so give them first and before any adapter is made:
+            ``add_missing_characters``, which is off here, ``new_tokens``, ``new_languages``, ``chat_template`` and
+            ``chat_template_kwargs``.
     """
     given = with_own_names({**keys, "source_prefix": source_prefix})
     given |= {"max_source_length": max_source_length, "max_target_length": max_target_length}
@@ -76,8 +92,6 @@ def prepare_data(
     given = {key: as_data(value) for key, value in given.items() if value is not None}
     inherited = _handed_on(base.name_or_path or "", given)
     values = {**inherited, **given}
-    if kind is Kind.SPEECH:
-        values.setdefault("max_target_length", positions(base.config))
     lengths = LengthSettings.of(values)
     settings = CorpusSettings.of(
         {
@@ -91,25 +105,56 @@ def prepare_data(
         }
     )
     check_whisper_keys(kind, settings.prompt, "this model")
-    if kind is Kind.CHAT:
-        ready_for_chat(tokenizer)
+    changes = TokenizerSettings.of({"add_missing_characters": False, **values})
+    set_template(tokenizer, kind, changes)
     source = find_source(settings, kind is Kind.SPEECH)
     if source is None:
         source = from_rows(cast(Iterable[Row], data), f"The {split} data", columns_of(settings, kind is Kind.SPEECH))
+    survey = _grow(model, tokenizer, kind, changes, settings, source)
     corpus = Corpus.of(settings, source, lengths, ModelParts(base.config, processing_class, base.generation_config))
     set_up_generation(base, tokenizer, kind, PromptSettings())
-    used = {**settings.prompt.known(), "max_source_length": lengths.max_source_length}
-    if "max_target_length" in values:
-        used["max_target_length"] = lengths.max_target_length
+    used = {**settings.prompt.known(), **dict(lengths)}
     provenance = Provenance(kind.name, split, {key: value for key, value in used.items() if value})
     dataset = provenance.attach(corpus.rows.dataset)
     REPORTED.add(dataset)
+    _report_ceiling(corpus, survey, kind, spelling_cure(changes, None, split == "train"), lengths)
     return dataset
+
+
+def _grow(
+    model: nn.Module,
+    tokenizer: PreTrainedTokenizerBase,
+    kind: Kind,
+    changes: TokenizerSettings,
+    corpus: CorpusSettings,
+    source: RowSource,
+) -> Survey:
+    growth = Growth(tokenizer)
+    spells = kind is not Kind.SPEECH and bool(changes.add_missing_characters or changes.new_tokens)
+    if (spells or changes.new_languages) and base_model(model) is not unwrap(model):
+        raise InputError("An adapter cannot gain tokens. Call prepare_data before get_peft_model.")
+    growth.add_languages(changes, list(filter(None, (corpus.prompt.source_lang, corpus.prompt.target_lang))))
+    tokens = [*possible_tags(tokenizer), *(changes.new_tokens or ())] if spells else []
+    survey = survey_of(source, None, tokens, corpus.cache_dir)
+    if spells:
+        growth.spell(needs_of([survey], changes))
+    if growth.rows:
+        make_room(base_model(model), len(tokenizer), growth.rows)
+        note_added_tokens(model, growth.rows)
+    return survey
+
+
+def _report_ceiling(corpus: Corpus, survey: Survey, kind: Kind, cure: str, lengths: LengthSettings) -> None:
+    names = default_metrics(survey.sources, survey.targets, kind is Kind.SPEECH).names
+    # Error rates need a library that a script may lack.
+    scoring = ScoringSettings(metrics=["chrf"] if kind is Kind.SPEECH else names)
+    ceiling = Ceiling(corpus.format, cure, lengths.max_target_length)
+    ceiling.report(survey.targets, ConfigMetrics(scoring, corpus.settings, None), corpus.source.name)
 
 
 def _handed_on(name: str, given: Values) -> Values:
     record = record_of_loaded(name, PromptSettings.of(given))
-    return {} if record is None else handed_on(record, name, given, _KEYS)
+    return {} if record is None else handed_on(record, name, given, _KEYS, trains=True)
 
 
 def _file_names(given: object) -> list[str] | None:

@@ -46,6 +46,7 @@ from .metrics import TextMetrics
 from .metrics.scorers import EvaluateModule
 from .models import adapter_for
 from .models.saving import ready_to_save, without_tied_keys
+from .models.token_layers import without_token_layers
 from .models.wrappers import Processor, find_tokenizer, is_sharded
 from .reporting.console import metrics_table
 from .reporting.model_card import history_for_card
@@ -55,7 +56,8 @@ from .runs.history import LineKind
 from .runs.run_folder import RunFolder
 from .runs.uploads import Uploads
 from .state import TrainerState
-from .training import preflight, prepared, resume, search
+from .training import fitting, preflight, prepared, resume, search
+from .training.patience import is_best_step
 from .training.run import TrainingRun
 from .training.search import Trial
 from .training.step import ItemCount, with_item_count
@@ -342,6 +344,7 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
         preflight.check_fsdp(self.args, engines.fsdp_of(self), saves_modules_under_fsdp1(self, self.model))
         if self.model_init is not None:
             self._set_up_model()
+        self._fit_generation()
         self._backend.adopt(self.model)
         if self._teacher is not None:
             self._backend.adopt(self._teacher.eval())
@@ -355,6 +358,24 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
         self._reporter.start(self._run, self._run.begin(self.model))
         self._weights.begin(self._run)
         return ready
+
+    def _has_our_rows(self) -> bool:
+        return prepared.are_all_prepared(self.train_dataset)
+
+    def _inherited_options(self) -> list[str]:
+        return fitting.inherited_options(self.model)
+
+    def _fit_generation(self) -> None:
+        tokenizer = find_tokenizer(self.processing_class, self.data_collator)
+        self._reporter.breaks_ties = self._has_our_rows()
+        if self._has_our_rows():
+            given = self._generation_options()
+            self._weights.has_own_generation |= fitting.fit(
+                self.model, self.train_dataset, self._inherited_options(), given
+            )
+            prepared.warn_of_frozen_tokens(self.model, self._log_once)
+        elif self.args.predict_with_generate and tokenizer is not None:
+            fitting.name_conflicts(self.model, self.train_dataset, self._generation_layers(), tokenizer, self._log_once)
 
     def _run_epoch(self, **options: Any) -> None:
         epoch = options["epoch"]
@@ -663,6 +684,7 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
             gathered = whole is not self.model
             if gathered:
                 stack.enter_context(patches.with_model(self, whole))
+            stack.enter_context(without_token_layers(self.model))
             stack.enter_context(patches.shadow(self, _objective=self._new_objective()))
             model = self._wrap_model(self.model, training=False)
             evaluation = self._evaluator.new(self._eval_setup(gathered), dataloader, loss_only, prefix)
@@ -764,7 +786,7 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
         """Save the model with the run's generation options, so that a plain ``generate`` does as evaluation did."""
         target = Path(output_dir or self.args.output_dir)
         config = None
-        if self.args.predict_with_generate or self._generation_config is not None:
+        if self.args.predict_with_generate or self._generation_config is not None or self._weights.has_own_generation:
             config = config_to_save(self.model, self._evaluator.derived_limit, *self._generation_layers())
         folder = self._run.folder
         record = self._weights.describe(self.model, self.state, self._usage, self._generation_options())
@@ -794,6 +816,9 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
             return super().push_to_hub(*args, **kwargs)
 
     def _determine_best_metric(self, metrics: LogLine, trial: Trial) -> bool:
+        if self._reporter.breaks_ties and is_best_step(self.state):
+            # Upstream would keep the earlier of two equal scores.
+            self.state.best_metric = None
         is_best = super()._determine_best_metric(metrics, trial)
         if is_best and self._run.folder.saver.wants_best(self.state.global_step, self.control.should_save):
             self.control.should_save = True

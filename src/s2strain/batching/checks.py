@@ -1,22 +1,20 @@
 """Faults in a data set that can be named before any work is done."""
 
-import random
 from collections.abc import Iterable, Mapping, Sequence, Sized
 from itertools import permutations
 from typing import cast
 
 import numpy as np
-from torch import Tensor
 from transformers import DataCollatorWithPadding, PreTrainedTokenizerBase
 
 from ..data.formats.recognition import PADS_TOKENS, check_collator
 from ..data.unknown import REPORTED, UnknownTokens
 from ..errors import InputError
 from ..logs import LogOnce
-from ..types import IGNORED, Collator, Row, Rows
+from ..types import Collator, Row, Rows
 from .lengths import is_stored, list_lengths, reads_arrow_directly, shown_rows
+from .targets import stored_rows, targets_of
 
-_ROWS_SAMPLED = 500
 _MODEL_COLUMNS = ("input_ids", "attention_mask", "decoder_input_ids", "labels")
 
 
@@ -72,14 +70,10 @@ def warn_of_unknown_labels(
     """From a sample of the training rows, if they are stored."""
     if tokenizer is None or not log_once.is_new(f"unknown labels in {name}"):
         return
-    ignored = (IGNORED, tokenizer.pad_token_id)
-    rows = []
-    for ids in _sampled_labels(dataset):
-        if isinstance(ids, np.ndarray | Tensor):
-            ids = ids.tolist()
-        # A collator of the user's may take labels that are text.
-        if isinstance(ids, list):
-            rows.append([token for token in ids if type(token) is int and token not in ignored])
+    if is_stored(dataset) and dataset in REPORTED:
+        return
+    targets = targets_of(stored_rows(dataset, sampled=True), decoder_only=False)
+    rows = [[token for token in target.ids if token != tokenizer.pad_token_id] for target in targets]
     if not rows:
         return
     unknown = UnknownTokens()
@@ -87,20 +81,6 @@ def warn_of_unknown_labels(
     warning = unknown.warning(f"The {name} data", "target")
     if warning:
         log_once.warn(warning)
-
-
-def _sampled_labels(dataset: Rows) -> Iterable[object]:
-    if is_stored(dataset) and "labels" in dataset.column_names and dataset not in REPORTED:
-        return dataset.with_format(None, columns=["labels"])[_spread(len(dataset))]["labels"]
-    if isinstance(dataset, list | tuple):
-        rows = (dataset[number] for number in _spread(len(dataset)))
-        return [row.get("labels") for row in rows if isinstance(row, Mapping)]
-    return []
-
-
-def _spread(count: int) -> list[int]:
-    # Not at even steps, which could miss one language of a corpus that alternates. The global seed is left alone.
-    return sorted(random.Random(0).sample(range(count), min(count, _ROWS_SAMPLED)))
 
 
 def missing_column(column: str, name: str, columns: Sequence[str]) -> InputError:

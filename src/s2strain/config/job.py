@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import Annotated
 
-from .choices import ROW_RULES, Inheritance
+from .choices import Inheritance, RunChoices
 from .data import (
     ColumnSettings,
     CorpusSettings,
@@ -89,11 +89,13 @@ class JobConfig:
         values: All keys that are set, the training arguments among them.
         handed_on: Those of them that come from the model that the run started from.
         inherited: From the run that this job continues, if it does.
+        choices: Those that it inherited, with any that this job has made.
     """
 
     values: Values
     handed_on: frozenset[str]
     inherited: Inheritance
+    choices: RunChoices
     model: ModelSettings
     files: FileSettings
     reading: ReadingSettings
@@ -106,10 +108,12 @@ class JobConfig:
     def parse(
         cls, values: Values, handed_on: frozenset[str] = frozenset(), inherited: Inheritance | None = None
     ) -> "JobConfig":
+        inherited = inherited or Inheritance()
         return cls(
             values=values,
             handed_on=handed_on,
-            inherited=inherited or Inheritance(),
+            inherited=inherited,
+            choices=inherited.choices or RunChoices(),
             model=ModelSettings.of(values),
             files=FileSettings.of(values),
             reading=ReadingSettings.of(values),
@@ -120,11 +124,14 @@ class JobConfig:
         )
 
     def updated(self, changes: Values) -> "JobConfig":
-        return self.parse({**self.values, **changes}, self.handed_on, self.inherited)
+        return self.parse({**self.values, **changes}, self.handed_on, self.inherited).with_choices(self.choices)
+
+    def with_choices(self, choices: RunChoices) -> "JobConfig":
+        return replace(self, choices=choices)
 
     @property
     def row_rules(self) -> int:
-        return self.inherited.choices.row_rules if self.inherited.choices else ROW_RULES
+        return self.choices.row_rules
 
     @property
     def training_arguments(self) -> Values:
@@ -193,4 +200,7 @@ class JobConfig:
         if len({own.prefix for own in corpora.values()}) < 2:
             prompt = prompt.over(PromptSettings(source_prefix=""))
         values = {**self.values, **dict(self.lengths), **dict(prompt)}
+        if self.row_rules == 1 and values["max_target_length"] == self.inherited.handed_on.get("max_target_length"):
+            # That was a default, which nobody asked for and which a new run must not get.
+            values["max_target_length"] = None
         return ModelUsage.of({**values, "corpora": corpora or None, "row_rules": self.row_rules})

@@ -16,7 +16,15 @@ from ..errors import InputError
 from ..textfiles import MAX_ROW_CHARACTERS, Remarks, check_decoded, too_large
 from ..types import Message, Options, Row
 from .audio import Clip, file_name
-from .messages import ends_with_answer, is_conversation, is_plain, last_question, read_messages, split_answer, text_of_answer
+from .messages import (
+    ends_with_answer,
+    is_conversation,
+    is_plain,
+    last_question,
+    read_messages,
+    split_answer,
+    text_of_answer,
+)
 from .tools import read_tools
 
 _SPEECH_COLUMNS = {

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from torch.utils.data import ConcatDataset, Subset
 
+from ..config.data import END
 from ..config.keys import Values
 from ..config.model import ModelUsage
 
@@ -36,7 +37,7 @@ class Provenance(NamedTuple):
 
     @property
     def usage(self) -> ModelUsage:
-        return ModelUsage.of({"source_prefix": "", **self.keys})
+        return ModelUsage.of({"source_prefix": "", "truncation": END, **self.keys})
 
     def attach(self, dataset: "Dataset") -> "Dataset":
         import pyarrow as pa

@@ -57,5 +57,5 @@ class UnknownTokens:
         return (
             f"{where}: {self.share} of the {side} tokens are unknown to the tokenizer, so the model {harm}. "
             f"For example, {from_data(self.example)}. "
-            "Choose a model that knows the language, or add the missing tokens."
+            "Choose a model that knows the language, or train with add_missing_characters."
         )

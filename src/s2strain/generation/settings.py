@@ -29,7 +29,7 @@ _UNSET_BY_NONE = ("max_length", "max_new_tokens", "num_beams", "generation_confi
 _SAMPLING_ONLY = ("temperature", "top_p", "min_p", "top_h", "typical_p", "top_k", "epsilon_cutoff", "eta_cutoff")
 _BEAMS_ONLY = ("early_stopping", "length_penalty")
 _SMALLEST_LIMIT = 64
-_LIMIT_FOR_UNKNOWN_DATA = 256
+LIMIT_FOR_UNKNOWN_DATA = 256
 
 
 def merge_config(config: GenerationConfig, options: Options) -> GenerationConfig:
@@ -145,7 +145,7 @@ class GenerationSettings:
 
     def limit_for(self, model: nn.Module, lengths: Lengths | None) -> int:
         """A limit for a model that has none: twice the longest target, or source if there are no targets."""
-        limit = _LIMIT_FOR_UNKNOWN_DATA
+        limit = LIMIT_FOR_UNKNOWN_DATA
         if lengths is not None and lengths.longest_output:
             limit = max(2 * lengths.longest_output, _SMALLEST_LIMIT)
         limit = max(limit, 2 * (self.config.min_new_tokens or self.config.min_length or 0))

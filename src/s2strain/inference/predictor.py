@@ -118,8 +118,8 @@ class Predictor:
         config = self._settings.config
         self._spoken = {key: value or getattr(config, key, None) for key, value in spoken.items()}
         self._processor = tokenizer
-        self._format = self._format_with(self._options)
-        self._rate = self._format.extractor.sampling_rate if isinstance(self._format, SpeechFormat) else None
+        self.row_format = self._format_with(self._options)
+        self._rate = self.row_format.extractor.sampling_rate if isinstance(self.row_format, SpeechFormat) else None
         self.batch_size = batch_size
         self._decoding: Options = {"fast": fast_decoding, "cuda_graphs": cuda_graphs}
         self._backend = inference_backend(adapter.model.device, autocast, distributed)
@@ -159,7 +159,7 @@ class Predictor:
             return
         has_set_length = bool(record.max_target_length or record.row_rules == 1 or source.generation)
         changes = {"row_rules": record.row_rules, "has_set_length": has_set_length}
-        self._format = self._format_with(replace(self._options, **changes))
+        self.row_format = self._format_with(replace(self._options, **changes))
 
     def _format_with(self, options: TokenizerOptions) -> Format:
         config = adapter_for(self.model).model.config
@@ -167,7 +167,7 @@ class Predictor:
 
     @property
     def max_source_length(self) -> int:
-        return self._format.options.max_source
+        return self.row_format.options.max_source
 
     @property
     def settings(self) -> Options:
@@ -231,7 +231,7 @@ class Predictor:
             if self._is_first:
                 check_files(self.run, str(input), output)
                 keys = with_own_names({key: as_data(value) for key, value in reading.items()})
-                opened = open_input(self.run, str(input), window == 1, self._prompt, keys, self._format)
+                opened = open_input(self.run, str(input), window == 1, self._prompt, keys, self.row_format)
                 sources = stack.enter_context(opened)
                 file = stack.enter_context(open_output(output))
             progress = stack.enter_context(closing(Progress(sources.rows, self._is_first and not sources.as_typed)))
@@ -256,7 +256,7 @@ class Predictor:
     ) -> Iterator[list[Prediction]]:
         backend = self._backend
         generation = dict(generation)
-        row_format = self._format
+        row_format = self.row_format
         if isinstance(row_format, SpeechFormat):
             row_format = replace(row_format, **{key: generation.pop(key, own) for key, own in self._spoken.items()})
         _check_not_set_once(generation.keys() - {*option_names()})
@@ -285,7 +285,12 @@ class Predictor:
         progress.warn_of_losses(self.max_source_length, settings.limit)
 
     def _predict(
-        self, examples: list[Example], row_format: Format, rows: UnlabelledRows, decoder: TextDecoder, progress: Progress
+        self,
+        examples: list[Example],
+        row_format: Format,
+        rows: UnlabelledRows,
+        decoder: TextDecoder,
+        progress: Progress,
     ) -> list[Prediction]:
         def advance(count: int) -> None:
             progress.advance(count * self._backend.world_size)
@@ -314,7 +319,9 @@ class Predictor:
             own = found[row * each : (row + 1) * each]
             cut = result.cut is not None and bool(result.cut[row * each])
             reasoning = outputs[row * each].reasoning
-            predictions[place] = Prediction(examples[place].source, *own[0], own, row in truncated, cut, reasoning=reasoning)
+            predictions[place] = Prediction(
+                examples[place].source, *own[0], own, row in truncated, cut, reasoning=reasoning
+            )
         return predictions
 
 

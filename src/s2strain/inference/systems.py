@@ -17,7 +17,8 @@ from ..data.sources import find_source
 from ..errors import InputError, UserError
 from ..logs import warn
 from ..metrics.comparison import Comparison
-from ..metrics.from_config import SPEECH_METRICS, ConfigMetrics
+from ..metrics.defaults import default_metrics
+from ..metrics.from_config import ConfigMetrics, with_chosen_metrics
 from ..runs import layout
 from ..runs.stored_run import StoredRun
 from ..textfiles import DataFile
@@ -37,6 +38,7 @@ class _System:
     run: StoredRun | None = None
     checksums: dict[str, int] = field(default_factory=dict)
     sources: list[str] | None = None
+    skipped_rows: Sequence[int] = ()
 
 
 @dataclass
@@ -81,22 +83,24 @@ def compare_systems(
     _check_same_data(found, "sources")
     runs = [system.run for system in found if system.run is not None]
     reading = {key: as_data(value) for key, value in reading.items()}
-    given = {"metrics": _listed(metrics or ()) or None, "target_lang": target_lang, "use_stemmer": use_stemmer}
+    given = {"target_lang": target_lang, "use_stemmer": use_stemmer}
     config = _scored_as(runs).updated({key: value for key, value in given.items() if value is not None})
     if references:
         gold = _read_references(_listed(references), runs, config.prompt.updated(reading), reading)
     else:
         gold = _references_of_runs(found, reading)
-    scoring = config.scoring.updated({"confidence": False})
-    if gold.spoken and not scoring.metrics:
-        scoring = scoring.updated({"metrics": SPEECH_METRICS})
-    scorer = ConfigMetrics(scoring, config.corpora("test")[UNNAMED], runs[0].path if runs else None)
     count = _common_count(found, gold)
     _check_references(found, gold)
     sources = gold.sources or next((system.sources for system in found if system.sources), None)
     texts = {system.name: system.texts[:count] for system in found}
-    for row in (row for run in runs for row in _test_scoring(run).get("skipped_rows", ())):
+    for row in (row for system in found for row in system.skipped_rows):
         gold.rows[row - 1] = []
+    targets = [row[0] if row else "" for row in gold.rows[:count]]
+    default = default_metrics((sources or [])[:count], targets, gold.spoken).names
+    scoring = with_chosen_metrics(config, default).updated({"confidence": False})
+    if metrics:
+        scoring = scoring.updated({"metrics": _listed(metrics)})
+    scorer = ConfigMetrics(scoring, config.corpora("test")[UNNAMED], runs[0].path if runs else None)
     return scorer.compare(texts, gold.rows[:count], sources=sources and sources[:count], shown_rows=shown_rows)
 
 
@@ -140,16 +144,19 @@ def _read_system(name: str) -> _System:
         raise InputError(f"{name}: a system is a text file with one prediction on each line, a .jsonl file, or a run.")
     texts = []
     sources = []
+    skipped = []
     for line, row in read_json(file):
         if row is not None:
             if not isinstance(row, dict) or not isinstance(row.get("prediction"), str):
                 raise InputError(f'{name}, line {line}: expected text under "prediction", as s2strain predict writes.')
             texts.append(row["prediction"])
             sources.append(row.get("source"))
+            if row.get("skipped"):
+                skipped.append(len(texts))
     known = [source for source in sources if isinstance(source, str)]
     if len(known) < len(texts):
-        return _System(name, texts)
-    return _System(name, texts, None, {"sources": _checksums(known, None)["sources"]}, known)
+        return _System(name, texts, skipped_rows=skipped)
+    return _System(name, texts, None, {"sources": _checksums(known, None)["sources"]}, known, skipped)
 
 
 def _read_run(name: str, run: StoredRun) -> _System:
@@ -166,7 +173,7 @@ def _read_run(name: str, run: StoredRun) -> _System:
             stored = checksums(rows) if rows else {}
     if not stored:
         warn(f"Cannot tell which test data {name} was given, so only its number of rows is checked.")
-    return _System(name, _lines(path, "utf-8"), run, stored)
+    return _System(name, _lines(path, "utf-8"), run, stored, skipped_rows=_test_scoring(run).get("skipped_rows", ()))
 
 
 def _checksums(sources: Sequence[str] | None, references: Sequence[list[str]] | None) -> dict[str, int]:

@@ -16,11 +16,11 @@ _WITHOUT_GENERATION = ["loss", "perplexity"]
 _OF_GENERATION = ["gen_len", "gen_limit_ratio"]
 
 
-def with_defaults(config: JobConfig, splits: Container[str], generation_limit: int) -> JobConfig:
+def with_defaults(config: JobConfig, splits: Container[str], generation_limit: int | None) -> JobConfig:
     values = config.values
     own_order = values.get("group_by_length") or values.get("train_sampling_strategy", "random") != "random"
     defaults: Values = {"sortish_sampler": not own_order, "predict_with_generate": True, "logging_steps": 50}
-    if "generation_config" not in values:
+    if "generation_config" not in values and generation_limit is not None:
         defaults["generation_max_length"] = generation_limit
     has_old_spelling = "evaluation_strategy" in values or "evaluate_during_training" in values
     if "validation" in splits and "train" in splits and not has_old_spelling:

@@ -2,16 +2,19 @@
 
 import json
 import zlib
-from collections.abc import Container, Mapping
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import dataclass
 
 import datasets
 import pyarrow as pa
 
 from ..batching.mixture import check_weight_names
+from ..config.data import CorpusSettings, LengthSettings
 from ..config.job import SPLITS, UNNAMED, JobConfig
 from ..data.corpus import Corpus, ModelParts
 from ..data.formats.speech import LANGUAGE
-from ..data.sources import find_source
+from ..data.sources import RowSource, find_source
+from ..data.survey import Survey, survey_of
 from ..errors import InputError
 
 Splits = dict[str, dict[str, Corpus]]
@@ -19,7 +22,38 @@ Splits = dict[str, dict[str, Corpus]]
 _SWITCHES = dict(zip(SPLITS, ("do_train", "do_eval", "do_predict"), strict=True))
 
 
-def find_corpora(config: JobConfig, model: ModelParts, takes_audio: bool) -> Splits:
+@dataclass
+class JobSources:
+    """Where each corpus's rows are, by its split and its name. ``tokens`` are what a survey looks for."""
+
+    found: dict[tuple[str, str], tuple[CorpusSettings, RowSource]]
+    tokens: Sequence[str]
+
+    def __post_init__(self) -> None:
+        self.splits = {split for split, _ in self.found}
+        self._surveys: dict[str, list[Survey]] = {}
+
+    def has(self, split: str) -> bool:
+        return split in self.splits
+
+    def names(self, split: str) -> list[str]:
+        return [name for own, name in self.found if own == split]
+
+    def surveys(self, split: str) -> list[Survey]:
+        if split not in self._surveys:
+            corpora = (self.found[split, name] for name in self.names(split))
+            tokens = self.tokens if split == "train" else ()
+            self._surveys[split] = [survey_of(rows, own.max_samples, tokens, own.cache_dir) for own, rows in corpora]
+        return self._surveys[split]
+
+    def corpora(self, lengths: LengthSettings, model: ModelParts) -> Splits:
+        corpora: Splits = {}
+        for (split, name), (settings, source) in self.found.items():
+            corpora.setdefault(split, {})[name] = Corpus.of(settings, source, lengths, model)
+        return corpora
+
+
+def find_sources(config: JobConfig, model: ModelParts, takes_audio: bool, tokens: Sequence[str]) -> JobSources:
     """Reads no rows yet."""
     sources = {}
     for split, switch in _SWITCHES.items():
@@ -36,10 +70,7 @@ def find_corpora(config: JobConfig, model: ModelParts, takes_audio: bool) -> Spl
     if not sources:
         raise InputError("The config names no data: set train_file, validation_file, test_file or dataset_name.")
     _check_sets(config, {split for split, _ in sources}, model.has_language_codes)
-    found: Splits = {}
-    for (split, name), (settings, source) in sources.items():
-        found.setdefault(split, {})[name] = Corpus.of(settings, source, config.lengths, model)
-    return found
+    return JobSources(sources, tokens)
 
 
 def _check_sets(config: JobConfig, splits: Container[str], has_language_codes: bool) -> None:
@@ -72,7 +103,7 @@ def dataset_of(corpus: Corpus, names_languages: bool) -> datasets.Dataset:
     rows = corpus.rows.dataset
     if not names_languages or corpus.settings.split == "train":
         return rows
-    return rows.add_column(LANGUAGE, pa.repeat(corpus.settings.prompt.target_lang, len(rows)))
+    return rows.add_column(LANGUAGE, pa.repeat(corpus.format.tokenizer.tgt_lang, len(rows)))
 
 
 def checksum_of(corpora: Mapping[str, Corpus]) -> int | None:

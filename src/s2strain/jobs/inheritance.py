@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from ..config.choices import Inheritance, RunChoices
 from ..config.data import PromptSettings
 from ..config.job import JobConfig
 from ..config.keys import Trait, Values
@@ -11,7 +12,7 @@ from ..logs import warn
 from ..models.loading import ModelSpec
 from ..runs.layout import find, list_checkpoints
 from ..runs.stored_run import StoredRun
-from ..runs.usage import folder_with_record, handed_on, matching_record
+from ..runs.usage import folder_with_record, handed_on, matching_record, not_displaced
 
 # Setting the first lets go of the run's values for the others, which would hide it or contradict it.
 _RELEASES = {
@@ -31,16 +32,19 @@ def trains(given: Values) -> bool:
     return has_data and given.get("do_train") is not False
 
 
-def complete_config(given: Values, handed_before: Values | None = None) -> JobConfig:
-    """``handed_before`` is what the starting model gave a study, which then goes on with that."""
+def complete_config(given: Values, of_study: Inheritance | None = None) -> JobConfig:
+    """A study that has begun goes on with what it began with."""
     run = _run_to_continue(given)
+    inherited = of_study
     if run is not None and run.record is not None:
-        handed_before = run.record.handed_on
+        inherited = Inheritance(run.record.handed_on, run.record.choices, _own_tokenizer(run, given))
     if run is not None and not trains(given):
         given = {**_settings_of(run, given), **given}
-    handed = _from_starting_model(given) if handed_before is None else handed_before
+    if inherited is None:
+        inherited = _from_starting_model(given)
+    handed = not_displaced(inherited.handed_on, {key for key, value in given.items() if value is not None})
     values = {**handed, **given}
-    config = JobConfig.parse(values, frozenset(key for key, value in handed.items() if values[key] == value))
+    config = JobConfig.parse(values, frozenset(key for key, value in handed.items() if values[key] == value), inherited)
     if not config.model.model_name_or_path:
         raise InputError("model_name_or_path is missing: name a model on the Hub, or a folder.")
     return config.with_shared_prompt()
@@ -55,6 +59,19 @@ def _run_to_continue(given: Values) -> StoredRun | None:
     if run.values is None:
         return None
     return run if run.finished or list_checkpoints(run.path) or not trains(given) else None
+
+
+def _own_tokenizer(run: StoredRun, given: Values) -> Path | None:
+    if not run.config.choices.has_own_tokenizer:
+        return None
+    named = given.get("resume_from_checkpoint")
+    folders = [*([Path(named)] if isinstance(named, str) else []), *reversed(run.checkpoints.values())]
+    if run.finished is not None:
+        folders.append(run.path)
+    found = next((folder for folder in folders if find(folder, "tokenizer_config.json")), None)
+    if found is None and folders:
+        raise InputError(f"The run in {run.path} has a tokenizer of its own, whose files are gone. Restore them.")
+    return found
 
 
 def _settings_of(run: StoredRun, given: Values) -> Values:
@@ -72,19 +89,17 @@ def _settings_of(run: StoredRun, given: Values) -> Values:
     return settings
 
 
-def _from_starting_model(given: Values) -> Values:
+def _from_starting_model(given: Values) -> Inheritance:
     config = JobConfig.parse(given)
     spec = ModelSpec.of(given)
     name = spec.model_name_or_path
     folder = name and folder_with_record(name, {"revision": spec.model_revision, "cache_dir": spec.cache_dir})
-    if not folder:
-        return {}
     # What any training set has for itself is the config's business.
     own = {key: value for keys in config.files.sets("train").values() for key, value in keys.items()} | given
     prompt = PromptSettings.of(own)
-    record = matching_record(folder, prompt)
+    record = matching_record(folder, prompt) if folder else None
     if record is None:
-        return {}
+        return Inheritance()
     corpora = record.corpora or {}
     for key in prompt.over(record.prompt).ambiguous_keys(corpora.values(), has_language_codes=False):
         message = (
@@ -93,7 +108,8 @@ def _from_starting_model(given: Values) -> Values:
         if not trains(given) and not config.files.validation_sets:
             raise InputError(f"{message} Set {key}.")
         warn(message)
-    return handed_on(record, name, own, key_types().types)
+    keys = handed_on(record, name, own, key_types().types, trains(given))
+    return Inheritance(keys, None if trains(given) else RunChoices(row_rules=record.row_rules))
 
 
 def stand_in_for_base(config: JobConfig) -> Path | None:

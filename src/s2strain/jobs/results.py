@@ -10,7 +10,8 @@ from ..errors import InputError
 from ..escaping import one_line
 from ..files import replace_file
 from ..logs import get_logger
-from ..metrics.text import decode
+from ..metrics.from_config import with_chosen_metrics
+from ..models.decoding import TextDecoder
 from ..models.kinds import Kind
 from ..models.saving import save_spellings
 from ..reporting.records import rounded
@@ -73,11 +74,12 @@ def _test(trainer: JobTrainer, setup: JobSetup) -> tuple[LogLine, LogLine]:
         raise InputError("No clip of the test data is short enough for the model. Split them.")
     output = trainer.predict(data if len(heard) == len(data) else data.select(heard, keep_in_memory=True))
     metrics = dict(output.metrics or {})
-    best = decode(setup.tokenizer, output.predictions[:: len(output.predictions) // len(heard)])
+    decoder = TextDecoder(setup.tokenizer, trainer.base.generation_config)
+    best = decoder.texts(output.predictions[:: len(output.predictions) // len(heard)])
     # One line for each source, so that the files pair. As in `s2strain predict`, an empty one gives an empty one.
     found = {row: text if sources[row].strip() else "" for row, text in zip(heard, best, strict=True)}
     texts = [found.get(row, "") for row in range(len(data))]
-    if list(found.values()) != best and setup.metrics is not None and any(references):
+    if list(found.values()) != best and any(references):
         metrics |= {f"test_{key}": value for key, value in setup.metrics.score(texts, references).items()}
     trainer.log_metrics("test", metrics)
     if setup.args.should_save:
@@ -87,6 +89,7 @@ def _test(trainer: JobTrainer, setup: JobSetup) -> tuple[LogLine, LogLine]:
     # For `compare`, as a run that only scores stores no config.
     names = (*ScoringSettings.names(), *PromptSettings.names())
     scoring["keys"] = {key: value for key, value in setup.config.values.items() if key in names}
+    scoring["keys"]["metrics"] = with_chosen_metrics(setup.config).metrics
     if len(found) < len(data):
         scoring["skipped_rows"] = [row + 1 for row in range(len(data)) if row not in found]
     return metrics, scoring

@@ -15,9 +15,8 @@ from ..errors import UserError
 from ..key_table import key_types, storable, with_effect
 from ..logs import get_logger, warn, without_bars_in_logs
 from ..models.kinds import Kind
+from ..models.token_rows import trained_tokens
 from ..runs import layout
-from ..runs.criterion import Criterion
-from ..runs.history import evaluations_by_step
 from ..runs.records import JobRecord, ModelRecord
 from ..runs.resuming import choose_checkpoint
 from ..runs.stored_run import StoredRun
@@ -146,7 +145,9 @@ def _train(setup: JobSetup, plan: RerunPlan) -> JobTrainer:
     set_seed(args.seed)
     trainer = JobTrainer(setup, None, None if "forced_bos_token" in changed else earlier.generation_defaults)
     trainer.scoring_keys_changed = bool(with_effect(changed, Effect.SCORING))
-    setup.folder.job = _job_record(setup, plan, earlier)
+    setup.folder.job = _job_record(setup, plan, earlier).updated(
+        {"choices": setup.choices(trained_tokens(trainer.model))}
+    )
     trainer.listener.on_begin = lambda: _store(setup, trainer)
     checkpoint = None
     if plan.resume:
@@ -156,7 +157,6 @@ def _train(setup: JobSetup, plan: RerunPlan) -> JobTrainer:
     patience = trainer.patience
     if patience is not None and should_stop(patience) and trainer.state.global_step < trainer.state.max_steps:
         trainer.outcome = trainer.outcome.updated({"spent_patience": patience.early_stopping_patience_counter})
-    _warn_of_equal_scores(trainer)
     trainer.publish()
     if is_temporary:
         setup.folder.saver.remove_all()
@@ -186,15 +186,3 @@ def _store(setup: JobSetup, trainer: JobTrainer) -> None:
     if setup.args.should_save:
         folder.record.write(folder.path)
         save_config(storable(setup.config.values), folder.path / layout.CONFIG)
-
-
-def _warn_of_equal_scores(trainer: JobTrainer) -> None:
-    criterion = Criterion.of(trainer.args)
-    if criterion is None or trainer.outcome.chosen_by is None:
-        return
-    scores = [line.get(criterion.key) for line in evaluations_by_step(trainer.state.log_history).values()]
-    if len(scores) > 1 and len(set(scores)) == 1:
-        warn(
-            f"{criterion.name} was {scores[0]} at every evaluation, so the first one's weights count as the best. "
-            "Run again with --metric_for_best_model loss or --load_best_model_at_end false for other ones."
-        )

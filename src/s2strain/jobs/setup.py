@@ -10,24 +10,41 @@ from torch import nn
 
 from ..arguments import Seq2SeqTrainingArguments
 from ..backends import choose_backend
+from ..batching.targets import longest_target
+from ..config.choices import RunChoices
+from ..config.data import END
 from ..config.job import UNNAMED, JobConfig
 from ..config.keys import Trait, Values
-from ..data.corpus import ModelParts, max_reference
+from ..data.corpus import ModelParts, reference_length
 from ..data.formats.chat import share_positions
 from ..data.formats.choice import positions
 from ..data.formats.speech import LANGUAGE, SpeechCollator
 from ..errors import InputError
 from ..key_table import value_of, with_trait
-from ..metrics.from_config import SPEECH_METRICS, ConfigMetrics
-from ..metrics.text import TextMetrics
+from ..logs import get_logger
+from ..metrics.defaults import default_metrics
+from ..metrics.from_config import ConfigMetrics, with_chosen_metrics
 from ..models.kinds import Kind
-from ..models.loading import ModelSpec, load_config_and_processor, load_generation_config, load_teacher
+from ..models.languages import same_language
+from ..models.loading import (
+    ModelSpec,
+    TokenPlan,
+    load_config_and_processor,
+    load_generation_config,
+    load_model,
+    load_teacher,
+    set_languages,
+)
 from ..models.wrappers import tokenizer_of
 from ..runs.records import weights_checksum
 from ..runs.run_folder import RunFolder
+from ..training.fitting import limit_for
 from ..types import Options
+from ..vocabulary.growth import Growth
 from .arguments import make_arguments, with_defaults
-from .corpora import Splits, checksum_of, dataset_of, find_corpora, rows_name_languages
+from .corpora import JobSources, Splits, checksum_of, dataset_of, find_sources, rows_name_languages
+from .inheritance import trains
+from .tokens import JobTokens, add_new_languages, grow, tokens_to_look_for
 
 
 @dataclass
@@ -35,16 +52,17 @@ class JobSetup:
     """
     Args:
         config: With a job's defaults filled in.
-        generation_limit: For a model and a ``generation_config`` that have none.
+        metrics: Also if the job generates nothing.
     """
 
     config: JobConfig
     spec: ModelSpec
     args: Seq2SeqTrainingArguments
     model: ModelParts
+    sources: JobSources
     splits: Splits
-    metrics: TextMetrics | None
-    generation_limit: int
+    metrics: ConfigMetrics
+    tokens: JobTokens
 
     def __post_init__(self) -> None:
         self.backend = choose_backend(self.args, nullcontext)
@@ -61,6 +79,44 @@ class JobSetup:
             for split, corpora in self.splits.items()
         }
 
+    @cached_property
+    def generation_limit(self) -> int:
+        """For ``generation_max_length``, where the user sets none."""
+        fixed = _fixed_limit(self.config, self.model, self.kind)
+        if fixed is not None:
+            return fixed
+        earlier = self.config.choices.generation_limit
+        if earlier and not self.has_training_data:
+            return earlier
+        splits = ("train", "validation") if self.has_training_data else self.datasets
+        longest = max(longest_target(self.datasets.get(split)) for split in splits)
+        limit = min(limit_for(longest), positions(self.model.config) - 1) + _start_tokens(self.kind)
+        handed_on = self.config.values["generation_max_length"] if self.inherits_limit else 0
+        return max(limit, earlier or 0, handed_on)
+
+    @property
+    def inherits_limit(self) -> bool:
+        return "generation_max_length" in self.config.handed_on
+
+    @cached_property
+    def token_plan(self) -> TokenPlan:
+        earlier = self.config.inherited.choices
+        if earlier is not None or not self.has_training_data:
+            return TokenPlan(trained=self.config.choices.trained_tokens or ())
+        size = self.model.config.get_text_config().vocab_size
+        return self.tokens.plan(self.spec, self.tokenizer, size, self.datasets["train"])
+
+    def choices(self, trained_tokens: list[int]) -> RunChoices:
+        follows_data = _fixed_limit(self.config, self.model, self.kind) is None
+        uses_limit = self.args.generation_max_length == self.generation_limit
+        return self.config.choices.updated(
+            {
+                "generation_limit": self.generation_limit if follows_data and uses_limit else None,
+                "has_own_tokenizer": self.config.choices.has_own_tokenizer or self.tokens.has_changed,
+                "trained_tokens": trained_tokens or None,
+            }
+        )
+
     @property
     def keeps_best(self) -> bool:
         """As ``load_best_model_at_end``, also where this job only scores and so schedules no evaluation."""
@@ -74,6 +130,13 @@ class JobSetup:
     @cached_property
     def teacher_checksum(self) -> int | None:
         return weights_checksum(Path(self.spec.teacher)) if self.spec.teacher else None
+
+    def load_model(self, trained: Path | None = None, changes: Values | None = None) -> nn.Module:
+        spec = self.spec.updated(changes or {})
+        tokens = self.token_plan
+        if spec.trains_a_part and not self.spec.trains_a_part:
+            tokens = self.tokens.plan(spec, self.tokenizer, len(self.tokenizer), self.datasets["train"])
+        return load_model(spec, self.model.config, self.model.processor, trained, tokens=tokens)
 
     def load_teacher(self) -> nn.Module | None:
         return load_teacher(self.spec.teacher, self.spec, self.tokenizer) if self.spec.teacher else None
@@ -95,48 +158,96 @@ class JobSetup:
             "eval_dataset": sets.get("validation"),
             "data_collator": SpeechCollator(self.model.processor) if self.kind is Kind.SPEECH else None,
             "processing_class": self.model.processor,
-            "compute_metrics": self.metrics,
+            "compute_metrics": self.metrics if self.args.predict_with_generate else None,
         }
 
 
 def set_up_job(config: JobConfig, stand_in: Path | None = None) -> JobSetup:
-    """Reads no rows yet, and changes no file. ``stand_in`` is loaded in place of ``model_name_or_path``."""
-    prompts = config.prompts() or config.prompts("validation")
-    spec = ModelSpec.of({**config.values, **dict(config.prompt.with_some_languages(prompts.values()))})
-    if stand_in is not None:
-        spec = spec.updated({"model_name_or_path": str(stand_in)})
+    """Tokenises no rows yet, and changes no file of the run. ``stand_in`` is loaded for ``model_name_or_path``."""
+    spec = _model_spec(config, stand_in)
     model = ModelParts(*load_config_and_processor(spec), None)
     kind = Kind.of(model.config, spec.model_name_or_path)
     if kind is Kind.SPEECH:
         model = model._replace(generation_config=load_generation_config(spec))
-        length = config.values.get("max_target_length", positions(model.config))
-        config = config.updated({"max_target_length": length, "metrics": config.scoring.metrics or SPEECH_METRICS})
-    splits = find_corpora(config, model, kind is Kind.SPEECH)
-    limit = _generation_limit(config, model, kind)
-    config = with_defaults(config, splits, limit)
+    if kind is Kind.TEXT and config.inherited.choices is None and not trains(config.values):
+        # As a tokenizer truncates, and so as other people's models were trained and scored.
+        config = config.updated({"truncation": config.values.get("truncation", END)})
+    growth = Growth(tokenizer_of(model.processor))
+    add_new_languages(config, growth)
+    set_languages(model.processor, spec, spec.model_name_or_path)
+    sources = find_sources(config, model, kind is Kind.SPEECH, tokens_to_look_for(config, growth.tokenizer))
+    begins = sources.has("train") and config.inherited.choices is None
+    config = _with_metrics(config, sources, kind)
+    config = with_defaults(config, sources.splits, _fixed_limit(config, model, kind))
     metrics = _metrics(config, model)
-    args = make_arguments(config, metrics, list(splits.get("validation", ())), "train" in splits)
+    args = make_arguments(config, metrics, sources.names("validation"), sources.has("train"))
     if args.load_best_model_at_end:
         config = config.updated({"load_best_model_at_end": True})
-    if "test" in splits and not args.predict_with_generate:
+    if sources.has("test") and not args.predict_with_generate:
         raise InputError("Predicting on test data needs predict_with_generate. Turn it on, or set do_predict: false.")
     if rows_name_languages(config, model):
         args.target_language_from = args.target_language_from or LANGUAGE
-    return JobSetup(config, spec, args, model, splits, metrics if args.predict_with_generate else None, limit)
+    tokens = JobTokens(new=growth.rows)
+    if begins:
+        tokens = grow(config, spec, kind, growth, sources.surveys("train"))
+        set_languages(model.processor, spec, spec.model_name_or_path)
+    return JobSetup(config, spec, args, model, sources, sources.corpora(config.lengths, model), metrics, tokens)
 
 
-def _generation_limit(config: JobConfig, model: ModelParts, kind: Kind) -> int:
-    longest = max_reference(config.lengths, model.config)
+def _model_spec(config: JobConfig, stand_in: Path | None) -> ModelSpec:
+    prompts = config.prompts() or config.prompts("validation")
+    own_tokenizer = config.inherited.tokenizer
+    return ModelSpec.of(
+        {
+            **config.values,
+            **dict(config.prompt.with_some_languages(prompts.values())),
+            "model_name_or_path": str(stand_in or config.model.model_name_or_path),
+            "row_rules": config.row_rules,
+            "own_tokenizer": own_tokenizer and str(own_tokenizer),
+        }
+    )
+
+
+def _start_tokens(kind: Kind) -> int:
+    """A text encoder-decoder's limit counts its start token."""
+    return int(kind is Kind.TEXT)
+
+
+def _fixed_limit(config: JobConfig, model: ModelParts, kind: Kind) -> int | None:
+    """``None`` where the limit of generation follows the data."""
+    longest = reference_length(config.lengths, model.config)
+    if longest is None:
+        return positions(model.config) - 1 if kind is Kind.SPEECH else None
     if kind is Kind.CHAT:
         return share_positions(config.lengths.max_source_length, longest, positions(model.config))[1]
-    # A text encoder-decoder's limit counts its start token.
-    return longest + 1 if kind is Kind.TEXT else longest
+    return longest + _start_tokens(kind)
+
+
+def _with_metrics(config: JobConfig, sources: JobSources, kind: Kind) -> JobConfig:
+    if config.scoring.metrics or config.choices.metrics:
+        return config
+    split = next(filter(sources.has, ("validation", "train", "test")))
+    surveys = sources.surveys(split)
+    prompts = [own.prompt for own in config.corpora(split).values()]
+    languages = [(own.source_lang, own.target_lang) for own in prompts]
+    chosen = default_metrics(
+        [text for survey in surveys for text in survey.sources],
+        [text for survey in surveys for text in survey.targets],
+        is_speech=kind is Kind.SPEECH,
+        translates=any(source and target and not same_language(source, target) for source, target in languages),
+    )
+    if chosen.reason and sources.splits != {"train"} and config.values.get("predict_with_generate") is not False:
+        get_logger().info(
+            f"The metrics are {', '.join(chosen.names)}, as {chosen.reason}. The key metrics sets others."
+        )
+    return config.with_choices(config.choices.updated({"metrics": chosen.names}))
 
 
 def _metrics(config: JobConfig, model: ModelParts) -> ConfigMetrics:
     spellings = getattr(tokenizer_of(model.processor), "english_spelling_normalizer", None)
-    metrics = ConfigMetrics(config.scoring, config.corpora("test")[UNNAMED], spellings)
+    scoring = with_chosen_metrics(config)
+    metrics = ConfigMetrics(scoring, config.corpora("test")[UNNAMED], spellings)
     for name, own in config.corpora("validation").items():
         if name != UNNAMED:
-            metrics.by_prefix[f"eval_{name}"] = ConfigMetrics(config.scoring, own, spellings)
+            metrics.by_prefix[f"eval_{name}"] = ConfigMetrics(scoring, own, spellings)
     return metrics

@@ -8,9 +8,11 @@ from pathlib import Path
 import optuna
 import sqlalchemy
 
+from ..config.choices import Inheritance
 from ..config.job import JobConfig
 from ..config.keys import Values
 from ..errors import InputError, StorageError
+from ..runs import migrate
 
 FORMAT = 1
 NAME = "s2strain"
@@ -46,14 +48,14 @@ def storage(folder: Path, has_locks: bool) -> optuna.storages.RDBStorage:
     return optuna.storages.RDBStorage("sqlite://", engine_kwargs=options)
 
 
-def handed_to_study(folder: Path) -> Values | None:
-    """What the starting model gave the study that is there, if one has begun."""
+def inheritance_of_study(folder: Path) -> Inheritance | None:
+    """What the study that is there began with, if one has. Its tokenizer and its choices follow from the data again."""
     if not (folder / _FILE).exists():
         return None
     stored = storage(folder, has_locks=False)
     for study in stored.get_all_studies():
         if study.study_name == NAME and stored.get_n_trials(stored.get_study_id_from_name(NAME)):
-            return study.user_attrs.get("handed_on", {})
+            return migrate.study_inheritance(study.user_attrs)
     return None
 
 
@@ -65,11 +67,13 @@ def open_study(study: optuna.Study, config: JobConfig, space: Values, folder: Pa
     if found != FORMAT:
         raise InputError(f"The study in {folder} has format {found}, not {FORMAT}: upgrade s2strain.")
     earlier = study.user_attrs.get("config", identity) if study.trials else identity
+    earlier = {**{key: identity[key] for key in config.handed_on if key in identity}, **earlier}
     changed = sorted(key for key in {*earlier, *identity} if earlier.get(key) != identity.get(key))
     if changed:
         raise InputError(f"{folder} holds a study with another {', '.join(changed)}. Choose another output_dir.")
     study.set_user_attr("format", FORMAT)
     study.set_user_attr("config", identity)
+    study.set_user_attr("row_rules", config.row_rules)
     study.set_user_attr("handed_on", {key: config.values[key] for key in config.handed_on})
     states = optuna.trial.TrialState
     for trial in study.get_trials(states=[states.RUNNING]):

@@ -34,7 +34,7 @@ def show_first_rows(setup: JobSetup) -> None:
 def show_validation(trainer: JobTrainer, setup: JobSetup, metrics: LogLine, step: int | None) -> None:
     if setup.args.log_samples or not console_is_uploaded():
         _show_samples(list(trainer.listener.samples.get(step or 0, {}).values()))
-    names = setup.metrics.keys if setup.metrics and not setup.args.prediction_loss_only else ["loss"]
+    names = setup.metrics.keys if setup.args.predict_with_generate and not setup.args.prediction_loss_only else ["loss"]
     sets = setup.splits["validation"]
     if UNNAMED not in sets:
         names = [f"{own}_{name}" for name in names for own in (*sets, MEAN)]

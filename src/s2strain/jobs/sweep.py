@@ -8,12 +8,11 @@ from ..errors import InputError, MissingLibraryError
 from ..escaping import text_table
 from ..key_table import key_types, with_trait
 from ..logs import get_logger, say, without_bars_in_logs
-from ..models.loading import load_model
 from ..reporting.console import show
 from ..runs.history import LineKind, eval_key, lines_of
-from ..trainer import Seq2SeqTrainer
 from ..training.search import Trial
 from .config_file import save_config
+from .config_trainer import ConfigTrainer
 from .inheritance import complete_config, output_dir
 from .setup import JobSetup, set_up_job
 
@@ -37,7 +36,7 @@ _EVERY_TRIAL = {
 }
 
 
-class _SweepTrainer(Seq2SeqTrainer):
+class _SweepTrainer(ConfigTrainer):
     def _report_to_hp_search(self, trial: Trial, step: int, metrics: dict[str, float]) -> None:
         # Trials are compared at the same evaluation, as a step means more data under more accumulation.
         number = len({line["step"] for line in lines_of(self.state.log_history, LineKind.EVALUATION)})
@@ -82,7 +81,7 @@ def run_sweep(given: Values) -> None:
     space = _checked_space(settings.sweep_space)
     folder = output_dir(given)
     with without_bars_in_logs(), study.study_errors(folder):
-        setup = set_up_job(complete_config({**given, **_EVERY_TRIAL}, study.handed_to_study(folder)))
+        setup = set_up_job(complete_config({**given, **_EVERY_TRIAL}, study.inheritance_of_study(folder)))
         has_dropout = any(hasattr(setup.model.config, name) for name in ("dropout", "dropout_rate"))
         if not settings.sweep_space and not has_dropout:
             del space["dropout"]
@@ -92,14 +91,13 @@ def run_sweep(given: Values) -> None:
 
 def _search(setup: JobSetup, space: Values, given: Values) -> None:
     args = setup.args
-    options = setup.trainer_options()
     key = eval_key(args.metric_for_best_model or "loss")
 
     def model_init(trial: optuna.Trial | None) -> nn.Module:
         chosen = {} if trial is None else _suggest(trial, space)
         if trial is not None and chosen:
             get_logger().info(f"Trial {trial.number}: {', '.join(f'{k} {show(v, 3)}' for k, v in chosen.items())}")
-        return load_model(setup.spec.updated(chosen), setup.model.config, setup.model.processor)
+        return setup.load_model(changes=chosen)
 
     def training_arguments(trial: optuna.Trial) -> Values:
         return {name: value for name, value in _suggest(trial, space).items() if name not in job_keys()}
@@ -110,7 +108,7 @@ def _search(setup: JobSetup, space: Values, given: Values) -> None:
         storage = study.storage(setup.folder.path, setup.folder.lock.guards)
         settings |= {"study_name": study.NAME, "storage": storage, "load_if_exists": True}
         remaining = study.open_study(optuna.create_study(**settings), setup.config, space, setup.folder.path)
-    trainer = _SweepTrainer(model_init=model_init, teacher=setup.load_teacher(), **options)
+    trainer = _SweepTrainer(setup, model_init=model_init, teacher=setup.load_teacher())
     remaining = setup.backend.gather(remaining)[0]
     if remaining:
         # Seeded by the progress too, or a resumed sweep would draw its first trials again.

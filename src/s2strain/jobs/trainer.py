@@ -9,10 +9,9 @@ from transformers import GenerationConfig, PreTrainedModel, TrainerCallback
 
 from ..config.keys import Values
 from ..config.model import ModelUsage
-from ..errors import InputError, checking_input
-from ..generation.settings import GenerationSettings, config_to_save
+from ..errors import InputError
+from ..generation.settings import config_to_save
 from ..models.kinds import Kind
-from ..models.loading import load_model
 from ..models.saving import save_spellings
 from ..models.whisper_prompt import replace_prompt
 from ..models.wrappers import base_model
@@ -23,10 +22,10 @@ from ..runs.final_model import publish_model
 from ..runs.layout import WEIGHTS, find
 from ..runs.records import ModelRecord, RunRecord
 from ..state import TrainerState
-from ..trainer import Seq2SeqTrainer
 from ..training.patience import Patience
 from ..training.validation import rescored
 from ..types import LogLine
+from .config_trainer import ConfigTrainer
 from .setup import JobSetup
 
 
@@ -51,7 +50,7 @@ def check_loadable(weights: Path) -> None:
         )
 
 
-class JobTrainer(Seq2SeqTrainer):
+class JobTrainer(ConfigTrainer):
     """
     Args:
         trained: A checkpoint or a saved model to load instead of the job's initial one.
@@ -63,10 +62,9 @@ class JobTrainer(Seq2SeqTrainer):
     ) -> None:
         if trained is not None:
             check_loadable(trained)
-        model = load_model(setup.spec, setup.model.config, setup.model.processor, trained)
+        model = setup.load_model(trained)
         if generation_defaults is not None:
             base_model(model).generation_config = GenerationConfig(**generation_defaults)
-        self._setup = setup
         self.listener = _Listener()
         self.patience: Patience | None = None
         self.scores_by_step: dict[int, LogLine] = {}
@@ -80,13 +78,8 @@ class JobTrainer(Seq2SeqTrainer):
             if setup.kind is Kind.SPEECH:
                 replace_prompt(base_model(model).generation_config, setup.spec.language, setup.spec.task)
         callbacks = [self.listener, *filter(None, [self.patience])]
-        with checking_input():
-            super().__init__(model, callbacks=callbacks, teacher=teacher, **setup.trainer_options())
+        super().__init__(setup, model=model, callbacks=callbacks, teacher=teacher)
         self._run.folder = self._reporter.folder = setup.folder
-        # A limit derived from each data set could not be saved with the model.
-        limit = GenerationSettings.resolve(model, *self._generation_layers()).limit
-        if self.args.predict_with_generate and limit is None:
-            self.args.generation_max_length = setup.generation_limit
 
     @property
     def base(self) -> PreTrainedModel:

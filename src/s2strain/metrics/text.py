@@ -134,9 +134,9 @@ class TextMetrics:
         return Comparison(paired.estimates(statistics), gained, lost, self.main_key, signatures, len(kept))
 
     def _score_rows(
-        self, predictions: Sequence[str], references: Sequence[Reference]
+        self, predictions: Sequence[str], references: Sequence[Reference], names: Sequence[str] = ()
     ) -> tuple[dict[str, scorers.MetricResult], list[int]]:
-        """Each metric's scores, and the rows that have a reference."""
+        """The scores of each metric, or of those named, and the rows that have a reference."""
         prepare = TextPreparation(self.normalize)
         every = [texts_of(list(map(prepare, texts_of(row)))) for row in references]
         kept = [number for number, row in enumerate(every) if row]
@@ -145,8 +145,8 @@ class TextMetrics:
         found = {}
         if rows:
             language = scorers.target_language(self.target_lang, rows)
-            for name, scorer in self._scorers.items():
-                result = scorer(texts, rows, language)
+            for name in names or self._scorers:
+                result = self._scorers[name](texts, rows, language)
                 found[name] = result._replace(signature=result.signature + prepare.signature)
         unscored = len(references) - len(rows)
         if unscored:

@@ -100,7 +100,9 @@ class ChatRenderer:
         for turn in turns:
             role = turn["role"]
             if "tool_calls" in turn and self._call_spelling is None:
-                raise InputError(f"{where} has tool calls, which the model's chat template leaves out. {_OTHER_TEMPLATE}")
+                raise InputError(
+                    f"{where} has tool calls, which the model's chat template leaves out. {_OTHER_TEMPLATE}"
+                )
             if self._strict and role not in ("user", "assistant") and turn["content"] and self._drops(role):
                 raise InputError(
                     f"{where} has {role} messages, which the model's chat template leaves out. {_OTHER_TEMPLATE}"

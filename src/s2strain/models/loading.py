@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 import transformers
 from torch import nn
-from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from ..config.choices import ROW_RULES
 from ..config.data import PromptSettings
@@ -26,7 +26,7 @@ from .languages import accept_any_token, code_for, exact_token, is_multilingual,
 from .student import make_student, student_config
 from .target_end import target_end
 from .token_layers import note_all_new_rows, token_layers
-from .token_rows import NewRow, make_room, thaw_rows, untrained, vocabulary_size
+from .token_rows import NewRow, make_room, note_trained_tokens, thaw_token_weights, untrained, vocabulary_size
 from .whisper_prompt import set_prompt
 from .wrappers import TextProcessor, tokenizer_of
 
@@ -64,7 +64,6 @@ class ModelSpec(ModelSettings, PromptSettings):
     def hub_options(self) -> Options:
         revision = self.model_revision or "main"
         return {"cache_dir": self.cache_dir, "revision": revision, "trust_remote_code": self.trust_remote_code}
-
 
     @property
     def base_options(self) -> Options:
@@ -124,7 +123,9 @@ def load_config_and_processor(spec: ModelSpec) -> tuple[PreTrainedConfig, TextPr
     return config, processor
 
 
-def set_template(tokenizer: PreTrainedTokenizerBase, kind: Kind, settings: TokenizerSettings, is_own: bool = False) -> None:
+def set_template(
+    tokenizer: PreTrainedTokenizerBase, kind: Kind, settings: TokenizerSettings, is_own: bool = False
+) -> None:
     """A run's own tokenizer has its template, so that file may be gone."""
     if kind is not Kind.CHAT:
         if settings.chat_template or settings.chat_template_kwargs:
@@ -190,7 +191,9 @@ def _with_dropout(config: PreTrainedConfig, spec: ModelSpec) -> PreTrainedConfig
     return config
 
 
-def _load_base(spec: ModelSpec, config: PreTrainedConfig, trained: Path | None, tokens: int, dtype: torch.dtype) -> Model:
+def _load_base(
+    spec: ModelSpec, config: PreTrainedConfig, trained: Path | None, tokens: int, dtype: torch.dtype
+) -> Model:
     """``trained`` holds whole weights."""
     source = str(trained or spec.base_name)
     kind = Kind.of(config, source)
@@ -277,7 +280,8 @@ def _with_trained_part(base: Model, spec: ModelSpec, kind: Kind, adapter: Path |
     for weight in deltas:
         weight.requires_grad_(True)
     if model is base and rows:
-        thaw_rows(base, rows)
+        thaw_token_weights(base)
+    note_trained_tokens(base, rows)
     return model
 
 

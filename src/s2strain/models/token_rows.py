@@ -13,11 +13,14 @@ from ..errors import InputError
 from ..upstream import patches
 from ..upstream.internals import gathered_for_editing
 from .base import Model
+from .wrappers import base_model
 
 # As a share of the spread of all rows. It lets a model tell new tokens apart from its first step.
 _NOISE = 0.5
 _ALIKE = 0.99
-_THAWED = "thawed_rows"
+_THAWED = "thawed_weights"
+_ADDED = "added_tokens"
+_TRAINED = "trained_tokens"
 
 
 class NewRow(NamedTuple):
@@ -94,26 +97,43 @@ def untrained(model: Model, tokens: Collection[int]) -> set[int]:
     return {token for token, count in zip(ids, alike.tolist(), strict=True) if count != 1}
 
 
-def thaw_rows(model: Model, tokens: Sequence[int]) -> None:
-    """Frozen token weights train again, but for these rows alone once ``mask_gradients`` has been called."""
+def thaw_token_weights(model: Model) -> None:
+    """They train again, but only in the trained tokens' rows once ``mask_gradients`` has been called."""
     frozen = [weight for weight in token_weights(model) if not weight.requires_grad]
     names = [name for name, weight in model.named_parameters() if any(weight is own for own in frozen)]
     for weight in frozen:
         weight.requires_grad_(True)
-    setattr(model, _THAWED, dict.fromkeys(names, list(tokens)))
+    setattr(model, _THAWED, names)
 
 
-def thawed_rows(model: nn.Module) -> dict[str, list[int]]:
-    """By the weight's name."""
-    return getattr(model, _THAWED, {})
+def thawed_weights(model: nn.Module) -> list[str]:
+    return getattr(base_model(model), _THAWED, [])
+
+
+def note_trained_tokens(model: nn.Module, tokens: Sequence[int]) -> None:
+    setattr(base_model(model), _TRAINED, list(tokens))
+
+
+def trained_tokens(model: nn.Module) -> list[int]:
+    """Those whose rows train although the others are frozen."""
+    return getattr(base_model(model), _TRAINED, [])
+
+
+def note_added_tokens(model: nn.Module, tokens: Collection[int]) -> None:
+    setattr(base_model(model), _ADDED, sorted({*added_tokens(model), *tokens}))
+
+
+def added_tokens(model: nn.Module) -> list[int]:
+    """Those that ``prepare_data`` has given a script's model."""
+    return getattr(base_model(model), _ADDED, [])
 
 
 def mask_gradients(model: nn.Module) -> list[RemovableHandle]:
     """The frozen rows get no gradient, and so stay as they are if their weight has no decay."""
     handles = []
-    for name, tokens in thawed_rows(model).items():
-        weight = model.get_parameter(name)
+    for name in thawed_weights(model):
+        weight = base_model(model).get_parameter(name)
         frozen = torch.ones(len(weight), 1, dtype=torch.bool)
-        frozen[tokens] = False
+        frozen[trained_tokens(model)] = False
         handles.append(weight.register_hook(partial(torch.masked_fill, mask=frozen.to(weight.device), value=0)))
     return handles

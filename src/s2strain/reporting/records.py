@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from ..runs.criterion import Criterion
 from ..runs.history import eval_key, is_finite
 from ..types import LogLine
 
@@ -41,7 +42,7 @@ def deciding_key(metric_for_best_model: str | None, prefix: str) -> str:
     return eval_key(metric_for_best_model)
 
 
-def is_new_best(logs: LogLine, prefix: str, best: LogLine | None, args: "TrainingArguments") -> bool:
+def is_new_best(logs: LogLine, prefix: str, best: LogLine | None, args: "TrainingArguments", breaks_ties: bool) -> bool:
     key = deciding_key(args.metric_for_best_model, prefix)
     # Without a metric, the first set's loss decides.
     if args.metric_for_best_model is None and best is not None and key not in best:
@@ -51,4 +52,7 @@ def is_new_best(logs: LogLine, prefix: str, best: LogLine | None, args: "Trainin
     if best is None or key not in best:
         return True
     rising = args.metric_for_best_model is not None and args.greater_is_better
+    if breaks_ties and logs[key] == best[key]:
+        criterion = Criterion(key, bool(rising))
+        return criterion.loss_in(logs) < criterion.loss_in(best)
     return logs[key] > best[key] if rising else logs[key] < best[key]

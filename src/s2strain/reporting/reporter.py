@@ -77,6 +77,8 @@ class Reporter:
         self._log_once = LogOnce()
         self.has_tokens = True
         """False for a model that may read and write no text."""
+        self.breaks_ties = False
+        """Of equal scores, that with the lower loss is the best. Stock keeps the earlier."""
         self.scoring: dict[str, LogLine] = {}
         self._first_step = 0
         self._not_from_training = 0
@@ -202,7 +204,7 @@ class Reporter:
         logs = {**metrics, **self._without_unknown_counts({"tokens_seen": state.tokens_seen}, state)}
         # As upstream does, leave out the evaluation before the first step: it has no checkpoint.
         contends = scheduled and state.global_step > self._first_step
-        if contends and is_new_best(logs, prefix, state.best_evaluation, self._args):
+        if contends and is_new_best(logs, prefix, state.best_evaluation, self._args, self.breaks_ties):
             state.best_evaluation = {**rounded(logs, 17), "step": state.global_step, KIND: LineKind.EVALUATION.value}
             self.files.best_scoring = self.scoring.get(prefix)
         return logs

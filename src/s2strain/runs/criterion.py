@@ -1,5 +1,6 @@
 """What makes one evaluation better than another."""
 
+import math
 from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -25,10 +26,16 @@ class Criterion(NamedTuple):
         return self.key.removeprefix("eval_")
 
     def ranked(self, evaluations: Mapping[int, LogLine], steps: Collection[int]) -> list[int]:
-        """Those of ``steps`` that have this score, the best first, and of equals the earliest."""
+        """Those of ``steps`` that have this score, the best first, and of equals that with the lowest loss."""
         sign = -1 if self.greater_is_better else 1
         scored = [step for step in sorted(steps) if is_finite(evaluations.get(step, {}).get(self.key))]
-        return sorted(scored, key=lambda step: sign * evaluations[step][self.key])
+        return sorted(scored, key=lambda step: (sign * evaluations[step][self.key], self.loss_in(evaluations[step])))
+
+    def loss_in(self, line: LogLine) -> float:
+        """On the set that this score is of."""
+        keys = [key for key in line if key.endswith("_loss") and self.key.startswith(key.removesuffix("loss"))]
+        loss = line.get(max(keys, key=len, default=""))
+        return loss if is_finite(loss) else math.inf
 
     def best_step(self, evaluations: Mapping[int, LogLine], steps: Collection[int]) -> int | None:
         return next(iter(self.ranked(evaluations, steps)), None)

@@ -10,7 +10,8 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
-from ..config.job import JobConfig
+from ..config.choices import Inheritance, RunChoices
+from ..config.data import END
 from ..config.keys import Settings, Values
 from ..config.model import ModelUsage
 from ..config.text import read_entries
@@ -132,7 +133,7 @@ def read_run_record(folder: Path) -> RunRecord | None:
     path = folder / layout.RUN_RECORD
     values = _read_numbered(path)
     if values is not None:
-        return _parsed(RunRecord, values, path)
+        return _with_choices(_parsed(RunRecord, values, path))
     found: Values = {}
     # Checkpoints may have been copied here, or the record lost.
     for state in (read_state(path) for path in list_checkpoints(folder) if is_good(path)):
@@ -140,7 +141,41 @@ def read_run_record(folder: Path) -> RunRecord | None:
             found = {"id": state.run_id, "lineage": state.lineage}
     if (folder / layout.CONFIG).is_file():
         found["config"] = _read_config(folder / layout.CONFIG)
-    return RunRecord.of(found) if found else None
+    record = RunRecord.of(found) if found else None
+    return record and _with_choices(record, _rules_of_checkpoints(folder))
+
+
+def _rules_of_checkpoints(folder: Path) -> int:
+    """Where a run's record is lost, those of its weights still say."""
+    records = (_read_numbered(path / layout.MODEL_RECORD) for path in (folder, *list_checkpoints(folder)))
+    return max((record.get("row_rules", 1) for record in records if record), default=1)
+
+
+def _with_choices(record: RunRecord, row_rules: int = 1) -> RunRecord:
+    """A job of release 0.2.0 or earlier goes on with that release's defaults."""
+    if record.config is None or record.choices is not None:
+        return record
+    if row_rules > 1:
+        return record.updated({"choices": RunChoices(row_rules=row_rules, has_own_tokenizer=True)})
+    earliest = _earliest(record.config, record.handed_on, record.takes_audio)
+    config = {**earliest.handed_on, **record.config}
+    return record.updated({"config": config, "handed_on": earliest.handed_on, "choices": earliest.choices})
+
+
+def _earliest(config: Values, handed_on: Values, takes_audio: bool) -> Inheritance:
+    defaults: Values = {"truncation": END, "max_target_length": 128}
+    if takes_audio:
+        # These were written into the config.
+        defaults |= {key: config[key] for key in ("max_target_length", "metrics") if key in config}
+    return Inheritance({**defaults, **handed_on}, RunChoices(row_rules=1, metrics=["bleu", "chrf"]))
+
+
+def study_inheritance(attributes: Values) -> Inheritance:
+    handed_on = attributes.get("handed_on", {})
+    if attributes.get("row_rules", 1) > 1:
+        return Inheritance(handed_on)
+    config = attributes.get("config", {})
+    return _earliest(config, handed_on, takes_audio=config.get("metrics") == ["wer", "cer"])
 
 
 def history_if_whole(folder: Path) -> list[LogLine]:
@@ -183,7 +218,7 @@ def _usage(model: Values | None, run: RunRecord | None, inputs: Values | None) -
     if inputs is not None:
         values = {**inputs.get("keys", {}), "corpora": inputs.get("corpora")}
     elif model is not None and run is not None and run.config is not None:
-        return JobConfig.parse(run.config).usage
+        return run.parsed_config().usage
     elif model is not None and "format" in model:
         values = model
     else:
@@ -192,7 +227,10 @@ def _usage(model: Values | None, run: RunRecord | None, inputs: Values | None) -
     # An empty prefix was not written down, and one that was open was written as empty.
     is_open = len({own["source_prefix"] for own in corpora.values()}) > 1
     prefix = values.get("source_prefix") or (None if is_open else "")
-    return ModelUsage.of({**values, "source_prefix": prefix, "corpora": corpora or None})
+    # A default was written down like a length that the user had set.
+    length = None if values.get("max_target_length") == 128 else values.get("max_target_length")
+    earliest = {"truncation": END, "row_rules": 1, "max_target_length": length}
+    return ModelUsage.of({**values, **earliest, "source_prefix": prefix, "corpora": corpora or None})
 
 
 def _ending_in_log(folder: Path, run: RunRecord) -> Values | None:

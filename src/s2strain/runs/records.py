@@ -8,6 +8,8 @@ from pathlib import Path
 
 from pydantic import Field
 
+from ..config.choices import Inheritance, RunChoices
+from ..config.job import JobConfig
 from ..config.keys import Settings, Values
 from ..config.model import ModelUsage
 from ..files import replace_file
@@ -38,6 +40,7 @@ class JobRecord(Settings):
         train_checksum: Of the tokenised training rows, whatever their file is called.
         started_from: The checkpoint that was last named to go on from.
         generation_defaults: The model's generation config, before the run's options were saved over it.
+        choices: What it settled when it began.
         takes_audio: The sources in its data files name clips.
     """
 
@@ -48,7 +51,11 @@ class JobRecord(Settings):
     train_checksum: int | None = None
     started_from: str | None = None
     generation_defaults: Values | None = None
+    choices: RunChoices | None = None
     takes_audio: bool = False
+
+    def parsed_config(self) -> JobConfig:
+        return JobConfig.parse(self.config or {}, frozenset(self.handed_on), Inheritance(self.handed_on, self.choices))
 
 
 class RunRecord(JobRecord):

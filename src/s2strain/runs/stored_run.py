@@ -42,8 +42,7 @@ class StoredRun:
 
     @cached_property
     def config(self) -> JobConfig:
-        handed_on = frozenset(self.record.handed_on if self.record else ())
-        return JobConfig.parse(self.values or {}, handed_on)
+        return (self.record or RunRecord()).parsed_config()
 
     @cached_property
     def history(self) -> list[LogLine]:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import huggingface_hub
 
-from ..config.data import PromptSettings
+from ..config.data import MIDDLE, PromptSettings
 from ..config.keys import Values
 from ..config.model import ModelUsage
 from ..errors import InputError
@@ -71,16 +71,21 @@ _DISPLACED_BY = {
 }
 
 
-def handed_on(usage: ModelUsage, name: str, given: Collection[str], known: Collection[str]) -> Values:
+def not_displaced(keys: Values, given: Collection[str]) -> Values:
+    return {key: value for key, value in keys.items() if {*_DISPLACED_BY.get(key, ())}.isdisjoint(given)}
+
+
+def handed_on(usage: ModelUsage, name: str, given: Collection[str], known: Collection[str], trains: bool) -> Values:
     """The config keys, of those ``known``, that a new run takes from the model that it starts with."""
     keys = usage.usage.model_dump(exclude={"corpora", "generation", "seed"})
+    # The model is scored as it was trained, but a default of the past is not handed on to new training.
+    if usage.truncation == MIDDLE or (trains and usage.row_rules == 1):
+        del keys["truncation"]
     keys["generation_num_beams"] = usage.generation.get("num_beams")
     keys["generation_max_length"] = usage.generation.get("max_length")
-    taken = {
-        key: value
-        for key, value in keys.items()
-        if value and key in known and not {key, *_DISPLACED_BY.get(key, ())} & {*given}
-    }
+    taken = not_displaced(
+        {key: value for key, value in keys.items() if value and key in known and key not in given}, given
+    )
     if taken:
         listed = ", ".join(f"{key} {value!r}" for key, value in taken.items())
         get_logger().info(printable(f"From {name}: {listed}."))

@@ -46,6 +46,10 @@ def restore_patience(state: TrainerState, callbacks: list[TrainerCallback], best
     return had_stopped
 
 
+def is_best_step(state: TrainerState) -> bool:
+    return state.best_evaluation is not None and state.best_evaluation["step"] == state.global_step
+
+
 def _evaluations_since_best(state: TrainerState) -> int:
     best = state.best_evaluation["step"] if state.best_evaluation else state.global_step
     return sum(step > best for step in evaluations_by_step(state.log_history))
@@ -63,7 +67,12 @@ class Patience(EarlyStoppingCallback):
         # Of several validation sets, only the one that decides can tell.
         if eval_key(args.metric_for_best_model or "loss") not in metrics:
             return
+        was_stopping = control.should_training_stop
         super().on_evaluate(args, state, control, metrics)
+        if is_best_step(state):
+            # Also if it only broke a tie.
+            self.early_stopping_patience_counter = 0
+            control.should_training_stop = was_stopping
         if should_stop(self):
             # So that the run can go on with more patience.
             control.should_save = args.save_strategy != "no"

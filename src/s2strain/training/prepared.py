@@ -14,7 +14,9 @@ from ..data.provenance import provenance_of
 from ..logs import LogOnce
 from ..models import adapter_for
 from ..models.kinds import Kind
+from ..models.languages import code_for
 from ..models.loading import set_up_generation
+from ..models.token_rows import added_tokens
 from ..models.whisper_prompt import WhisperPrompt, replace_prompt
 from ..models.wrappers import base_model
 from ..types import Collator
@@ -37,6 +39,22 @@ def usage_of_rows(train: object) -> ModelUsage:
     return ModelUsage.of(shared)
 
 
+def are_all_prepared(train: object) -> bool:
+    return all(provenance_of(train)) and train is not None
+
+
+def warn_of_frozen_tokens(model: nn.Module, log_once: LogOnce) -> None:
+    """Of those that ``prepare_data`` has added. The script decides which weights train."""
+    tokens = added_tokens(model)
+    base = base_model(model)
+    layers = (base.get_input_embeddings(), base.get_output_embeddings()) if tokens else ()
+    if not all(any(weight.requires_grad for weight in layer.parameters()) for layer in layers):
+        log_once.warn(
+            f"The rows of the {len(tokens)} added token(s) are frozen, so the model can hardly learn them. With LoRA, "
+            f"set trainable_token_indices=list(range({min(tokens)}, {max(tokens) + 1})) in its config."
+        )
+
+
 def set_up_model(
     model: nn.Module, tokenizer: PreTrainedTokenizerBase | None, train: object, evaluation: object
 ) -> None:
@@ -51,9 +69,9 @@ def set_up_model(
         replace_prompt(config, usage.language, usage.task)
     if hasattr(tokenizer, "src_lang"):
         if usage.source_lang is not None:
-            tokenizer.src_lang = usage.source_lang
+            tokenizer.src_lang = code_for(tokenizer, "source_lang", usage.source_lang)
         if usage.target_lang is not None:
-            tokenizer.tgt_lang = usage.target_lang
+            tokenizer.tgt_lang = code_for(tokenizer, "target_lang", usage.target_lang)
             vars(config).update(adapter_for(model).language_named(usage.target_lang, tokenizer))
 
 

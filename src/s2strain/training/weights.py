@@ -32,6 +32,8 @@ class HeldWeights:
         self._backend = backend
         self.record: ModelRecord | None = None
         """``None`` until they are trained or chosen."""
+        self.has_own_generation = False
+        """Their generation options have given way to the targets, so an adapter must be saved with them too."""
         self._own_folder: tuple[Path, str | None] | None = None
         """Where the saved model is this trainer's to replace, and under which run."""
 

@@ -2,8 +2,8 @@
 
 import copy
 import inspect
-from contextlib import AbstractContextManager, nullcontext
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING
 

@@ -3,8 +3,10 @@
 import glob
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from logging import LogRecord, getLogger
 from pathlib import Path
+from typing import cast
 
 import torch
 from torch import nn
@@ -133,7 +135,9 @@ def without_tying(model: nn.Module) -> Patch:
 
 def saving_adapter_alone(model: nn.Module) -> Patch:
     """PEFT saves whole embeddings that have grown, although the adapter has the new rows."""
-    return shadow(model, save_pretrained=partial(cast(Callable[..., None], model.save_pretrained), save_embedding_layers=False))
+    return shadow(
+        model, save_pretrained=partial(cast(Callable[..., None], model.save_pretrained), save_embedding_layers=False)
+    )
 
 
 def with_generation_config(model: nn.Module, config: GenerationConfig) -> Patch:

@@ -43,6 +43,7 @@ class Card:
         config: The run's.
         settings: Those that the outputs depend on.
         example: The prefix and languages for the snippet, if the settings leave them open.
+        source_code, reasoning: As ``snippet`` takes them.
         corpora: Of a mixture, each one's prefix and languages.
     """
 
@@ -55,7 +56,8 @@ class Card:
     settings: Options
     example: Options
     kind: Kind
-    has_language_codes: bool
+    source_code: str | None
+    reasoning: str | None
     corpora: dict[str, Values]
     scores: list[SplitScores]
 
@@ -94,7 +96,7 @@ class Card:
 
     def _text(self) -> str:
         origin = f"{self.base or 'A model'}{f', fine-tuned on {self.data}' if self.data else ''}. {self.weights}"
-        code = snippet(self.name, self.kind, {**self.settings, **self.example}, self.has_language_codes)
+        code = snippet(self.name, self.kind, {**self.settings, **self.example}, self.source_code, self.reasoning)
         parts = [
             f"# {markdown_text(self.name)}",
             markdown_text(origin.strip()),

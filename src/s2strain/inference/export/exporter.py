@@ -31,6 +31,7 @@ from ..run_model import RunModel, as_dtype, known_options
 from .card import Card, SplitScores
 from .folder import check_target, filling
 from .scores import Validation, stored_scores, validation_scores
+from .snippet import reasoning_markers
 from .weights import cast, merged
 
 # With another value for any other option, the run's scores are not the exported model's.
@@ -184,6 +185,7 @@ def _record(source: RunModel, predictor: Predictor) -> ModelRecord:
         {
             **dict(source.prompt),
             "max_source_length": predictor.max_source_length,
+            "truncation": predictor.row_format.options.truncation,
             "forced_bos_token": source.options.forced_bos_token,
             "seed": source.options.seed,
             "generation": storable_options(record.generation, *given),
@@ -210,7 +212,8 @@ def _card(source: RunModel, predictor: Predictor, target: Path, weights: str, sc
         settings={**settings, **source.prompt.known()},
         example=example,
         kind=Kind.of(base_model(predictor.model).config, saved.name),
-        has_language_codes=hasattr(predictor.tokenizer, "src_lang"),
+        source_code=getattr(predictor.tokenizer, "src_lang", None),
+        reasoning=reasoning_markers(predictor.tokenizer),
         corpora={name: own.known() for name, own in saved.corpora.items()},
         scores=scores,
     )

@@ -13,7 +13,8 @@ from ...data.columns import Example
 from ...errors import UserError
 from ...evaluation.means import MEAN
 from ...logs import warn
-from ...metrics.from_config import SPEECH_METRICS, ConfigMetrics
+from ...metrics.defaults import default_metrics
+from ...metrics.from_config import ConfigMetrics, with_chosen_metrics
 from ...metrics.scorers import ROUGE_KEYS
 from ...metrics.text import NAMES, TextMetrics
 from ...models import adapter_for
@@ -84,8 +85,6 @@ class Validation:
     @classmethod
     def find(cls, run: StoredRun, given: Options, prompt: PromptSettings, takes_audio: bool) -> list["Validation"]:
         """``given`` are config keys over the run's. Without data there is a warning, unless the user named some."""
-        metrics = given.get("metrics") or run.config.scoring.metrics or (SPEECH_METRICS if takes_audio else None)
-        scoring = run.config.scoring.updated({"metrics": metrics, "confidence": False})
         found = []
         for name, corpus in _corpora(run, given, prompt).items():
             why = "There are no validation rows."
@@ -99,6 +98,11 @@ class Validation:
             if not rows:
                 warn(f"{why} So the model is not scored; validation_file names data to score it on.")
                 return []
+            targets = [(row.references or [""])[0] for row in rows]
+            default = default_metrics([row.source for row in rows], targets, takes_audio).names
+            scoring = with_chosen_metrics(run.config, default).updated({"confidence": False})
+            if given.get("metrics"):
+                scoring = scoring.updated({"metrics": ValidationOptions.of(given).metrics})
             found.append(cls(name, corpus, rows, ConfigMetrics(scoring, corpus, run.path)))
         return found
 
@@ -113,9 +117,8 @@ class Validation:
                 processor = copy.deepcopy(processor)
                 set_languages(processor, prompt, "The model")
                 arguments |= dict(adapter_for(model).language_named(prompt.target_lang or "", tokenizer_of(processor)))
-        predictions = Predictor(model, processor, **arguments).stream(self.rows)
-        heard = [
-            (each.text, row.references) for each, row in zip(predictions, self.rows, strict=True) if not each.skipped
-        ]
+        predictor = Predictor(model, processor, **arguments)
+        outputs = zip(predictor.stream(self.rows), map(predictor.row_format.references, self.rows), strict=True)
+        heard = [(each.text, references) for each, references in outputs if not each.skipped]
         values, signatures = self.metrics.score_with_signatures([text for text, _ in heard], [own for _, own in heard])
         return SplitScores("validation", self.data, len(heard), values, list(signatures.values()), self.name)

@@ -1,13 +1,30 @@
 """The card's example: how plain transformers gives the run's outputs."""
 
+from transformers import PreTrainedTokenizerBase
+
+from ...config.data import MIDDLE
+from ...models.answer_layout import AnswerLayout
+from ...models.chat_renderer import ChatRenderer
 from ...models.kinds import Kind
+from ...reasoning import CLOSE
 from ...types import Options
 
 
-def snippet(name: str, kind: Kind, settings: Options, has_language_codes: bool) -> str:
+def reasoning_markers(tokenizer: PreTrainedTokenizerBase) -> str | None:
+    """What stands between a chat model's reasoning and its answer, if its template knows of any."""
+    if not tokenizer.chat_template:
+        return None
+    layout = AnswerLayout.of(ChatRenderer(tokenizer))
+    if not layout.has_slot and CLOSE not in str(tokenizer.chat_template):
+        return None
+    return layout.leads[1].strip() or layout.closing.strip()
+
+
+def snippet(name: str, kind: Kind, settings: Options, source_code: str | None, reasoning: str | None) -> str:
+    """``source_code`` is a multilingual tokenizer's, and ``reasoning`` is what ``reasoning_markers`` gives."""
     variable = "processor" if kind is Kind.SPEECH else "tokenizer"
     loader = f"Auto{variable.capitalize()}"
-    options = f", src_lang={settings['source_lang']!r}" if has_language_codes else ""
+    options = f", src_lang={source_code!r}" if source_code else ""
     lines = [
         *(["import soundfile", "import soxr"] if kind is Kind.SPEECH else []),
         f"from transformers import {kind.value}, {loader}",
@@ -17,31 +34,43 @@ def snippet(name: str, kind: Kind, settings: Options, has_language_codes: bool) 
         f"model = {kind.value}.from_pretrained(name)",
         "",
     ]
-    return "\n".join([*lines, *{Kind.TEXT: _text, Kind.CHAT: _chat, Kind.SPEECH: _speech}[kind](settings)])
+    if kind is Kind.CHAT:
+        return "\n".join([*lines, *_chat(settings, reasoning)])
+    return "\n".join([*lines, *(_text(settings) if kind is Kind.TEXT else _speech())])
 
 
 def _text(settings: Options) -> list[str]:
     prefix = settings["source_prefix"]
     limit = settings["max_source_length"]
+    encoding = [f'inputs = tokenizer(texts, padding=True, truncation=True, max_length={limit}, return_tensors="pt")']
+    if settings["truncation"] == MIDDLE:
+        first = limit - limit // 2
+        encoding = [
+            "# A long text loses its middle, as in training.",
+            f"rows = [ids[:{first}] + ids[{first}:][-{limit // 2}:] for ids in tokenizer(texts).input_ids]",
+            'inputs = tokenizer.pad({"input_ids": rows}, return_tensors="pt")',
+        ]
     return [
         'texts = ["Your text goes here."]',
         *([f"texts = [{prefix!r} + text for text in texts]"] if prefix else []),
-        f'inputs = tokenizer(texts, padding=True, truncation=True, max_length={limit}, return_tensors="pt")',
+        *encoding,
         "print(tokenizer.batch_decode(model.generate(**inputs), skip_special_tokens=True))",
     ]
 
 
-def _chat(settings: Options) -> list[str]:
+def _chat(settings: Options, reasoning: str | None) -> list[str]:
+    skip = f"answer = tokenizer.encode(tokenizer.decode(answer).split({reasoning!r})[-1], add_special_tokens=False)"
     prefix = f"{settings['source_prefix']!r} + " if settings["source_prefix"] else ""
     return [
         f'messages = [{{"role": "user", "content": {prefix}"Your text goes here."}}]',
         'inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")',
         'answer = model.generate(**inputs)[0, inputs["input_ids"].shape[1] :]',
+        *(["# Without any reasoning.", skip] if reasoning else []),
         "print(tokenizer.decode(answer, skip_special_tokens=True).strip())",
     ]
 
 
-def _speech(settings: Options) -> list[str]:
+def _speech() -> list[str]:
     return [
         'samples, rate = soundfile.read("clip.wav", dtype="float32", always_2d=True)',
         "wanted = processor.feature_extractor.sampling_rate",
