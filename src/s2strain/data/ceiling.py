@@ -4,13 +4,13 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from os.path import commonprefix
 
 from transformers import GenerationConfig
 
 from ..escaping import printable
 from ..logs import from_data, get_logger, warn
 from ..metrics.from_config import ConfigMetrics
+from ..models.answer_layout import shared_start
 from ..models.decoding import TextDecoder
 from ..models.output_rules import Target, breaks, holds, rules_of
 from ..reasoning import split_reasoning
@@ -119,7 +119,7 @@ def _obeying(ids: list[int], config: GenerationConfig, rule: str) -> list[int]:
 
 
 def _difference(wanted: str, found: str) -> str:
-    start = max(len(commonprefix([wanted, found])) - _SHOWN, 0)
+    start = max(len(shared_start(wanted, found)) - _SHOWN, 0)
 
     def part(text: str) -> str:
         end = start + 2 * _SHOWN

@@ -1,7 +1,6 @@
 """Where a chat template puts an answer's reasoning, its text and its end. Probes show that."""
 
 from dataclasses import dataclass
-from os.path import commonprefix
 
 from ..reasoning import CLOSE, OPEN
 from ..types import Message
@@ -38,7 +37,7 @@ class AnswerLayout:
         def after_prompt(answer: Message) -> str:
             whole = renderer.probe([QUESTION, answer])
             start = prompt if whole.startswith(prompt) else prompt.rstrip().removesuffix(OPEN)
-            return whole[len(commonprefix([start, whole])) :]
+            return whole[len(shared_start(start, whole)) :]
 
         lead, _, tail = after_prompt(_PLAIN).rpartition(PROBE)
         call = after_prompt(CALLING)
@@ -46,7 +45,7 @@ class AnswerLayout:
         if has_slot:
             between = rest.rpartition(PROBE)[0]
             before_call = after_prompt({**CALLING, "reasoning": _THOUGHT}).partition(_THOUGHT)[2]
-            closing = commonprefix([between, before_call]) or between
+            closing = shared_start(between, before_call) or between
             leads = lead, between.removeprefix(closing)
         else:
             opening = "" if opens_reasoning(prompt) else f"{OPEN}\n"
@@ -72,6 +71,11 @@ class AnswerLayout:
         for lead in self.leads:
             text = text.lstrip().removeprefix(lead.strip())
         return reasoning.strip().removeprefix(OPEN), text
+
+
+def shared_start(first: str, second: str) -> str:
+    differences = (place for place, (own, other) in enumerate(zip(first, second, strict=False)) if own != other)
+    return first[: next(differences, len(second))]
 
 
 def opens_reasoning(prompt: str) -> bool:

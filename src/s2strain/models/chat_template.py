@@ -1,7 +1,6 @@
 """A tokenizer's chat template: the prompt that it makes, and the answer that follows it."""
 
 from functools import cached_property
-from os.path import commonprefix
 from typing import NamedTuple
 
 from transformers import GenerationConfig, PreTrainedTokenizerBase
@@ -10,7 +9,7 @@ from ..config.choices import ROW_RULES
 from ..errors import InputError
 from ..reasoning import CLOSE, OPEN, split_reasoning
 from ..types import Message, Options
-from .answer_layout import AnswerLayout, opens_reasoning, rules_out_reasoning
+from .answer_layout import AnswerLayout, opens_reasoning, rules_out_reasoning, shared_start
 from .base import token_ids
 from .chat_renderer import PROBE, QUESTION, ChatRenderer
 
@@ -105,7 +104,7 @@ class ChatTemplate:
         if not whole.startswith(prompt.text):
             plain: Message = {"role": "assistant", "content": PROBE}
             other = self._renderer.render([*prompt.turns, plain], False, prompt.where, prompt.tools)
-            start = len(commonprefix([whole, other]))
+            start = len(shared_start(whole, other))
         text = whole[start:]
         if self.call_end.text and self.call_end.text in text:
             text = text.rpartition(self.call_end.text)[0]

@@ -4,10 +4,10 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
 from itertools import accumulate, groupby
-from os.path import commonprefix
 
 from transformers import PreTrainedTokenizerBase
 
+from ...models.answer_layout import shared_start
 from ...models.chat_template import Prompt
 from ...models.decoding import TextDecoder
 from ...reasoning import CLOSE, OPEN
@@ -180,7 +180,7 @@ class ChatFormat(RowFormat):
         if "reasoning" not in turn and text.partition(CLOSE)[0].strip() in ("", OPEN):
             # Templates have an empty block of reasoning in the last answer alone.
             text = text.partition(CLOSE)[2].lstrip()
-        begin = len(commonprefix([own.text, prompt.text]))
+        begin = len(shared_start(own.text, prompt.text))
         start = prompt.text.find(text, max(begin - _MARKER_CHARACTERS, 0), begin + len(text) + 4 * _MARKER_CHARACTERS)
         return None if start < 0 else self._with_end(prompt, (start, start + len(text)), turn)
 

@@ -45,8 +45,8 @@ class SpeechCollator:
 
     Args:
         processor: Whisper's.
-        attention_mask: Say which frames are padding, so that SpecAugment masks the others. The trainer turns it on for a
-            model with ``apply_spec_augment``.
+        attention_mask: Say which frames are padding, so that SpecAugment masks the others. The trainer turns it on for
+            a model with ``apply_spec_augment``.
     """
 
     def __init__(self, processor: TextProcessor, attention_mask: bool = False) -> None:
