@@ -37,6 +37,7 @@ from .evaluation.means import MEAN, mean_scores, names_a_mean
 from .evaluation.schedule import EvalSet
 from .evaluation.scoring import ComputeMetrics, search_objective, timings
 from .evaluation.step import BatchScorer, LossFunction, StepOutput
+from .generation import fitting
 from .generation.settings import config_to_save, generation_config_over_models, merged_options, storable_options
 from .logs import LogOnce, say, set_up_logging, warn
 from .loss.distillation import Distillation, check_teacher
@@ -56,7 +57,7 @@ from .runs.history import LineKind
 from .runs.run_folder import RunFolder
 from .runs.uploads import Uploads
 from .state import TrainerState
-from .training import fitting, preflight, prepared, resume, search
+from .training import preflight, prepared, resume, search
 from .training.patience import is_best_step
 from .training.run import TrainingRun
 from .training.search import Trial

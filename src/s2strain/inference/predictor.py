@@ -158,8 +158,9 @@ class Predictor:
         if record is None:
             return
         has_set_length = bool(record.max_target_length or record.row_rules == 1 or source.generation)
-        changes = {"row_rules": record.row_rules, "has_set_length": has_set_length}
-        self.row_format = self._format_with(replace(self._options, **changes))
+        self.row_format = self._format_with(
+            replace(self._options, row_rules=record.row_rules, has_set_length=has_set_length)
+        )
 
     def _format_with(self, options: TokenizerOptions) -> Format:
         config = adapter_for(self.model).model.config

@@ -163,7 +163,7 @@ def _train(setup: JobSetup, plan: RerunPlan) -> JobTrainer:
     return trainer
 
 
-def _job_record(setup: JobSetup, plan: RerunPlan, earlier: JobRecord) -> JobRecord:
+def _job_record(setup: JobSetup, plan: RerunPlan, earlier: JobRecord, trainer: JobTrainer) -> JobRecord:
     values = setup.config.values
     named = values.get("resume_from_checkpoint")
     return JobRecord(
@@ -174,6 +174,7 @@ def _job_record(setup: JobSetup, plan: RerunPlan, earlier: JobRecord) -> JobReco
         teacher_checksum=setup.teacher_checksum,
         train_checksum=setup.checksum("train"),
         started_from=str(Path(named).resolve()) if plan.resume and isinstance(named, str) else earlier.started_from,
+        choices=setup.choices(trained_tokens(trainer.model)),
         takes_audio=setup.kind is Kind.SPEECH,
     )
 

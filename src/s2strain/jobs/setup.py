@@ -20,6 +20,7 @@ from ..data.formats.chat import share_positions
 from ..data.formats.choice import positions
 from ..data.formats.speech import LANGUAGE, SpeechCollator
 from ..errors import InputError
+from ..generation.fitting import limit_for
 from ..key_table import value_of, with_trait
 from ..logs import get_logger
 from ..metrics.defaults import default_metrics
@@ -38,7 +39,6 @@ from ..models.loading import (
 from ..models.wrappers import tokenizer_of
 from ..runs.records import weights_checksum
 from ..runs.run_folder import RunFolder
-from ..training.fitting import limit_for
 from ..types import Options
 from ..vocabulary.growth import Growth
 from .arguments import make_arguments, with_defaults

@@ -36,7 +36,7 @@ class ConfigMetrics(TextMetrics):
         )
         # That column is the command line's own, and no news to its user.
         self._log_once.is_new("The references are taken from the column 'references'.")
-        self.by_prefix: dict[str, TextMetrics] = {}
+        self.by_prefix: dict[str, ConfigMetrics] = {}
 
     def main_score(self, predictions: Sequence[str], references: Sequence[str]) -> float:
         """The first metric's alone, with no line about it."""

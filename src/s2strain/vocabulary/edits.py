@@ -51,7 +51,7 @@ def _with_added_tokens(tokenizer: PreTrainedTokenizerBase, additions: Additions)
 
 
 def _with_spm_pieces(tokenizer: PreTrainedTokenizerBase, additions: Additions) -> PreTrainedTokenizerBase:
-    from sentencepiece.sentencepiece_model_pb2 import ModelProto
+    from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 
     saved = SavedTokenizer(tokenizer)
     tokens = [token.replace(" ", _SPACE) for token in additions.tokens]

@@ -8,12 +8,12 @@ from torch import nn
 from transformers import GenerationConfig, PreTrainedTokenizerBase
 
 from ..batching.targets import longest_target, prepared_rows, stored_rows, targets_of
-from ..generation.settings import LIMIT_FOR_UNKNOWN_DATA, GenerationSettings
 from ..logs import LogOnce, get_logger
 from ..models import adapter_for
 from ..models.output_rules import BANS, Target, breaks, holds, rules_of, without_prompt
 from ..types import Options
 from ..upstream.internals import explicit_generation_options
+from .settings import LIMIT_FOR_UNKNOWN_DATA, GenerationSettings
 
 _SHORTEST_LIMIT = 128
 _LIMIT_STEP = 64
@@ -30,6 +30,8 @@ def inherited_options(model: nn.Module) -> list[str]:
     """Those that are still as the model was loaded with. The others are the script's."""
     base = adapter_for(model).model
     own = explicit_generation_options(base.generation_config)
+    if not base.name_or_path:
+        return []
     with suppress(OSError, ValueError):
         stored = GenerationConfig.from_pretrained(base.name_or_path, local_files_only=True)
         return [name for name, value in own.items() if getattr(stored, name, None) == value]
