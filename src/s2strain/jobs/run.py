@@ -145,9 +145,7 @@ def _train(setup: JobSetup, plan: RerunPlan) -> JobTrainer:
     set_seed(args.seed)
     trainer = JobTrainer(setup, None, None if "forced_bos_token" in changed else earlier.generation_defaults)
     trainer.scoring_keys_changed = bool(with_effect(changed, Effect.SCORING))
-    setup.folder.job = _job_record(setup, plan, earlier).updated(
-        {"choices": setup.choices(trained_tokens(trainer.model))}
-    )
+    setup.folder.job = _job_record(setup, plan, earlier, trainer)
     trainer.listener.on_begin = lambda: _store(setup, trainer)
     checkpoint = None
     if plan.resume:
