@@ -97,32 +97,42 @@ def _config(name, words, width):
         return hf.T5Config(**shape, **ids, **start, dropout_rate=0.0)
     shape = {"layers": 1, "attention_heads": 4, "ffn_dim": 2 * width, "layerdrop": 0.0}
     sides = {f"{side}_{key}": value for side in ("encoder", "decoder") for key, value in shape.items()}
-    ids |= {"bos_token_id": 0, "decoder_start_token_id": words.eos_token_id, "forced_eos_token_id": None}
+    ids |= {
+        "scale_embedding": False,
+        "bos_token_id": 0,
+        "decoder_start_token_id": words.eos_token_id,
+        "forced_eos_token_id": None,
+    }
     family = {"nllb": "m2m_100", "m2m100": "m2m_100"}.get(name, name)
     return hf.AutoConfig.for_model(family, d_model=width, max_position_embeddings=256, dropout=0.0, **sides, **ids)
 
 
-def _enlarge_head(net):
-    """So that logits can be sure of a token although the head is frozen."""
-    scale = 3.0 if getattr(net.config, "scale_decoder_outputs", False) else 0.4
+def _scale_weights(net, gain=2.0):
+    """As if pretrained, so that an adapter can steer it, and a frozen head can be sure of a token."""
+    width = net.config.hidden_size
+    is_t5 = net.config.model_type == "t5"
     with torch.no_grad():
-        net.get_output_embeddings().weight.normal_(0, scale)
+        for name, weight in net.named_parameters():
+            if weight.ndim == 2 and "position" not in name and not (is_t5 and ".q." in name):
+                weight.normal_(0, 1.0 if "relative" in name else weight.shape[1] ** -0.5)
+        last = [module for module in net.get_decoder().modules() if "Norm" in type(module).__name__][-1]
+        last.weight *= gain * (width**0.5 if getattr(net.config, "scale_decoder_outputs", False) else 1)
 
 
-def save(name, folder="base", width=32, **generation):
+def save(name, folder="base", width=64, **generation):
     words = tokenizer(name)
     torch.manual_seed(0)
     auto = hf.AutoModelForCausalLM if name in templates.FAMILIES else hf.AutoModelForSeq2SeqLM
     net = auto.from_config(_config(name, words, width))
     if name == "flan":
         net.lm_head.weight = torch.nn.Parameter(net.lm_head.weight.detach().clone())
-    _enlarge_head(net)
+    _scale_weights(net)
     net.generation_config.update(**generation)
     net.save_pretrained(folder)
     words.save_pretrained(folder)
 
 
-def save_whisper(folder="base", width=32):
+def save_whisper(folder="base", width=64):
     """It hears one second, and suppresses quotes, colons and brackets as the real ones do."""
     words = hf.WhisperTokenizer({**_bytes(), "<|endoftext|>": 256}, [])
     words.add_special_tokens({"additional_special_tokens": jobs.SPECIAL, "pad_token": "<|endoftext|>"})
@@ -135,7 +145,7 @@ def save_whisper(folder="base", width=32):
     torch.manual_seed(0)
     config = hf.WhisperConfig(vocab_size=len(words), init_std=0.2, begin_suppress_tokens=None, **sizes, **ids)
     net = hf.WhisperForConditionalGeneration(config)
-    _enlarge_head(net)
+    _scale_weights(net)
     net.generation_config = hf.GenerationConfig(
         is_multilingual=True,
         no_timestamps_token_id=no_times,

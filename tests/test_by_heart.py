@@ -87,7 +87,7 @@ def test_rows_that_are_learnt_by_heart_come_back(seed, name, weights, said):
     if rng.random() < 0.5 and name != "m2m100":
         keys["new_tokens"] = ["<b>", "</b>"]
     files = dict.fromkeys(("train_file", "validation_file", "test_file"), "rows.jsonl")
-    schedule = {"max_steps": 150, "eval_steps": 150, "learning_rate": 1e-2, "warmup_steps": 10, "logging_steps": 150}
+    schedule = {"max_steps": 120, "eval_steps": 120, "learning_rate": 6e-3, "warmup_steps": 10, "adam_beta2": 0.9}
     config = {"model_name_or_path": "base", "output_dir": "out", "cache_dir": "cache", "use_cpu": True}
 
     scores = s2strain.run_job({**config, **files, **schedule, **keys}).scores
@@ -102,7 +102,11 @@ def test_rows_that_are_learnt_by_heart_come_back(seed, name, weights, said):
     s2strain.Predictor.from_pretrained("out").predict_file("rows.jsonl", "predicted.jsonl")
     predicted = [json.loads(line) for line in Path("predicted.jsonl").read_text().split("\n")[:-1]]
     assert composed(row["prediction"] for row in predicted) == wanted
-    assert [row.get("reasoning") for row in predicted] == [None, "hm" if name in ("qwen3", "gpt-oss", "r1") else None, None]
+    assert [row.get("reasoning") for row in predicted] == [
+        None,
+        "hm" if name in ("qwen3", "gpt-oss", "r1") else None,
+        None,
+    ]
     perfect = {"wer": 0, "cer": 0} if name == "whisper" else {"bleu": 100, "chrf": 100}
     for split in ("eval", "test"):
         assert {key: scores[f"{split}_{key}"] for key in perfect} == pytest.approx(perfect)

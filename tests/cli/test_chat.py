@@ -101,7 +101,7 @@ def test_other_ways_to_store_the_same_chats_are_the_same_rows():
         ({"messages": [{"role": "asistant", "content": "a"}]}, "", "line 2, message 1.*Did you mean 'assistant'"),
         ({"messages": [{"role": "user", "text": "a"}]}, "", "line 2, message 1: expected"),
         ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "", "must be text"),
-        ({"messages": [{"role": "assistant", "content": None, "tool_calls": [{}]}]}, "", "tool_calls"),
+        ({"messages": [{"role": "assistant", "content": None, "tool_calls": [{}]}]}, "", "a tool call needs a name"),
         ({"messages": CHATS[-1]}, "--tokenizer_name strict", "line 2: the model's chat template refuses it: no system"),
         ({"messages": CHATS[-1]}, "--model_name_or_path model", "line 2.*needs a decoder-only model"),
         ({"messages": CHATS[0]}, "--max_source_length 9", "the chat template alone takes 19"),

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 
 from s2strain import cli
 from s2strain.data import tokenised
-from s2strain.jobs import trainer
+from s2strain.jobs import setup
 from s2strain.jobs.config_file import save_config
 from s2strain.reporting import plot
 
@@ -145,7 +145,7 @@ def test_lora(said):
         ("--train_file absent.csv", "no file absent.csv"),
         ("--source_column text", "train.jsonl, line 1: no column 'text'"),
         ("--metrics blue", "Unknown metric 'blue'"),
-        ("--metric_for_best_model rouge1", "this run reports"),
+        ("--metric_for_best_model meteor", "this run reports"),
         ("--attention_dropout 0.1", "no attention_dropout"),
         ("--max_source_length 0", "at least 1"),
         ("--do_predict", "no test_file"),
@@ -153,7 +153,7 @@ def test_lora(said):
     ],
 )
 def test_mistakes_give_one_message_before_the_weights_load(flags, message, monkeypatch):
-    monkeypatch.setattr(trainer, "load_model", None)
+    monkeypatch.setattr(setup, "load_model", None)
     with pytest.raises(SystemExit, match=message) as stop:
         s2strain(f"train config.yaml {flags}")
     assert "\n" not in stop.value.code

@@ -1,3 +1,4 @@
+import jobs
 import project
 import pytest
 import toys
@@ -50,7 +51,6 @@ def test_a_config_makes_a_student_that_is_distilled_resumed_scored_and_exported(
 )
 def test_a_mistake_is_named(flags, cause):
     toys.model().save_pretrained("other")
-    (tokenizer := toys.tokenizer()).add_tokens(["new"])
-    tokenizer.save_pretrained("other")
+    jobs.chat_tokenizer().save_pretrained("other")
     with pytest.raises(SystemExit, match=cause):
         train(f"{FLAGS} {flags}")

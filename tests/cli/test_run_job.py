@@ -14,7 +14,7 @@ from project import read, saved, train
 
 from s2strain import UserError, run_job
 from s2strain.config.job import JobConfig
-from s2strain.jobs import run, trainer
+from s2strain.jobs import run, setup
 from s2strain.jobs.plan import plan_rerun
 from s2strain.jobs.snapshot import ComparableConfig, JobRequest, RunSnapshot
 from s2strain.runs.records import ModelRecord, RunRecord
@@ -68,7 +68,7 @@ def test_a_bug_keeps_its_traceback(create, monkeypatch):
     monkeypatch.setattr(run, "score", lambda *args: int("a bug"))
     with pytest.raises(ValueError, match="a bug"):
         train("--max_steps 1")
-    monkeypatch.setattr(trainer, "load_model", lambda *args: int("another"))
+    monkeypatch.setattr(setup, "load_model", lambda *args, **options: int("another"))
     with pytest.raises(ValueError, match="another"):
         train("--max_steps 1")
 

@@ -77,7 +77,7 @@ def test_long_clips_and_transcripts_are_counted_and_skipped(said):
     write_clip("data/long.wav", sound(1, seconds=1.01))
     write_table("data/clips.csv", [ROWS[0], ("long.wav", "a b", "en"), (ROWS[1][0], "d" * 30, "en"), *ROWS[1:]])
     train("--max_steps 2", config="speech.yaml")
-    assert "6 rows; 1 clip(s) skipped for being over 1 seconds; 1 skipped for a transcript over 20" in said("rows;")[0]
+    assert "6 rows; 1 clip(s) skipped for being over 1 seconds; 1 skipped for a transcript over 19" in said("rows;")[0]
     texts, tested = lines("out/generated_predictions.txt"), read("out/test_results.json")
     assert [bool(text) for text in texts] == [True, False, *[True] * 6] and tested["test_rows"] == 7
     assert tested["test_cer"] == read("out/eval_results.json")["eval_cer"]
@@ -149,6 +149,7 @@ def test_whispers_normaliser_follows_the_language_and_is_kept_with_the_run():
     train("--max_steps 1 --language en --whisper_normalizer", config="speech.yaml")
     config = read("out/s2strain_run.json")["config"]
     assert "normalize:whisper-english" in read("out/eval_results.json")["eval_scoring"]["signatures"]["wer"]
+    config["metrics"] = ["wer"]
     texts = ["Twenty colour, TVs!"], ["20 color tvs"]
     assert metrics_of(config).score(*texts)["wer"] == 0
     assert metrics_of({**config, "language": "fr"}).score(*texts)["wer"] == approx(200 / 3)

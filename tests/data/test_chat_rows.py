@@ -72,8 +72,11 @@ def test_truncation_keeps_every_marker(texts, system, max_source, max_target):
     chat = turns(*texts[: len(texts) // 2 * 2], system=system)
     text, row = marked(chat, max_source=max_source, max_target=max_target)
     own = r"[^<\[\]]*"
-    exchange = rf"<\|s\|>user\n({own})<\|e\|>\n<\|s\|>assistant\n\[\[{own}<\|e\|>\]\]"
+    exchange = rf"<\|s\|>user\n({own})<\|e\|>\n<\|s\|>assistant\n\[\[{own}(<\|e\|>)?\]\]"
     found = re.fullmatch((rf"<\|s\|>system\n{own}<\|e\|>\n" if system else "") + rf"(?:{exchange}\n?)+", text)
-    assert found and chat[-2]["content"].startswith(found[1])
+    question = chat[-2]["content"]
+    assert any(question.startswith(found[1][:at]) and question.endswith(found[1][at:]) for at in range(61))
+    is_whole = len(jobs.chat_tokenizer().encode(chat[-1]["content"].strip())) < max_target
+    assert text.endswith("<|e|>]]") == is_whole
     answer = row["labels"][::-1].index(-100)
     assert answer <= max_target and len(row["labels"]) - answer <= max_source

@@ -11,9 +11,10 @@ from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processor
 
 from s2strain.data import token_ids
 from s2strain.data.columns import Example
-from s2strain.data.formats import chat
+from s2strain.data.formats import chat, chat_prompts
 from s2strain.data.formats.speech import SpeechFormat
 from s2strain.data.row_format import Tally, TokenizerOptions
+from s2strain.models.chat_template import ChatTemplate
 from s2strain.models.whisper_prompt import WhisperPrompt
 
 # Runs of one letter or digit are split by their length, so a cut within one would show.
@@ -51,7 +52,7 @@ def tokenizer(request):
 def in_parts_of(size, work, *args):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(token_ids, "_PART", size)
-        patch.setattr(chat, "_SPARE_TOKENS", 200)
+        patch.setattr(chat_prompts, "_SPARE_TOKENS", 200)
         return work(*args)
 
 
@@ -61,13 +62,16 @@ def test_sources_and_targets(tokenizer, text, limit, truncation_side, side):
     tokenizer.truncation_side = truncation_side
     rows, truncated = in_parts_of(16, token_ids.encode, tokenizer, side, [text], limit)
     assert rows == tokenizer(**{side: [text]}, truncation=True, max_length=limit).input_ids
-    assert bool(truncated) == (len(tokenizer(text).input_ids) > limit)
+    whole = tokenizer(text).input_ids
+    assert bool(truncated) == (len(whole) > limit)
+    rows, _ = in_parts_of(16, token_ids.encode, tokenizer, side, [text], limit, True)
+    assert rows == [whole[: limit - limit // 2] + whole[limit - limit // 2 :][-(limit // 2) :]]
 
 
 @settings(max_examples=15)
 @given(TEXTS)
 def test_where_tokens_start(tokenizer, text):
-    spans = chat.ChatTemplate(tokenizer).spans
+    spans = ChatTemplate(tokenizer).spans
     assert in_parts_of(16, list, token_ids.token_starts(text, spans)) == [start for start, _ in spans(text)]
 
 

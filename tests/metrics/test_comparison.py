@@ -115,7 +115,7 @@ def test_confidence_adds_sacrebleus_interval_and_changes_no_score():
 
 
 @pytest.mark.parametrize(("own", "gold"), [("NFC", "NFC"), ("NFD", "NFC"), ("NFC", "NFD"), ("NFD", "NFD")])
-def test_accents_that_are_stored_differently_are_named(own, gold, said):
+def test_accents_that_are_stored_differently_match(own, gold):
     texts = [[unicodedata.normalize(form, "une fièvre élevée")] for form in (own, gold)]
-    score = TextMetrics("chrf").compare({"a": texts[0]}, texts[1]).scores["a"]["chrf"].score
-    assert bool(said("store accents differently")) == (score < 100) == (own != gold)
+    scores, signatures = TextMetrics("chrf").score_with_signatures(*texts)
+    assert scores == {"chrf": 100} and ("unicode:NFC" in signatures["chrf"]) == ("NFD" in (own, gold))
