@@ -44,8 +44,8 @@ def draw_targets(name, rng):
     if name == "m2m100":
         # Its class can gain no characters.
         texts = ["oui !", "a a a a", "the cat", "no. 1", "Ann: hi", "x y"]
-    chosen = rng.sample(texts, 6)
-    return [f"{first} {rng.choice(['I am it', 'go on so'])} {second}" for first, second in zip(chosen[:3], chosen[3:])]
+    chosen = iter(rng.sample(texts, 6))
+    return [f"{next(chosen)} {rng.choice(['I am it', 'go on so'])} {next(chosen)}" for _ in range(3)]
 
 
 def write_rows(name, targets, rng):
@@ -87,7 +87,9 @@ def test_rows_that_are_learnt_by_heart_come_back(seed, name, weights, said):
     if rng.random() < 0.5 and name != "m2m100":
         keys["new_tokens"] = ["<b>", "</b>"]
     files = dict.fromkeys(("train_file", "validation_file", "test_file"), "rows.jsonl")
-    schedule = {"max_steps": 120, "eval_steps": 120, "learning_rate": 6e-3, "warmup_steps": 10, "adam_beta2": 0.9}
+    # Fixed sines tell positions apart less well.
+    steps = 240 if weights == "lora" and name in ("nllb", "m2m100", "marian") else 120
+    schedule = {"max_steps": steps, "eval_steps": steps, "learning_rate": 6e-3, "warmup_steps": 10, "adam_beta2": 0.9}
     config = {"model_name_or_path": "base", "output_dir": "out", "cache_dir": "cache", "use_cpu": True}
 
     scores = s2strain.run_job({**config, **files, **schedule, **keys}).scores

@@ -24,6 +24,7 @@ def ready_to_save(
     adapter = adapter_for(model)
     with ExitStack() as stack:
         stack.enter_context(patches.without_progress_bars())
+        stack.enter_context(patches.saving_every_weight(adapter.model))
         if args.save_on_each_node:
             stack.enter_context(patches.saving_on_this_rank(adapter.model))
         if adapter.can_generate:
@@ -39,7 +40,7 @@ def ready_to_save(
 
 
 def save_plain(model: Model, processor: TextProcessor, folder: Path) -> None:
-    with patches.without_progress_bars(), patches.with_cache_enabled(model):
+    with patches.without_progress_bars(), patches.with_cache_enabled(model), patches.saving_every_weight(model):
         model.save_pretrained(folder)
     # safetensors leaves its files readable by their owner alone.
     for path in folder.glob("*.safetensors"):

@@ -117,6 +117,7 @@ _OF_EVERY_TRAINER = (
     Hook(_TRAINER, "current_gradient_accumulation_steps"),
     Hook("transformers.training_args:TrainingArguments", "_setup_devices"),
     Hook("transformers.modeling_utils", "should_save_on_this_rank"),
+    Hook(_MODEL, "_keys_to_ignore_on_save"),
     # Called.
     Hook(_TRAINER, "_remove_unused_columns", "dataset description"),
     Hook(_TRAINER, "_get_collator_with_removed_columns", "data_collator description"),

@@ -150,6 +150,13 @@ def with_cache_enabled(model: PreTrainedModel) -> Patch:
     return shadow(model.config, use_cache=True) if hasattr(model.config, "use_cache") else nullcontext()
 
 
+def saving_every_weight(model: nn.Module) -> Patch:
+    """Marian leaves its positions out as constants, although a loaded one trains them."""
+    if not getattr(model, "_keys_to_ignore_on_save", None):
+        return nullcontext()
+    return shadow(model, _keys_to_ignore_on_save=set())
+
+
 def saving_on_this_rank(model: nn.Module) -> Patch:
     """``save_pretrained`` writes weights on world rank 0 only, whatever the trainer tells it."""
     return shadow(model, should_save_on_this_rank=bool) if isinstance(model, PreTrainedModel) else nullcontext()
