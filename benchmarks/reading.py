@@ -18,7 +18,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from s2strain.config.job import UNNAMED, JobConfig
-from s2strain.data.columns import Example
+from s2strain.data.example import Example
 from s2strain.data.formats.chat import ChatFormat
 from s2strain.data.formats.text import TextFormat
 from s2strain.data.row_format import Tally, TokenizerOptions

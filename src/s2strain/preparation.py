@@ -41,6 +41,7 @@ _KEYS = (
     *_LENGTHS,
     *TokenizerSettings.names(),
     "target_file",
+    "validation_size",
     "cache_dir",
 )
 
@@ -71,7 +72,8 @@ def prepare_data(
         max_source_length: By default 1,024.
         max_target_length: By default no target is cut, and a row that the model has no room for is left out.
         keys: The config keys for columns, languages and reading a file, such as ``source_column``, ``target_lang``,
-            ``language`` and ``encoding``, with ``truncation``, ``target_file`` and ``cache_dir``. Those for the
+            ``language`` and ``encoding``, with ``truncation``, ``validation_size``,
+            ``target_file`` and ``cache_dir``. Those for the
             tokenizer change it and the model in place, so give them first and before any adapter is made:
             ``add_missing_characters``, which is off here, ``new_tokens``, ``new_languages``, ``chat_template`` and
             ``chat_template_kwargs``.
@@ -100,6 +102,7 @@ def prepare_data(
             "target_file": _file_names(values.get("target_file")),
             "reading": ReadingSettings.of(values),
             "prompt": PromptSettings.of(values),
+            "validation_size": values.get("validation_size"),
             "handed_on": inherited.keys(),
             "cache_dir": values.get("cache_dir"),
         }
@@ -110,10 +113,11 @@ def prepare_data(
     source = find_source(settings, kind is Kind.SPEECH)
     if source is None:
         source = from_rows(cast(Iterable[Row], data), f"The {split} data", columns_of(settings, kind is Kind.SPEECH))
+        source = source.held_out(settings)
     survey = _grow(model, tokenizer, kind, changes, settings, source)
     corpus = Corpus.of(settings, source, lengths, ModelParts(base.config, processing_class, base.generation_config))
     set_up_generation(base, tokenizer, kind, PromptSettings())
-    used = {**settings.prompt.known(), **dict(lengths)}
+    used = {**settings.prompt.known(), **dict(lengths), "source_template": settings.reading.source_template}
     provenance = Provenance(kind.name, split, {key: value for key, value in used.items() if value})
     dataset = provenance.attach(corpus.rows.dataset)
     REPORTED.add(dataset)

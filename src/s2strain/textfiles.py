@@ -25,6 +25,7 @@ from .logs import from_data
 MAX_ROW_CHARACTERS = 5_000_000
 _BLOCK = 2**18
 _ARCHIVE = re.compile(rb"(?s)PK\x03\x04|\x1f\x8b|\xd0\xcf\x11\xe0|\x28\xb5\x2f\xfd|\xfd7zXZ|BZh.1AY&SY|.{257}ustar *\0")
+_LFS_POINTER = b"version https://git-lfs"
 _UNDECODED = re.compile("[\ud800-\udfff]")
 Remarks = dict[str, str]
 """Warnings by topic. They are stored with the tokenised rows, so that a rerun repeats them."""
@@ -43,6 +44,12 @@ def check_decoded(text: str, where: str) -> None:
             f"{where}: the text after {text[: found.start()][-20:]!r} is not in the encoding of the rest of the file. "
             "Save the file as UTF-8, or set `encoding`."
         )
+
+
+def refuse_pointer(path: str) -> None:
+    with open(path, "rb") as file:
+        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise InputError(f"{path} is a Git LFS pointer, not the file itself. Fetch that with `git lfs pull`.")
 
 
 def _is_utf8(sample: bytes) -> bool:
@@ -80,6 +87,7 @@ class DataFile:
         if not Path(self.path).is_file():
             raise MissingFileError(f"There is no file {self.path}.")
         try:
+            refuse_pointer(self.path)
             with OpenFile(LocalFileSystem(), os.path.abspath(self.path), compression=self._compression) as file:
                 yield file
         except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 
 from s2strain.data import token_ids
-from s2strain.data.columns import Example
+from s2strain.data.example import Example
 from s2strain.data.formats import chat, chat_prompts
 from s2strain.data.formats.speech import SpeechFormat
 from s2strain.data.row_format import Tally, TokenizerOptions

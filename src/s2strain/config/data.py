@@ -8,6 +8,7 @@ from pydantic import ConfigDict, ValidationInfo, field_validator, model_validato
 from ..errors import InputError
 from .choices import ROW_RULES
 from .keys import AtLeastOne, Effect, Key, Settings, Trait
+from .template import template_columns
 
 Files = str | list[str] | None
 """Paths, or patterns such as ``train-*.jsonl``."""
@@ -112,12 +113,22 @@ class ColumnSettings(Settings):
 
     source_column: Annotated[
         str | None,
-        _reading("A name, or a number from 0. Default: source, messages or audio.", "text_column", "audio_column"),
+        _reading(
+            "A name, or a number from 0. Default: source, messages, instruction or audio.",
+            "text_column",
+            "audio_column",
+        ),
+    ] = None
+    source_template: Annotated[
+        str | None,
+        Key('Builds the source from columns, as in "{question}\\n\\n{passage}".', Effect.READING, Trait.OF_SCORING),
     ] = None
     target_column: Annotated[
         str | list[str] | None,
         _reading(
-            "As source_column; a list for several references. Default: target.", "summary_column", "transcript_column"
+            "As source_column; a list for several references. Default: target, or output.",
+            "summary_column",
+            "transcript_column",
         ),
     ] = None
     language_column: Annotated[
@@ -126,6 +137,14 @@ class ColumnSettings(Settings):
     task_column: Annotated[str | None, _reading("As language_column.")] = None
 
     _named = field_validator("target_column")(_refuse_empty_list)
+
+    @model_validator(mode="after")
+    def _one_source(self) -> "ColumnSettings":
+        if self.source_template is not None:
+            template_columns(self.source_template)
+            if self.source_column is not None:
+                raise InputError("source_column and source_template both say what the source is. Drop one of them.")
+        return self
 
 
 class ReadingSettings(ColumnSettings):
@@ -137,7 +156,8 @@ class ReadingSettings(ColumnSettings):
         None
     )
     tsv_quoting: Annotated[
-        bool | None, _reading("Whether quotes in a TSV wrap cells or are text. Default: as the file shows.")
+        bool | None,
+        _reading("Whether quotes wrap cells or are text, between tabs or bars. Default: as the file shows."),
     ] = None
     sheet: Annotated[
         str | None, _reading("Of a workbook. Default: the one that has the columns, or the split's name.")
@@ -166,7 +186,20 @@ class DatasetSettings(Settings):
     dataset_config_name: Annotated[str | None, _reading("Its configuration.")] = None
 
 
-class FileSettings(DatasetSettings):
+class HeldOutSettings(Settings):
+    validation_size: Annotated[
+        float | None, _reading("Validate on this many of the training rows, or below 1 on this share of them.")
+    ] = None
+
+    @field_validator("validation_size")
+    @classmethod
+    def _rows_or_a_share(cls, given: float | None) -> float | None:
+        if given is not None and not (0 < given < 1 or (given >= 1 and given.is_integer())):
+            raise InputError(f"validation_size must be a whole number of rows, or a share below 1, but is {given:g}.")
+        return given
+
+
+class FileSettings(DatasetSettings, HeldOutSettings):
     train_file: Annotated[
         Files,
         _reading(
@@ -196,6 +229,8 @@ class FileSettings(DatasetSettings):
 
     @model_validator(mode="after")
     def _one_source_for_each_split(self) -> "FileSettings":
+        if self.validation_size and (self.validation_file or self.validation_sets):
+            raise InputError("validation_size holds out training rows, but there is validation data. Drop one of them.")
         for split in ("train", "validation", "test"):
             files = getattr(self, f"{split}_file")
             if getattr(self, f"{split}_target_file") and not files:
@@ -220,7 +255,7 @@ class SetSettings(DatasetSettings):
     max_samples: Annotated[int | None, AtLeastOne] = None
 
 
-class CorpusSettings(SetSettings):
+class CorpusSettings(SetSettings, HeldOutSettings):
     """One split, or one of its sets, with all that the config says of it.
 
     Args:
@@ -234,3 +269,8 @@ class CorpusSettings(SetSettings):
     handed_on: frozenset[str] = frozenset()
     cache_dir: str | None = None
     row_rules: int = ROW_RULES
+
+    @property
+    def stored_split(self) -> str:
+        """Whose files hold its rows."""
+        return "train" if self.validation_size else self.split

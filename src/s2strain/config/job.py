@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import permutations
 from typing import Annotated
 
 from .choices import Inheritance, RunChoices
@@ -139,7 +140,11 @@ class JobConfig:
 
     def corpora(self, split: str) -> dict[str, CorpusSettings]:
         """By name. Without sets, the split is the one that is ``UNNAMED``."""
+        if split == "validation" and self.files.validation_size:
+            held_out = {"split": split, "max_samples": self.files.max_eval_samples}
+            return {name: own.updated(held_out) for name, own in self.corpora("train").items()}
         whole = CorpusSettings(
+            validation_size=self.files.validation_size if split == "train" else None,
             split=split,
             file=getattr(self.files, f"{split}_file"),
             target_file=getattr(self.files, f"{split}_target_file"),
@@ -160,6 +165,10 @@ class JobConfig:
         namesake = self.files.sets("train").get(name, {})
         shared = {key: namesake[key] for key in (*PromptSettings.names(), *ColumnSettings.names()) if key in namesake}
         keys = {**shared, **own}
+        # A set's own way to find its source takes the place of the other.
+        for key, other in permutations(("source_column", "source_template")):
+            if own.get(key) or (keys.get(key) and not own.get(other)):
+                keys[other] = own.get(other)
         return whole.updated(
             {
                 "dataset_name": None,

@@ -103,6 +103,7 @@ class ModelUsage(PromptSettings):
     """
 
     max_source_length: int | None = None
+    source_template: str | None = None
     truncation: str | None = None
     max_target_length: int | None = None
     row_rules: int = ROW_RULES

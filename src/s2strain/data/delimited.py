@@ -8,10 +8,13 @@ from itertools import chain, islice
 from ..config.data import ReadingSettings
 from ..errors import InputError
 from ..textfiles import MAX_ROW_CHARACTERS, DataFile, too_large
-from .columns import Columns, Examples
+from .columns import Columns
+from .example import Examples
 from .tables import LINES_ABOVE_HEADER, Line, Records, header_or_numbers, is_blank, named_examples, numbered_examples
 
 _DELIMITERS = ",;\t|"
+# Text seldom has these, so such files often use no quotes.
+_SELDOM_QUOTED = ("\t", "|")
 _QUOTE_CELLS = "A text with {!r} or a line break in it must be in quotes."
 _QUOTING_KEY = "Set tsv_quoting: false if quotes are text, or true if they wrap cells as in a spreadsheet's export."
 
@@ -65,13 +68,13 @@ def _records_below(header: Line, file: DataFile, reading: ReadingSettings) -> Re
     for _ in range(header.number):
         header_text = next(lines)
     quoted = reading.tsv_quoting
-    if header.delimiter != "\t":
+    if header.delimiter not in _SELDOM_QUOTED:
         quoted = True
     elif quoted is None:
-        quoted = _is_quoted(file, header.number, len(header.cells), header_text.startswith('"'))
+        quoted = _is_quoted(file, header.delimiter, header.number, len(header.cells), header_text.startswith('"'))
     if quoted:
         return _quoted(file, lines, header.number + 1, header.delimiter, spaced=f"{header.delimiter} " in header_text)
-    return _plain(lines, header.number + 1)
+    return _plain(lines, header.number + 1, header.delimiter)
 
 
 def _may_head_a_tsv(line: Line, first: Line, columns: Columns, place: str, reading: ReadingSettings) -> bool:
@@ -85,24 +88,31 @@ def _only_delimiter(file: DataFile, last_column: int) -> str:
         return "\t"
     fitting = []
     for mark in _DELIMITERS:
-        records = islice(_quoted(file, file.lines(), 1, mark), LINES_ABOVE_HEADER)
-        try:
-            widths = {len(cells) for _, cells in records if not is_blank(cells)}
-        except InputError:
-            continue
-        if len(widths) == 1 and min(widths) > max(last_column, 1):
+        readings = [_quoted(file, file.lines(), 1, mark)]
+        if mark in _SELDOM_QUOTED:
+            readings.append(_plain(file.lines(), 1, mark))
+        if any(_width(records) > max(last_column, 1) for records in readings):
             fitting.append(mark)
     if len(fitting) > 1:
         raise InputError(f"{file.path}, line 1: its cells could end at any of {fitting}. Say which with `delimiter`.")
     return next(iter(fitting), ",")
 
 
-def _plain(lines: Iterator[str], first: int) -> Records:
-    return ((number, line[:-1].split("\t")) for number, line in enumerate(lines, first))
+def _width(records: Records) -> int:
+    """That the first rows share, or 0."""
+    try:
+        widths = {len(cells) for _, cells in islice(records, LINES_ABOVE_HEADER) if not is_blank(cells)}
+    except InputError:
+        return 0
+    return widths.pop() if len(widths) == 1 else 0
+
+
+def _plain(lines: Iterator[str], first: int, delimiter: str) -> Records:
+    return ((number, line[:-1].split(delimiter)) for number, line in enumerate(lines, first))
 
 
 def _quoted(file: DataFile, lines: Iterator[str], first: int, delimiter: str, spaced: bool = False) -> Records:
-    if delimiter == "\t":
+    if delimiter in _SELDOM_QUOTED:
         # csv refuses a carriage return outside quotes, which in a TSV is text. No decoded line has this stand-in.
         lines = (line.replace("\r", "\ud800") for line in lines)
     reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=spaced)
@@ -115,14 +125,18 @@ def _quoted(file: DataFile, lines: Iterator[str], first: int, delimiter: str, sp
         if "field limit" in str(error):
             raise too_large(f"{file.path}, line {number}") from error
         cure = "A cell with a quote or a line break in it must be in quotes, with its own quotes doubled."
-        if delimiter == "\t":
+        if delimiter in _SELDOM_QUOTED:
             cure += f" {_QUOTING_KEY}"
         raise InputError(f"{file.path}, line {number}: cannot be read as CSV ({error}). {cure}") from error
 
 
-def _fits_without_quoting(lines: Iterator[str], width: int, least: int | None = None) -> bool:
+def _fits_without_quoting(lines: Iterator[str], delimiter: str, width: int, least: int | None = None) -> bool:
     """Below a header, only rows with a quote count. ``least`` lets them be that short."""
-    rows = (cells for _, cells in _plain(lines, 0) if not is_blank(cells) and (not width or '"' in "".join(cells)))
+    rows = (
+        cells
+        for _, cells in _plain(lines, 0, delimiter)
+        if not is_blank(cells) and (not width or '"' in "".join(cells))
+    )
     first = next(rows, None)
     if first is None:
         return True
@@ -144,13 +158,13 @@ class _Quoting:
     bare_text: bool = False
 
     @classmethod
-    def of(cls, records: Records, lines: Iterator[str], width: int) -> "_Quoting":
+    def of(cls, records: Records, lines: Iterator[str], delimiter: str, width: int) -> "_Quoting":
         seen = cls()
         for number, cells in records:
             if not width and not is_blank(cells):
                 width = len(cells)
             text = "".join(cells)
-            if "\t" in text or "\n" in text:
+            if delimiter in text or "\n" in text:
                 seen.joins = seen.joins or number
                 if len(cells) < width or not is_blank(cells[width:]):
                     seen.misfit = seen.misfit or number
@@ -168,17 +182,17 @@ class _Quoting:
         return seen
 
 
-def _is_quoted(file: DataFile, above: int, width: int, header_quoted: bool) -> bool:
+def _is_quoted(file: DataFile, delimiter: str, above: int, width: int, header_quoted: bool) -> bool:
     """TSV has two conventions, so the file is read in both. ``width`` is 0 without a header."""
 
     def body() -> Iterator[str]:
         return islice(file.lines(), above, None)
 
-    if not any(line.startswith('"') or '\t"' in line for line in body()):
+    if not any(line.startswith('"') or f'{delimiter}"' in line for line in body()):
         return False
-    plain_fits = _fits_without_quoting(body(), width)
+    plain_fits = _fits_without_quoting(body(), delimiter, width)
     try:
-        seen = _Quoting.of(_quoted(file, body(), above + 1, "\t"), body(), width)
+        seen = _Quoting.of(_quoted(file, body(), above + 1, delimiter), body(), delimiter, width)
     except InputError:
         if plain_fits:
             return False
@@ -186,7 +200,7 @@ def _is_quoted(file: DataFile, above: int, width: int, header_quoted: bool) -> b
     if plain_fits and (seen.bare_quotes or seen.misfit):
         return False
     if not seen.misfit and (header_quoted or (seen.joins and not plain_fits)):
-        if width > 2 and not header_quoted and _fits_without_quoting(body(), width, least=2):
+        if width > 2 and not header_quoted and _fits_without_quoting(body(), delimiter, width, least=2):
             file.remarks["quoting"] = f"{file.path}, line {seen.joins}: a quote joins short lines. {_QUOTING_KEY}"
         return True
     line = seen.misfit or seen.joins

@@ -3,7 +3,7 @@
 import random
 from collections.abc import Iterator
 
-from .columns import Example
+from .example import Example
 
 _ROWS = {"train": 960, "validation": 64}
 _NAMES = "Anna Ben Carla David Elena Frank Grace Hugo Iris James Kate Leo Maria Nina Oscar Paul Rosa Sam Tina Victor"

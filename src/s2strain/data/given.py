@@ -7,12 +7,12 @@ import numpy as np
 
 from ..errors import InputError
 from .audio import Clip, file_name
-from .columns import Example
-from .messages import is_conversation, read_messages, split_answer
-from .tools import read_tools
+from .columns import Columns
+from .example import Example
+from .messages import is_conversation
 
 Input = str | Sequence[Mapping[str, object]] | Path | bytes | np.ndarray | Mapping[str, object] | Example
-"""A text, a list of messages, or a mapping of "messages" and "tools"; for speech, a path, a file's bytes, samples or an
+"""A text, a list of messages, or a row with columns; for speech, a path, a file's bytes, samples or an
 audio cell; or a row already read."""
 
 
@@ -25,8 +25,13 @@ def as_python(cell: object) -> object:
     return cell
 
 
-def _is_chat_row(given: object) -> bool:
-    return isinstance(given, Mapping) and is_conversation(as_python(given.get("messages")))
+def _is_row(given: object) -> bool:
+    """As opposed to a table's columns by name."""
+    if not isinstance(given, Mapping):
+        return False
+    cells = list(map(as_python, given.values()))
+    is_chat = any(is_conversation(cell) and bool({"role", "from"} & {*cell[0]}) for cell in cells)  # type: ignore[index]
+    return is_chat or any(isinstance(cell, str) for cell in cells)
 
 
 def is_one(given: object, takes_audio: bool) -> bool:
@@ -36,7 +41,7 @@ def is_one(given: object, takes_audio: bool) -> bool:
     if takes_audio:
         is_samples = getattr(given, "ndim", 0) == 1 and np.asarray(given).dtype.kind == "f"
         return is_samples or isinstance(given, str | Path | bytes | Mapping) or hasattr(given, "get_all_samples")
-    if _is_chat_row(given):
+    if _is_row(given):
         return True
     if isinstance(given, Mapping):
         raise InputError("Expected a text or a list of texts, but found a mapping. Pass its column of sources.")
@@ -44,12 +49,7 @@ def is_one(given: object, takes_audio: bool) -> bool:
     return isinstance(given, str) or (is_conversation(given) and bool({"role", "from"} & {*given[0]}))  # type: ignore[index]
 
 
-def _chat(messages: Sequence[object], tools: object, where: str) -> Example:
-    turns, _ = split_answer(read_messages(messages, where), needs_answer=False)
-    return Example.of_chat(turns, None, read_tools(tools, where), where)._replace(references=None)
-
-
-def as_examples(given: Iterable[object], rate: int | None) -> Iterator[Example]:
+def as_examples(given: Iterable[object], rate: int | None, columns: Columns) -> Iterator[Example]:
     """``rate`` is that of bare samples, and ``None`` for a model of text."""
     for number, each in enumerate(map(as_python, given), 1):
         where = f"Row {number}"
@@ -60,8 +60,9 @@ def as_examples(given: Iterable[object], rate: int | None) -> Iterator[Example]:
         elif rate is not None:
             yield Example(file_name(each, default=where), None, clip=Clip.of(each, where, (), rate))
         elif isinstance(each, list | tuple) and is_conversation(each):
-            yield _chat(each, None, where)
-        elif isinstance(each, Mapping) and _is_chat_row(each):
-            yield _chat(each["messages"], each.get("tools"), where)
+            yield columns.example({"messages": each}, where)._replace(references=None)
+        elif isinstance(each, Mapping):
+            row = {name: as_python(cell) for name, cell in each.items()}
+            yield columns.example(row, where)._replace(references=None, answer=None)
         else:
             raise InputError(f"{where}: expected text, but found {type(each).__name__}.")

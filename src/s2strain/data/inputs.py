@@ -12,9 +12,11 @@ from typing import NamedTuple
 
 from ..config.data import CorpusSettings
 from ..errors import InputError
-from ..logs import warn
+from ..logs import get_logger, warn
 from ..textfiles import DataFile, check_decoded
-from .columns import Columns, Example, Examples
+from .cells import listed_columns
+from .columns import Columns
+from .example import Example, Examples
 from .layouts import read_file
 from .shards import find_shards
 from .sources import columns_of
@@ -42,15 +44,21 @@ def input_files(name: str) -> list[str]:
 
 @contextmanager
 def open_sources(
-    name: str, corpus: CorpusSettings, takes_audio: bool, usual_column: str | None, as_typed: bool, check: Check
+    name: str, corpus: CorpusSettings, takes_audio: bool, usual: Columns, as_typed: bool, check: Check
 ) -> Iterator[InputRows]:
     """A file is read through first, so that a bad row ends the job before any work is spent.
 
     Args:
-        usual_column: Holds the sources if the file has it, unless ``corpus`` names one.
+        usual: Its column or template gives the sources if the file has them, unless ``corpus`` names one.
         as_typed: Hand on each line of standard input as it comes.
     """
-    columns = replace(columns_of(corpus, takes_audio), usual_source=usual_column, sources_only=True)
+    columns = replace(
+        columns_of(corpus, takes_audio),
+        usual_source=usual.usual_source,
+        usual_template=usual.usual_template,
+        sources_only=True,
+        row_rules=usual.row_rules,
+    )
     if name == STANDARD_INPUT and as_typed:
         yield InputRows(_typed_lines(corpus.reading.encoding), None, True)
     elif not is_pipe(name):
@@ -103,4 +111,6 @@ def _checked(
         warn(f"{skipped:,} empty row(s) of the input are skipped and get no line. A .jsonl output has each source.")
     for remark in columns.remarks.values():
         warn(reword(remark))
+    if columns.unused:
+        get_logger().info(f"Unused columns of the input: {listed_columns([*columns.unused])}.")
     return InputRows((example for example in read() if example is not None), count)

@@ -3,7 +3,8 @@
 import json
 import re
 import string
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
+from enum import Enum, auto
 from itertools import accumulate, chain, pairwise, takewhile
 from typing import TextIO
 
@@ -21,6 +22,12 @@ _IN_NUMBERS_AND_ESCAPES = string.ascii_letters + string.digits + "\\.+-"
 _DEPTH_STEPS = {"[": 1, "{": 1, "]": -1, "}": -1}
 # No text has it, as Unicode keeps it for use inside programs.
 _BEFORE_NUMBER = "\ufdd0"
+
+
+class _Shape(Enum):
+    ROW = auto()
+    ROWS_BY_ID = auto()
+    HOLDS_ARRAY = auto()
 
 
 class Number(str):
@@ -41,10 +48,10 @@ def is_one_document(file: DataFile) -> bool:
     return bool(head) and file.suffix == ".json" and not re.match(r"\{.*\}[ \t]*[\r\n]\s*\{", head)
 
 
-def read_json(file: DataFile) -> Iterator[tuple[int, object]]:
+def read_json(file: DataFile, is_column: Callable[[str], bool] = lambda key: False) -> Iterator[tuple[int, object]]:
     """Each row with the number of its line, or in one document with its own number. An empty line is ``None``."""
     if is_one_document(file):
-        yield from enumerate(_document_rows(file), 1)
+        yield from enumerate(_document_rows(file, is_column), 1)
         return
     for number, line in enumerate(file.lines(), 1):
         if not line.strip():
@@ -82,10 +89,13 @@ class _GuardedText:
     def where(self) -> str:
         return f"{self._path}, after row {self._rows}" if self._rows else self._path
 
+    def start_row(self) -> None:
+        self._since_last_row = 0
+
     def counted(self, rows: Iterator[object]) -> Iterator[object]:
         for row in rows:
             self._rows += 1
-            self._since_last_row = 0
+            self.start_row()
             yield _with_numbers(row) if self._has_numbers else row
 
     def read(self, size: int) -> bytes:
@@ -147,8 +157,8 @@ def _with_numbers(row: object) -> object:
     return top[0]
 
 
-def _document_rows(file: DataFile) -> Iterator[object]:
-    """The items of the one array, which may be a field of an object. Without one, the objects themselves."""
+def _document_rows(file: DataFile, is_column: Callable[[str], bool]) -> Iterator[object]:
+    """The items of the one array, which may be a field of an object. Without one, the objects or their values."""
     with file.open_text() as text:
         is_array = text.read(_CHUNK).lstrip().startswith("[")
         text.seek(0)
@@ -157,10 +167,12 @@ def _document_rows(file: DataFile) -> Iterator[object]:
             if is_array:
                 yield from guarded.counted(ijson.items(guarded, "item"))
                 return
-            found = yield from _rows_under_a_key(guarded)
-            if not found:
-                text.seek(0)
-                guarded = _GuardedText(text, file.path)
+            shape = yield from _rows_under_a_key(guarded, is_column)
+            text.seek(0)
+            guarded = _GuardedText(text, file.path)
+            if shape is _Shape.ROWS_BY_ID:
+                yield from guarded.counted(row for _, row in ijson.kvitems(guarded, "", multiple_values=True))
+            elif shape is _Shape.ROW:
                 yield from guarded.counted(ijson.items(guarded, "", multiple_values=True))
         except ijson.JSONError as error:
             # Its second line is the text around the place, and its third an arrow.
@@ -168,11 +180,12 @@ def _document_rows(file: DataFile) -> Iterator[object]:
             raise _not_json(guarded.where, why) from error
 
 
-def _rows_under_a_key(guarded: _GuardedText) -> Generator[object, None, bool]:
-    """Returns whether the first object has an array of objects."""
+def _rows_under_a_key(guarded: _GuardedText, is_column: Callable[[str], bool]) -> Generator[object, None, _Shape]:
+    """Returns what the first object is."""
     events = ijson.parse(guarded, multiple_values=True)
     key = None
     found = False
+    has_only_rows = True
     for (last_prefix, last_kind, _), (prefix, kind, value) in pairwise(events):
         is_past_first_object = (last_prefix, last_kind) == ("", "end_map")
         starts_rows = (last_prefix, last_kind, kind) == (key, "start_array", "start_map")
@@ -186,4 +199,10 @@ def _rows_under_a_key(guarded: _GuardedText) -> Generator[object, None, bool]:
             yield from guarded.counted(ijson.items(chain([(prefix, kind, value)], rest), prefix))
         elif (prefix, kind) == ("", "map_key"):
             key = value
-    return found
+            has_only_rows = has_only_rows and not is_column(key)
+            guarded.start_row()
+        elif (last_prefix, last_kind) == ("", "map_key"):
+            has_only_rows = has_only_rows and kind == "start_map"
+    if found:
+        return _Shape.HOLDS_ARRAY
+    return _Shape.ROWS_BY_ID if has_only_rows and key is not None else _Shape.ROW

@@ -12,8 +12,10 @@ from ..errors import InputError
 from ..textfiles import DataFile
 from ..types import Row
 from .audio import AUDIO_SUFFIXES, Clip
-from .columns import Columns, Example, Examples, find
+from .cells import find
+from .columns import Columns
 from .delimited import read_delimited, top_lines
+from .example import Example, Examples
 from .json_rows import is_one_document, read_json
 from .tables import LINES_ABOVE_HEADER, find_header
 from .tools import without_nulls
@@ -24,6 +26,9 @@ if TYPE_CHECKING:
 
 _LAYOUTS = {".json": "JSON", ".jsonl": "JSON", ".ndjson": "JSON", ".csv": "a table", ".tsv": "a table"}
 _NESTED = ("translation", "messages")
+# Lines with a tag in them are text. These begin a document.
+_MARKUP = re.compile(r"(?i)<(?:\?xml|!doctype|html|tmx|xliff|mteval|srcset|refset|tstset|dataset|doc)\b")
+_MARKUP_SUFFIXES = (".xml", ".sgm", ".sgml", ".tmx", ".xlf", ".xliff", ".html")
 _AS_TEXT = "If each whole line is a source, set plain_text: true."
 _UNPAIR = "Put the sources and the targets in one file. If each whole line is a text, set plain_text: true."
 
@@ -32,6 +37,9 @@ def read_file(file: DataFile, targets: Sequence[DataFile], columns: Columns, rea
     if columns.audio and file.suffix in AUDIO_SUFFIXES and not (targets or columns.target_required):
         return iter([Example(file.path, None, clip=Clip.of(file.path, "The input"), where=file.path)])
     columns = columns.beside(file.path)
+    if not reading.plain_text:
+        for each in (file, *targets):
+            _refuse_markup(each)
     if targets:
         if not reading.plain_text:
             _check_paired(file, targets, columns, reading)
@@ -59,8 +67,25 @@ def read_file(file: DataFile, targets: Sequence[DataFile], columns: Columns, rea
 
 def _read_json(file: DataFile, columns: Columns) -> Examples:
     unit = "row" if is_one_document(file) else "line"
-    for number, row in read_json(file):
+    for number, row in read_json(file, lambda key: _is_column(key, columns)):
         yield None if row is None else columns.example(row, f"{file.path}, {unit} {number}")
+
+
+def _is_column(name: str, columns: Columns) -> bool:
+    return name in _NESTED or any(columns.locate([name], side, "") for side in ("source", "target"))
+
+
+def _refuse_markup(file: DataFile) -> None:
+    if file.suffix in (".parquet", ".xlsx"):
+        return
+    with file.open_text() as text:
+        start = text.read(1000).lstrip()
+    if _MARKUP.match(start) or (file.suffix in _MARKUP_SUFFIXES and start.startswith("<")):
+        kind = "a web page" if re.match(r"(?i)<(!doctype )?html", start) else "XML or SGML"
+        raise InputError(
+            f"{file.path} is {kind}, not rows of text. Extract its segments, one on each line. If each whole line is "
+            "a text, markup and all, set plain_text: true."
+        )
 
 
 def _top(file: DataFile) -> list[str]:
@@ -110,7 +135,13 @@ def _layout_by_content(file: DataFile, columns: Columns, reading: ReadingSetting
     header = None
     if not columns.numbers:
         header = find_header(top, columns, place)
-    if header and columns.source is not None and not paired and header.number == top[0].number and header.cells[1:]:
+    if (
+        header
+        and (columns.source or columns.template)
+        and not paired
+        and header.number == top[0].number
+        and header.cells[1:]
+    ):
         return "a table"
     if header and (columns.locate(header.cells, "target", place) or (header.delimiter == "\t" and header.cells[1:])):
         if header.number == top[0].number or columns.target_required:
@@ -134,7 +165,7 @@ def _read_lines(files: list[DataFile], columns: Columns) -> Examples:
     for number, lines in enumerate(zip_longest(*(file.lines() for file in files)), 1):
         if None not in lines:
             source, *references = (line[:-1] for line in lines)
-            yield columns.example_of_cells(source, references or None, f"{files[0].path}, line {number}", {})
+            yield columns.example_of_lines(source, references or None, f"{files[0].path}, line {number}")
         elif any(line and line.strip() for line in lines):
             sizes = [(sum(1 for _ in file.lines()), file.path) for file in files]
             few, shorter = min(sizes)
@@ -144,8 +175,9 @@ def _read_lines(files: list[DataFile], columns: Columns) -> Examples:
             )
 
 
-def numbered_rows(rows: Iterable[object], name: str, columns: Columns) -> Examples:
-    return (columns.example(row, f"{name}, row {number}") for number, row in enumerate(rows, 1))
+def numbered_rows(rows: Iterable[object], name: str, columns: Columns, names: list[str] | None = None) -> Examples:
+    """``names`` are as ``Columns.example`` takes them."""
+    return (columns.example(row, f"{name}, row {number}", names) for number, row in enumerate(rows, 1))
 
 
 def arrow_rows(batches: Iterable["pa.RecordBatch"]) -> Iterator[Row]:
@@ -163,6 +195,6 @@ def _read_parquet(file: DataFile, columns: Columns) -> Examples:
         with file.open_bytes() as stream, pq.ParquetFile(stream, pre_buffer=False, buffer_size=2**20) as table:
             names = columns.needed(table.schema_arrow.names, file.path)
             batches = table.iter_batches(16 if columns.audio else 128, columns=names, use_threads=False)
-            yield from numbered_rows(arrow_rows(batches), file.path, columns)
+            yield from numbered_rows(arrow_rows(batches), file.path, columns, table.schema_arrow.names)
     except (pa.ArrowException, UnicodeDecodeError) as error:
         raise InputError(f"{file.path} is not a whole Parquet file: {error}") from error

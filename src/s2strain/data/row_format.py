@@ -13,7 +13,7 @@ from transformers import PreTrainedTokenizerBase
 from ..config.choices import ROW_RULES
 from ..config.data import MIDDLE
 from ..errors import InputError
-from .columns import Example
+from .example import Example
 from .messages import size_of_turn
 from .unknown import UnknownTokens
 

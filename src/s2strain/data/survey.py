@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from ..files import replace_file
 from ..vocabulary.spelling import SPACES
-from .columns import Example
+from .example import Example
 from .messages import is_trained
 from .sources import RowSource
 from .tokenised import cache_path, usable_examples

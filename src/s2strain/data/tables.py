@@ -1,13 +1,13 @@
 """From a table's rows of cells to examples: the header, or columns by number."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, zip_longest
+from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import NamedTuple
 
 from ..config.data import ReadingSettings
 from ..errors import InputError
-from ..textfiles import MAX_ROW_CHARACTERS, too_large
-from .columns import Columns, Example, Examples
+from .columns import Columns
+from .example import Examples
 
 LINES_ABOVE_HEADER = 30
 Records = Iterator[tuple[int, list[str]]]
@@ -83,37 +83,34 @@ def header_or_numbers(top: list[Line], columns: Columns, reading: ReadingSetting
                 f"{place} {header.number} is read as a header. If it is a row, set has_header: false."
             )
         return header
-    if len(numbers) == 1 and columns.target_required:
+    if columns.target is None and columns.target_required:
         raise InputError(f"{place} 1: source_column is a number, so give target_column as a number too.")
     return None
 
 
-def _example(cells: list[str], places: list[int], where: str, columns: Columns, names: Sequence[str] = ()) -> Example:
-    texts = [cells[place] for place in places]
-    for text in texts:
+def _row(cells: list[str], places: dict[str, int], where: str) -> dict[str, str]:
+    row = {name: cells[place] if place < len(cells) else "" for name, place in places.items()}
+    for text in row.values():
         if isinstance(text, Unreadable):
             raise InputError(f"{where}: {text}")
-        if len(text) > MAX_ROW_CHARACTERS:
-            raise too_large(where)
-    row = {}
-    if columns.audio:
-        row = dict(zip_longest(names, cells[: len(names)]))
-    return columns.example_of_cells(texts[0], texts[1:] or None, where, row)
+    return row
 
 
 def named_examples(records: Records, header: Line, columns: Columns, place: str, cure: str) -> Examples:
     """``records`` are those below the header. A row may lack cells that are not used."""
     names = header.cells
-    places = [names.index(name) for name in columns.choose(names, f"{place} {header.number}")]
+    places = {name: names.index(name) for name in columns.needed(names, f"{place} {header.number}")}
+    required = max(names.index(name) for name in columns.required(names, f"{place} {header.number}"))
     width = max(at for at, name in enumerate(names) if name.strip()) + 1
     for number, cells in records:
         if is_blank(cells) or cells == names:
             yield None
-        elif len(cells) <= max(places) or (cure and not is_blank(cells[width:])):
+        elif len(cells) <= required or (cure and not is_blank(cells[width:])):
             advice = cure if len(cells) > width else "Is a cell missing, or does a text have a line break?"
             raise InputError(f"{place} {number}: {len(cells)} cell(s), but the header has {width}. {advice}")
         else:
-            yield _example(cells, places, f"{place} {number}", columns, names)
+            where = f"{place} {number}"
+            yield columns.example(_row(cells, places, where), where, names)
 
 
 def _is_header(cells: list[str], reading: ReadingSettings) -> bool:
@@ -125,6 +122,7 @@ def _is_header(cells: list[str], reading: ReadingSettings) -> bool:
 def numbered_examples(records: Records, columns: Columns, reading: ReadingSettings, place: str, cure: str) -> Examples:
     """With no header to go by, every row must be as wide as the first. ``cure`` is empty where cells cannot slip."""
     places = columns.numbers or []
+    named = dict(zip(columns.numbered, places, strict=True))
     width = 0
     for number, cells in records:
         if is_blank(cells):
@@ -141,7 +139,8 @@ def numbered_examples(records: Records, columns: Columns, reading: ReadingSettin
         if cure and (len(cells) < width or not is_blank(cells[width:])):
             raise InputError(f"{place} {number}: {len(cells)} cell(s), but the first row has {width}. {cure}")
         if not (is_first and _is_header([cells[at] for at in places[:2]], reading)):
-            yield _example(cells, places, f"{place} {number}", columns)
+            where = f"{place} {number}"
+            yield columns.example(_row(cells, named, where), where)
         elif columns.headers and cells != columns.headers[0]:
             columns.remarks["headers"] = (
                 f"{place} {number} is dropped as a header, but differs from the first shard's. If it is a row, give "

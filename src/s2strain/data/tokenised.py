@@ -17,7 +17,8 @@ from tqdm import tqdm
 from ..errors import InputError
 from ..files import locked, replace_file, replacing, writing
 from ..logs import get_logger, warn
-from .columns import Example
+from .cells import listed_columns
+from .example import Example
 from .row_format import RowFormat, Tally, size_of
 from .sources import RowSource
 from .token_ids import groups
@@ -53,6 +54,7 @@ class _Notes(NamedTuple):
     unknown_shares: str
     warnings: list[str]
     passed_over: dict[str, int]
+    unused_columns: list[str]
 
 
 def cache_path(cache_dir: str | None, *identity: object) -> Path:
@@ -66,6 +68,8 @@ def load_tokenised(source: RowSource, row_format: RowFormat, cache_dir: str | No
     remarks = [f"{count:,} {what}" for what, count in notes.counts.items() if count] or ["none truncated or skipped"]
     if notes.unknown_shares:
         remarks.append(f"unknown tokens: {notes.unknown_shares}")
+    if notes.unused_columns:
+        remarks.append(f"unused columns: {listed_columns(notes.unused_columns)}")
     get_logger().info(f"{source.name}: {len(dataset):,} rows; {'; '.join(remarks)}.")
     for warning in notes.warnings:
         warn(warning)
@@ -111,7 +115,9 @@ def usable_examples(source: RowSource, keep_all: bool, counts: Counter[str]) -> 
             continue
         references = [text for text in example.references or () if text.strip()]
         has_source = bool(example.source.strip())
-        if keep_all:
+        if example.is_rejected and not keep_all:
+            counts["skipped for a label that is false"] += 1
+        elif keep_all:
             counts["with an empty source"] += not has_source
             yield example._replace(references=None if example.references is None else references or [""])
         elif not has_source:
@@ -169,4 +175,6 @@ def _write(source: RowSource, row_format: RowFormat, path: Path) -> _Notes:
     unknown = tally.unknown.items()
     shares = ", ".join(f"{tokens.share} of {side}s" for side, tokens in unknown if tokens.total)
     warnings = [*source.remarks.values(), *(tokens.warning(source.name, side) for side, tokens in unknown)]
-    return _Notes(dict(tally.counts), checksum, size, shares, list(filter(None, warnings)), tally.passed_over)
+    return _Notes(
+        dict(tally.counts), checksum, size, shares, list(filter(None, warnings)), tally.passed_over, [*source.unused]
+    )

@@ -14,7 +14,8 @@ from typing import TYPE_CHECKING, cast
 from ..config.data import ReadingSettings
 from ..errors import InputError, MissingLibraryError
 from ..textfiles import DataFile
-from .columns import Columns, Examples
+from .columns import Columns
+from .example import Examples
 from .tables import (
     LINES_ABOVE_HEADER,
     Line,

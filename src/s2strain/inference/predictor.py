@@ -18,7 +18,7 @@ from ..config.checks import check_count
 from ..config.data import DEFAULT_MAX_SOURCE_LENGTH, END, MIDDLE, LengthSettings, PromptSettings
 from ..config.job import with_own_names
 from ..config.values import as_data
-from ..data.columns import Example
+from ..data.example import Example
 from ..data.formats.choice import Format, choose_format
 from ..data.formats.speech import SpeechFormat
 from ..data.given import Input, as_examples, is_one
@@ -42,7 +42,7 @@ from ..models.wrappers import TextProcessor, tokenizer_of
 from ..reporting.predictions import Prediction, Progress, as_line
 from ..runs.stored_run import StoredRun
 from ..types import Message, Options
-from .run_files import check_files, open_input
+from .run_files import check_files, open_input, usual_columns
 from .run_model import RunModel, known_options
 from .unlabelled import UnlabelledRows
 
@@ -55,7 +55,8 @@ _WHISPERS_OWN = ("suppress_tokens", "begin_suppress_tokens", "is_multilingual", 
 class Predictor:
     """Generates text: ``Predictor.from_pretrained("runs/de")(texts)``.
 
-    An input is a text, or for a decoder-only model also a list of messages. For Whisper it is an audio file's path or
+    An input is a text, or for a decoder-only model also a list of messages; or a row with columns as a data file
+    has them. For Whisper it is an audio file's path or
     bytes, a cell of an audio column, or an array of samples at the model's rate.
 
     Args:
@@ -126,6 +127,7 @@ class Predictor:
         self._log_once = LogOnce()
         # Known only for a model that was loaded here.
         self.run: StoredRun | None = None
+        self._columns = usual_columns(None, None)
         self._prompt = PromptSettings.of(spoken)
 
     @classmethod
@@ -155,6 +157,7 @@ class Predictor:
 
     def _read_as_trained(self, source: RunModel) -> None:
         record = source.saved.record
+        self._columns = usual_columns(source.saved.run, record)
         if record is None:
             return
         has_set_length = bool(record.max_target_length or record.row_rules == 1 or source.generation)
@@ -232,7 +235,9 @@ class Predictor:
             if self._is_first:
                 check_files(self.run, str(input), output)
                 keys = with_own_names({key: as_data(value) for key, value in reading.items()})
-                opened = open_input(self.run, str(input), window == 1, self._prompt, keys, self.row_format)
+                opened = open_input(
+                    self.run, str(input), window == 1, self._prompt, keys, self.row_format, self._columns
+                )
                 sources = stack.enter_context(opened)
                 file = stack.enter_context(open_output(output))
             progress = stack.enter_context(closing(Progress(sources.rows, self._is_first and not sources.as_typed)))
@@ -271,7 +276,10 @@ class Predictor:
             texts = [texts]
         room = _WINDOW_BYTES_OF_SOUND if self._rate else _WINDOW_CHARACTERS
         windows = groups(
-            as_examples(cast(Iterable[object], texts), self._rate), size_of, room * backend.world_size, size
+            as_examples(cast(Iterable[object], texts), self._rate, self._columns),
+            size_of,
+            room * backend.world_size,
+            size,
         )
         options = {**self._decoding, "batch_size": self.batch_size, "pad_token_id": self.tokenizer.pad_token_id}
         with _evaluating(self.model):

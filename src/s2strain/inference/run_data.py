@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ..config.data import CorpusSettings, Files
 from ..config.job import SPLITS
-from ..data.columns import Example
+from ..data.example import Example
 from ..data.sources import find_source
 from ..errors import InputError
 from ..runs import layout
@@ -54,13 +54,14 @@ def examples_of(corpus: CorpusSettings, is_audio: bool) -> list[Example] | None:
         return None
     examples = (example for example in source.read() if example is not None)
     if corpus.split != "test":
-        examples = (own for own in examples if own.source.strip() and any(map(str.strip, own.references or ())))
+        examples = (own for own in examples if own.is_usable)
     return list(islice(examples, corpus.max_samples))
 
 
 def data_name(corpora: Iterable[CorpusSettings]) -> str | None:
     """Without the folders, which are nobody else's business."""
-    return ", ".join(name for corpus in corpora for name in _names(corpus)) or None
+    names = (name + " (held out)" * (own.split != own.stored_split) for own in corpora for name in _names(own))
+    return ", ".join(names) or None
 
 
 def _names(corpus: CorpusSettings) -> list[str]:
@@ -69,7 +70,7 @@ def _names(corpus: CorpusSettings) -> list[str]:
     if corpus.dataset_name:
         folder = Path(corpus.dataset_name)
         name = folder.name if folder.exists() or folder.is_absolute() else corpus.dataset_name
-        return [f"{name} ({corpus.split})"]
+        return [f"{name} ({corpus.stored_split})"]
     return ["made-up travel bookings"] if corpus.demo_data else []
 
 

@@ -6,6 +6,8 @@ from pathlib import Path
 
 from ..config.checks import check_names
 from ..config.data import CorpusSettings, PromptSettings, ReadingSettings
+from ..config.model import ModelUsage
+from ..data.columns import Columns
 from ..data.formats.choice import Format
 from ..data.formats.speech import SpeechFormat
 from ..data.inputs import STANDARD_INPUT, InputRows, input_files, open_sources
@@ -27,20 +29,38 @@ def check_files(run: StoredRun | None, name: str, output: str | Path | None) -> 
             check_not_data(run, output)
 
 
+def usual_columns(run: StoredRun | None, usage: ModelUsage | None) -> Columns:
+    """How the model's training rows were read, which other rows follow where they can."""
+    column = run.config.reading.source_column if run else None
+    usage = usage or ModelUsage()
+    return Columns(
+        split="test",
+        sources_only=True,
+        row_rules=usage.row_rules,
+        usual_source=None if str(column).isdigit() else column,
+        usual_template=usage.source_template,
+    )
+
+
 def open_input(
-    run: StoredRun | None, name: str, line_by_line: bool, prompt: PromptSettings, given: Options, row_format: Format
+    run: StoredRun | None,
+    name: str,
+    line_by_line: bool,
+    prompt: PromptSettings,
+    given: Options,
+    row_format: Format,
+    usual: Columns,
 ) -> AbstractContextManager[InputRows]:
     """The run's keys for reading are about its own files. Of another file, they only suggest the column."""
     check_names(given, [*ReadingSettings.names(), "source_lang", "target_lang"])
     reading = ReadingSettings()
-    column = None
     if run is not None:
         known = next(filter(None, (corpus_with(run, file) for file in input_files(name))), None)
         reading = known.reading if known else reading
-        column = run.config.reading.source_column
+    if given.get("source_column") or given.get("source_template"):
+        reading = reading.updated({"source_column": None, "source_template": None})
     as_typed = name == STANDARD_INPUT and (line_by_line or sys.stdin.isatty())
     if as_typed and given.get("source_column") is not None:
         raise InputError("Lines that are answered as they come have no columns. Drop source_column, or window 1.")
     corpus = CorpusSettings(split="test", reading=reading.updated(given), prompt=prompt.updated(given))
-    usual_column = None if str(column).isdigit() else column
-    return open_sources(name, corpus, isinstance(row_format, SpeechFormat), usual_column, as_typed, row_format.check)
+    return open_sources(name, corpus, isinstance(row_format, SpeechFormat), usual, as_typed, row_format.check)

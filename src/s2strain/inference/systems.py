@@ -10,7 +10,7 @@ from ..config.checks import check_names
 from ..config.data import CorpusSettings, PromptSettings, ReadingSettings
 from ..config.job import UNNAMED, JobConfig
 from ..config.values import as_data
-from ..data.columns import Example, checksums
+from ..data.example import Example, checksums
 from ..data.json_rows import read_json
 from ..data.outputs import JSON_LINES, TABLES
 from ..data.sources import find_source

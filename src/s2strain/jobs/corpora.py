@@ -96,7 +96,9 @@ def _check_sets(config: JobConfig, splits: Container[str], has_language_codes: b
 
 def rows_name_languages(config: JobConfig, model: ModelParts) -> bool:
     """Whether the rows that are scored must tell ``generate`` what to write, since other rows may differ."""
-    return model.has_language_codes and not config.model.forced_bos_token and bool(config.files.validation_sets)
+    return (
+        model.has_language_codes and not config.model.forced_bos_token and UNNAMED not in config.corpora("validation")
+    )
 
 
 def dataset_of(corpus: Corpus, names_languages: bool) -> datasets.Dataset:

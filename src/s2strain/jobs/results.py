@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ..config.data import PromptSettings
 from ..config.job import UNNAMED, ScoringSettings
-from ..data.columns import Example, checksums
+from ..data.example import Example, checksums
 from ..errors import InputError
 from ..escaping import one_line
 from ..files import replace_file

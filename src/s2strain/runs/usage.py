@@ -64,6 +64,7 @@ def record_of_loaded(name: str, given: PromptSettings) -> ModelRecord | None:
 # What a user sets in place of a key.
 _DISPLACED_BY = {
     "forced_bos_token": ("target_lang",),
+    "source_template": ("source_column",),
     "language": ("language_column",),
     "task": ("task_column",),
     "generation_num_beams": ("generation_config",),

@@ -12,7 +12,7 @@ from ...models.chat_template import Prompt
 from ...models.decoding import TextDecoder
 from ...reasoning import CLOSE, OPEN
 from ...types import IGNORED, Message, Row
-from ..columns import Example
+from ..example import Example
 from ..messages import ASSISTANT, USER, is_plain, is_trained, size_of_turn
 from ..row_format import Cells, RowFormat, Tally
 from .chat_prompts import FittedPrompt, TemplateWithLimit

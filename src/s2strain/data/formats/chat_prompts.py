@@ -9,7 +9,7 @@ from ...config.data import MIDDLE
 from ...errors import InputError
 from ...models.chat_template import ChatTemplate, Prompt
 from ...types import Message
-from ..columns import Example
+from ..example import Example
 from ..messages import USER, size_of_turn
 from ..row_format import TokenizerOptions
 from ..token_ids import enough_for, token_starts

@@ -14,7 +14,7 @@ from ...models.whisper_prompt import WhisperPrompt
 from ...models.wrappers import TextProcessor
 from ...types import IGNORED, Inputs, Row
 from ..audio import Clip
-from ..columns import Example
+from ..example import Example
 from ..row_format import Cells, RowFormat, Tally
 from ..token_ids import enough_for
 

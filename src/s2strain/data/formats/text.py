@@ -8,7 +8,7 @@ from transformers import PreTrainedConfig
 from ...config.data import MIDDLE
 from ...errors import InputError
 from ...models.target_end import target_end
-from ..columns import Example
+from ..example import Example
 from ..row_format import Cells, RowFormat, Tally
 from ..token_ids import encode
 

@@ -103,6 +103,9 @@ class Card:
             "## Use",
             f"```python\n{code}\n```",
         ]
+        template = self.settings.get("source_template")
+        if template:
+            parts.append(markdown_text(f"Each text was made from a row's columns, as {to_json(template)}."))
         keys = [key for key in PromptSettings.names() if any(own.get(key) for own in self.corpora.values())]
         if keys:
             rows = [[name, *(to_json(own.get(key, "")) for key in keys)] for name, own in self.corpora.items()]

@@ -209,7 +209,11 @@ def _card(source: RunModel, predictor: Predictor, target: Path, weights: str, sc
         weights=weights.strip(),
         data=data_name(corpora_of(saved.run, "train").values()) if saved.run else None,
         config=saved.config.values,
-        settings={**settings, **source.prompt.known()},
+        settings={
+            **settings,
+            **source.prompt.known(),
+            "source_template": saved.record and saved.record.source_template,
+        },
         example=example,
         kind=Kind.of(base_model(predictor.model).config, saved.name),
         source_code=getattr(predictor.tokenizer, "src_lang", None),

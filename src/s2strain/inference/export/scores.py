@@ -9,7 +9,7 @@ from torch import nn
 from ...config.data import CorpusSettings, PromptSettings
 from ...config.inference import ValidationOptions
 from ...config.job import UNNAMED
-from ...data.columns import Example
+from ...data.example import Example
 from ...errors import UserError
 from ...evaluation.means import MEAN
 from ...logs import warn
