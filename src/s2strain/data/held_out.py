@@ -55,7 +55,8 @@ def one_side(read: Callable[[], Examples], size: float, is_validation: bool, nam
         if sides.total() and not sides[is_validation]:
             purpose, cure = ("validation", "Raise") if is_validation else ("training", "Lower")
             raise InputError(
-                f"validation_size {size:g} leaves none of the {sides.total():,} rows of {name} for {purpose}. {cure} it."
+                f"validation_size {size:g} leaves none of the {sides.total():,} rows of {name} for {purpose}. "
+                f"{cure} it."
             )
 
     return read_side
