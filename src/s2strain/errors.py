@@ -40,13 +40,17 @@ class DivergenceError(UserError, FloatingPointError):
 
 
 @contextmanager
-def checking_input() -> Iterator[None]:
-    """Around a call in which another library checks the user's settings, so that its refusals are mistakes too."""
+def checking_input(*also: type[Exception]) -> Iterator[None]:
+    """Around a call in which another library checks the user's settings, so that its refusals are mistakes too.
+
+    Args:
+        also: What that library raises for them, besides ``ValueError`` and ``ImportError``.
+    """
     try:
         yield
     except UserError:
         raise
-    except ValueError as error:
+    except (ValueError, *also) as error:
         raise InputError(str(error)) from error
     except ImportError as error:
         raise MissingLibraryError(str(error)) from error

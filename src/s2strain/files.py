@@ -108,21 +108,23 @@ def copy(source: Path, target: Path) -> None:
         copy_permissions(source, draft)
 
 
-def sync(path: Path) -> None:
-    """To the disk, where the file system can be asked for that."""
+def sync(path: Path) -> bool:
+    """To the disk. Returns whether the file system can be asked for that."""
     try:
         # Windows syncs only what is open for writing.
         descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
     except (FileNotFoundError, PermissionError):
         # Nor can it open folders.
-        return
+        return False
     try:
         os.fsync(descriptor)
     except OSError as error:
         if error.errno not in _UNSUPPORTED and not path.is_dir():
             raise
+        return False
     finally:
         os.close(descriptor)
+    return True
 
 
 @contextmanager

@@ -27,7 +27,7 @@ from .models.kinds import Kind
 from .models.loading import check_whisper_keys, set_template, set_up_generation
 from .models.token_rows import make_room, note_added_tokens
 from .models.wrappers import TextProcessor, base_model, tokenizer_of, unwrap
-from .runs.usage import handed_on, record_of_loaded
+from .runs.usage import handed_on, usage_of_model
 from .types import Row
 from .vocabulary.growth import Growth, possible_tags
 
@@ -92,7 +92,7 @@ def prepare_data(
     base = base_model(model)
     kind = Kind.of(base.config, type(base).__name__)
     given = {key: as_data(value) for key, value in given.items() if value is not None}
-    inherited = _handed_on(base.name_or_path or "", given)
+    inherited = _handed_on(base, given)
     values = {**inherited, **given}
     lengths = LengthSettings.of(values)
     settings = CorpusSettings.of(
@@ -156,9 +156,9 @@ def _report_ceiling(corpus: Corpus, survey: Survey, kind: Kind, cure: str, lengt
     ceiling.report(survey.targets, ConfigMetrics(scoring, corpus.settings, None), corpus.source.name)
 
 
-def _handed_on(name: str, given: Values) -> Values:
-    record = record_of_loaded(name, PromptSettings.of(given))
-    return {} if record is None else handed_on(record, name, given, _KEYS, trains=True)
+def _handed_on(model: nn.Module, given: Values) -> Values:
+    usage = usage_of_model(model, PromptSettings.of(given))
+    return {} if usage is None else handed_on(usage, "the model", given, _KEYS, trains=True)
 
 
 def _file_names(given: object) -> list[str] | None:

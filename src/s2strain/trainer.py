@@ -263,6 +263,8 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
         elif self.args.predict_with_generate:
             tokenizer = find_tokenizer(self.processing_class, self.data_collator)
             prepared.adapt_to_evaluation(self.args, rows, self.model, tokenizer, self._log_once)
+        if training is None:
+            prepared.compare_prefixes(self.train_dataset, rows, self._log_once)
         if is_arrow(rows):
             return self._remove_unused_columns(rows, description=description), self.data_collator
         return rows, self._get_collator_with_removed_columns(self.data_collator, description)
@@ -357,7 +359,7 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
         self._objective = self._new_objective()
         resume.note_initial_rates(self.optimizer, self.lr_scheduler)
         self._reporter.start(self._run, self._run.begin(self.model))
-        self._weights.begin(self._run)
+        self._weights.begin(self._run, self.model)
         return ready
 
     def _has_our_rows(self) -> bool:

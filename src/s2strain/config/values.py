@@ -62,7 +62,7 @@ class KeyTypes:
         return values
 
     def _value(self, key: str, value: object, where: str) -> object:
-        if key == "source_prefix" and _is_null(value):
+        if key == "source_prefix" and value == "":
             return ""
         if key in _SETS and not _is_null(value):
             return _typed_sets(key, value, where)
@@ -245,6 +245,8 @@ def _typed_set(given: object, split: str, where: str) -> Values:
         if not isinstance(part, dict):
             raise InputError(f"{where}: << must be followed by an alias of a mapping.")
         values |= keys.typed((key, Entry(value, where)) for key, value in part.items() if key != "<<")
+    if values.get("source_prefix", "") is None:
+        values["source_prefix"] = ""
     if bool(values.get("file")) == bool(values.get("dataset_name")):
         raise InputError(f"{where}: give either file or dataset_name.")
     try:

@@ -16,10 +16,10 @@ from ..config.values import as_data
 from ..errors import InputError
 from ..generation.options import option_names
 from ..generation.settings import GenerationSettings
-from ..logs import warn
 from ..models.kinds import Kind
 from ..models.loading import ModelSpec, load_config_and_processor, load_model, set_languages
 from ..models.wrappers import TextProcessor, base_model
+from ..runs.usage import warn_of_unknown_prefix
 from ..types import Options
 from ..upstream.internals import as_generation_config
 from .saved_model import SavedModel
@@ -129,12 +129,13 @@ class RunModel:
                 f"{self.saved.name} was trained on corpora that differ in {key}. Give that, or name one of them "
                 f"as corpus: {', '.join(self.saved.corpora)}."
             )
+        self.warn_if_prefix_is_unknown(processor)
+
+    def warn_if_prefix_is_unknown(self, processor: TextProcessor) -> None:
         takes_text = not hasattr(processor, "feature_extractor")
-        if self.saved.record is not None and self.options.source_prefix is None and takes_text:
-            warn(
-                f"It is not known whether {self.saved.name} was trained with a prefix, so none is used. Give "
-                "source_prefix, or an empty one to say that there was none."
-            )
+        is_unknown = self.saved.record is not None and self.options.source_prefix is None and not self.saved.corpora
+        if is_unknown and takes_text:
+            warn_of_unknown_prefix(self.saved.name)
 
     @cached_property
     def _spec(self) -> ModelSpec:

@@ -64,6 +64,9 @@ class SavedModel:
         record = matching_record(folder, given)
         if record is None and (folder / layout.MODEL_RECORD).exists():
             return cls(str(folder), None, None)
+        if record is not None and folder == run.path and run.record is not None and record.run_id != run.record.id:
+            # Another trainer has saved them into this run's folder.
+            return cls(str(folder), None, record)
         return cls(str(folder), run, record or _record_of_twin(folder, run))
 
     @classmethod

@@ -1,18 +1,28 @@
 """A config's training arguments, with a job's own defaults."""
 
+import math
 from collections.abc import Container
 
 import transformers
 
 from ..arguments import Seq2SeqTrainingArguments
+from ..config.checks import did_you_mean
 from ..config.job import UNNAMED, JobConfig
 from ..config.keys import Values
 from ..errors import InputError, checking_input
 from ..evaluation.means import MEAN
+from ..generation.options import option_names
 from ..logs import set_up_logging, warn
 from ..metrics.text import TextMetrics
 
 _WITHOUT_GENERATION = ["loss", "perplexity"]
+_RANGES: dict[str, tuple[int, float]] = {
+    **dict.fromkeys(("learning_rate", "weight_decay", "adam_epsilon", "dataloader_num_workers"), (0, math.inf)),
+    **dict.fromkeys(("per_device_train_batch_size", "per_device_eval_batch_size"), (1, math.inf)),
+    **dict.fromkeys(("adam_beta1", "adam_beta2"), (0, 1)),
+    **dict.fromkeys(("seed", "data_seed"), (0, 2**32)),
+    "gradient_accumulation_steps": (1, math.inf),
+}
 _OF_GENERATION = ["gen_len", "gen_limit_ratio"]
 
 
@@ -39,7 +49,8 @@ def make_arguments(config: JobConfig, metrics: TextMetrics, sets: list[str], tra
     needs_metric = keeps_best or (sets and (keeps_best is None or patience))
     metric = _deciding_metric(options, metrics, sets, trains)
     options["metric_for_best_model"] = metric or ("loss" if needs_metric else None)
-    with checking_input():
+    _check_values(options)
+    with checking_input(TypeError):
         if isinstance(options.get("generation_config"), dict):
             options["generation_config"] = transformers.GenerationConfig(**options["generation_config"])
         args = Seq2SeqTrainingArguments(**options)
@@ -60,6 +71,21 @@ def make_arguments(config: JobConfig, metrics: TextMetrics, sets: list[str], tra
     if not sets and (evaluates or args.eval_on_start):
         raise InputError("The config asks for evaluation, but has no validation_file.")
     return args
+
+
+def _check_values(options: Values) -> None:
+    """Those that would otherwise fail deep inside another library, or pass without effect."""
+    for key, (least, bound) in _RANGES.items():
+        value = options.get(key)
+        if value is not None and not least <= value < bound:
+            below = "" if bound == math.inf else f" and below {bound:,}"
+            raise InputError(f"{key} must be at least {least}{below}, but is {value}.")
+    given = options.get("generation_config")
+    for name in given if isinstance(given, dict) else ():
+        # A model may have options of its own, so only a near miss is refused.
+        near = "" if name in option_names() else did_you_mean(name, option_names(), likeness=0.85)
+        if near:
+            raise InputError(f"generation_config: unknown option {name!r}.{near}")
 
 
 def _deciding_metric(options: Values, metrics: TextMetrics, sets: list[str], trains: bool) -> str | None:

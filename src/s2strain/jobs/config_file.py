@@ -28,6 +28,9 @@ def load_config(config: Config, overrides: Values | None = None) -> Values:
     else:
         raise WrongTypeError(f"A config is a file's name or a mapping of keys, but this is a {type(config).__name__}.")
     values |= overrides
+    # Unset, it may be handed on. An empty one says that there is none.
+    if values.get("source_prefix", "") is None:
+        del values["source_prefix"]
     found = values.pop("format", FORMAT)
     if found != FORMAT:
         raise InputError(f"The config has format {found}, and this is format {FORMAT}: upgrade s2strain.")

@@ -21,7 +21,8 @@ class ConfigTrainer(Seq2SeqTrainer):
     def __init__(self, setup: JobSetup, **options: Any) -> None:
         self._setup = setup
         self._while_training = ExitStack()
-        with checking_input():
+        # Upstream's error for a tracker that is not installed.
+        with checking_input(RuntimeError) if setup.args.report_to else checking_input():
             super().__init__(**setup.trainer_options(), **options)
         self._set_generation_limit()
 
@@ -55,6 +56,14 @@ class ConfigTrainer(Seq2SeqTrainer):
     def train(self, *args: Any, **kwargs: Any) -> TrainOutput:
         with self._while_training:
             return super().train(*args, **kwargs)
+
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+        with checking_input(TypeError):
+            return super().create_optimizer(*args, **kwargs)
+
+    def create_scheduler(self, *args: Any, **kwargs: Any) -> Any:
+        with checking_input(TypeError):
+            return super().create_scheduler(*args, **kwargs)
 
     def get_decay_parameter_names(self, model: nn.Module) -> list[str]:
         frozen_but_for_rows = tuple(thawed_weights(model))

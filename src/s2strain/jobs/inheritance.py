@@ -12,7 +12,7 @@ from ..logs import warn
 from ..models.loading import ModelSpec
 from ..runs.layout import find, list_checkpoints
 from ..runs.stored_run import StoredRun
-from ..runs.usage import folder_with_record, handed_on, matching_record, not_displaced
+from ..runs.usage import folder_with_record, handed_on, matching_record, not_displaced, warn_of_unknown_prefix
 
 # Setting the first lets go of the run's values for the others, which would hide it or contradict it.
 _RELEASES = {
@@ -108,6 +108,8 @@ def _from_starting_model(given: Values) -> Inheritance:
         if not trains(given) and not config.files.validation_sets:
             raise InputError(f"{message} Set {key}.")
         warn(message)
+    if record.source_prefix is None and prompt.source_prefix is None and not (corpora or record.language):
+        warn_of_unknown_prefix(name)
     keys = handed_on(record, name, own, key_types().types, trains(given))
     return Inheritance(keys, None if trains(given) else RunChoices(row_rules=record.row_rules))
 

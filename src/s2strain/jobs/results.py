@@ -8,7 +8,7 @@ from ..config.job import UNNAMED, ScoringSettings
 from ..data.example import Example, checksums
 from ..errors import InputError
 from ..escaping import one_line
-from ..files import replace_file
+from ..files import copy_permissions, replace_file
 from ..logs import get_logger
 from ..metrics.from_config import with_chosen_metrics
 from ..models.decoding import TextDecoder
@@ -102,6 +102,11 @@ def _save_predictions(setup: JobSetup, text: str) -> None:
         archive = RunArchive(folder)
         archive.move(layout.find(folder, layout.TEST_PREDICTIONS, "test_results.json"))
         get_logger().info(f"The earlier test predictions and their scores are now in {archive.path}.")
+    earlier = sorted(folder.glob(f"{layout.EARLIER_RUNS}/*/{path.name}"), key=lambda own: own.stat().st_mtime_ns)
+    if earlier and not path.exists():
+        # Whoever could not read those cannot read these.
+        path.touch(0o600)
+        copy_permissions(earlier[-1], path)
     replace_file(path, [text])
     if setup.config.scoring.whisper_normalizer:
         save_spellings(setup.tokenizer, folder)

@@ -11,12 +11,13 @@ from transformers.trainer_utils import SaveStrategy
 from ..backends import decided_by_rank_zero
 from ..backends.launch import launch
 from ..config.keys import Effect, Values
-from ..errors import UserError
+from ..errors import InputError, UserError
 from ..key_table import key_types, storable, with_effect
 from ..logs import get_logger, warn, without_bars_in_logs
 from ..models.kinds import Kind
 from ..models.token_rows import trained_tokens
 from ..runs import layout
+from ..runs.model_files import foreign_config
 from ..runs.records import JobRecord, ModelRecord
 from ..runs.resuming import choose_checkpoint
 from ..runs.stored_run import StoredRun
@@ -99,6 +100,9 @@ def _plan(setup: JobSetup, given: Values) -> RerunPlan:
     if isinstance(named, str) and setup.has_training_data:
         choose_checkpoint(setup.folder.path, named, setup.backend)
     plan = decided_by_rank_zero(setup.backend, lambda: plan_rerun(*take_snapshots(setup, given)))
+    in_the_way = foreign_config(setup.folder.path)
+    if plan.trains and in_the_way and not setup.spec.is_adapter:
+        raise InputError(f"{in_the_way} is no model's, and the model needs that name. Rename it, or move it away.")
     if plan.warning:
         warn(plan.warning)
     if plan.note:

@@ -137,7 +137,7 @@ def take_snapshots(setup: JobSetup, given: Values) -> tuple[RunSnapshot, JobRequ
         settings=ComparableConfig.of(setup.config),
         has_training_data=setup.has_training_data,
         base_folder=Path(setup.spec.base_name).resolve(),
-        is_adapter=setup.spec.lora_r is not None or setup.spec.lora_folder is not None,
+        is_adapter=setup.spec.is_adapter,
         base_checksum=setup.base_checksum,
         teacher_checksum=setup.teacher_checksum,
         train_checksum=setup.checksum("train"),

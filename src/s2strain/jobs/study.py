@@ -3,6 +3,7 @@
 import sqlite3
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 
 import optuna
@@ -12,6 +13,7 @@ from ..config.choices import Inheritance
 from ..config.job import JobConfig
 from ..config.keys import Values
 from ..errors import InputError, StorageError
+from ..files import sync
 from ..runs import migrate
 
 FORMAT = 1
@@ -43,8 +45,18 @@ def _database_error(error: BaseException | None) -> sqlite3.Error | None:
 
 def storage(folder: Path, has_locks: bool) -> optuna.storages.RDBStorage:
     # Not through the URL, in which SQLAlchemy would read a path's "?" and "%25".
-    uri = (folder / _FILE).resolve().as_uri() + ("" if has_locks else "?nolock=1")
-    options = {"creator": lambda: sqlite3.connect(uri, uri=True), "poolclass": sqlalchemy.NullPool}
+    path = (folder / _FILE).resolve()
+    uri = path.as_uri() + ("" if has_locks else "?nolock=1")
+
+    def connect() -> sqlite3.Connection:
+        connection = sqlite3.connect(uri, uri=True)
+        if not can_sync():
+            connection.execute("PRAGMA synchronous = OFF")
+        return connection
+
+    # Once, and before any transaction: closing a descriptor of the file drops this process's locks on it.
+    can_sync = cache(lambda: sync(path))
+    options = {"creator": connect, "poolclass": sqlalchemy.NullPool}
     return optuna.storages.RDBStorage("sqlite://", engine_kwargs=options)
 
 

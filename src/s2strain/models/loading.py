@@ -74,9 +74,13 @@ class ModelSpec(ModelSettings, PromptSettings):
         return {**self.hub_options, "revision": named or self.hub_options["revision"]}
 
     @property
+    def is_adapter(self) -> bool:
+        return self.lora_r is not None or self.lora_folder is not None
+
+    @property
     def trains_a_part(self) -> bool:
         """So that the embeddings may be frozen."""
-        return self.lora_r is not None or self.lora_folder is not None or self.freeze_embeds or self.freeze_encoder
+        return self.is_adapter or self.freeze_embeds or self.freeze_encoder
 
 
 @dataclass(frozen=True)
@@ -101,7 +105,7 @@ def load_config_and_processor(spec: ModelSpec) -> tuple[PreTrainedConfig, TextPr
     with _naming(name):
         config = transformers.AutoConfig.from_pretrained(spec.base_name, **spec.base_options)
     kind = Kind.of(config, name)
-    with _naming(name):
+    with _naming(spec.tokenizer_name or name, "tokenizer_name" if spec.tokenizer_name else "model_name_or_path"):
         auto = transformers.WhisperProcessor if kind is Kind.SPEECH else transformers.AutoTokenizer
         processor = auto.from_pretrained(spec.own_tokenizer or spec.tokenizer_name or name, **spec.hub_options)
     if spec.row_rules == 1:
@@ -115,7 +119,7 @@ def load_config_and_processor(spec: ModelSpec) -> tuple[PreTrainedConfig, TextPr
     check_whisper_keys(kind, spec, name)
     _with_dropout(config, spec)
     if spec.student:
-        if spec.lora_r is not None or spec.lora_folder:
+        if spec.is_adapter:
             raise InputError(
                 "A student cannot have LoRA, since its adapter would fit no saved model. Drop one of them."
             )
@@ -139,12 +143,12 @@ def set_template(
 
 
 @contextmanager
-def _naming(name: str) -> Iterator[None]:
+def _naming(name: str, key: str = "model_name_or_path") -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError) as error:
         reason = str(error).strip().splitlines()[0]
-        raise InputError(f"model_name_or_path: cannot load {name!r} from a folder or from the Hub. {reason}") from error
+        raise InputError(f"{key}: cannot load {name!r} from a folder or from the Hub. {reason}") from error
 
 
 def load_generation_config(spec: ModelSpec) -> transformers.GenerationConfig | None:

@@ -1,5 +1,6 @@
 """Saving a model with its record, without losing the one that was there."""
 
+import filecmp
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -11,7 +12,7 @@ from ..logs import get_logger, warn
 from . import layout, migrate
 from .archive import RunArchive
 from .layout import find
-from .model_files import FolderWatch, model_files
+from .model_files import FolderWatch, foreign_config, model_files
 from .records import ModelRecord, weights_checksum
 from .run_folder import RunFolder
 from .set_aside import SetAside, has_finished
@@ -58,6 +59,15 @@ def keeping_finished_model(folder: Path) -> Iterator[None]:
         migrate.write_model_record(earlier.updated({"files": saved.files}), folder)
 
 
+def keep_foreign_config(folder: Path) -> None:
+    """Before a script's save."""
+    path = foreign_config(folder)
+    if path is not None:
+        archive = RunArchive(folder)
+        archive.copy([path])
+        warn(f"{path} is no model's, and the model needs that name. A copy is in {archive.path}.")
+
+
 def publish_model(folder: RunFolder, save: Callable[[Path], None]) -> None:
     """For a job: ``save`` fills a draft, whose files then take the place of those here. Every rank must call this."""
     folder.lock.check_in_place()
@@ -77,9 +87,16 @@ def _move_in(staged: Path, folder: RunFolder) -> None:
         archive = RunArchive(folder.path)
         with archive.together():
             SetAside(folder.stored(), archive, is_job=True).model()
+        archive.move(_in_the_way(staged, folder.path))
         if archive.used:
             get_logger().info(f"What this model replaces is now in {archive.path}.")
     move_model(staged, folder.path)
+
+
+def _in_the_way(draft: Path, folder: Path) -> list[Path]:
+    """Files of the user's that have the name of one of the model's."""
+    pairs = ((path, folder / path.name) for path in draft.iterdir())
+    return [there for own, there in pairs if there.is_file() and not filecmp.cmp(own, there, shallow=False)]
 
 
 def move_model(draft: Path, folder: Path) -> None:

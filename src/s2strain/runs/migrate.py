@@ -7,6 +7,7 @@ these. What they do not say is inferred here.
 
 import json
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
@@ -205,6 +206,9 @@ def read_model_record(folder: Path) -> ModelRecord | None:
     run = read_run_record(run_folder)
     if run_folder != folder:
         values = {"step": step_of(folder)}
+        trained_under = _record_at(run_folder, step_of(folder))
+        if run is not None and trained_under is not None:
+            run = trained_under.updated({"id": run.id})
     elif values is None and run is not None and not (folder / layout.RUN_RECORD).exists():
         values = _ending_in_log(folder, run)
     inputs = _read_numbered(folder / _INPUT_RECORD)
@@ -212,6 +216,20 @@ def read_model_record(folder: Path) -> ModelRecord | None:
     if usage is None:
         return None
     return _parsed(ModelRecord, {**(values or {}), **dict(usage), "run_id": run and run.id}, path)
+
+
+def _record_at(folder: Path, step: int) -> RunRecord | None:
+    """A job that was made longer left a copy of its record, with the model that it had ended with, but not its log."""
+    found = None
+    archives = [path for path in find(folder, f"{layout.EARLIER_RUNS}/*") if path.name.isdigit()]
+    for archive in sorted(archives, key=lambda path: -int(path.name)):
+        if (archive / layout.HISTORY).exists():
+            break
+        with suppress(InputError):
+            ended = _read_numbered(archive / layout.MODEL_RECORD) or {}
+            if (ended.get("last_step") or 0) >= step and (archive / layout.RUN_RECORD).exists():
+                found = read_run_record(archive)
+    return found
 
 
 def _usage(model: Values | None, run: RunRecord | None, inputs: Values | None) -> ModelUsage | None:

@@ -26,6 +26,13 @@ def model_files(folder: Path) -> list[Path]:
     return sorted({*weights, *(folder / name for name in names if (folder / name).is_file())})
 
 
+def foreign_config(folder: Path) -> Path | None:
+    """A ``config.json`` that is not a model's."""
+    path = folder / "config.json"
+    is_foreign = path.is_file() and not find(folder, *layout.WEIGHTS) and b'"model_type"' not in path.read_bytes()
+    return path if is_foreign else None
+
+
 def _listed(folder: Path) -> list[str]:
     try:
         record = migrate.read_model_record(folder)

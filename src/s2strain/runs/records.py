@@ -64,6 +64,7 @@ class RunRecord(JobRecord):
     Args:
         id: ``None`` for a run that has not trained since runs have ids.
         lineage: The calls of ``train`` whose steps are this run's, as in ``TrainerState``.
+        has_script_steps: A script has trained on from where a job left off.
         earlier_weights: The checksum of weights that stayed in the folder because the run was started from them.
         validation: All that the scores which choose the best checkpoint depend on, if that is known.
         rescored_at: The step at which ``validation`` last changed. Logged scores up to it no longer compete.
@@ -72,6 +73,7 @@ class RunRecord(JobRecord):
 
     id: str | None = None
     lineage: list[Values] = Field(default_factory=list)
+    has_script_steps: bool = False
     earlier_weights: int | None = None
     validation: Values | None = None
     rescored_at: int = 0

@@ -145,6 +145,8 @@ class RunFolder:
             segment, run_id = self._backend.gather((new_id(), self.record.id or new_id()))[0]
             lineage = [*self.record.up_to(state.global_step).lineage, {"id": segment, "after_step": state.global_step}]
             self.record = self.record.updated({"id": run_id, "lineage": lineage})
+        if trains and self.job is None and self.record.config is not None:
+            self.record = self.record.updated({"has_script_steps": True})
         state.run_id = self.record.id
         state.lineage = self.record.lineage
         state.best_criterion = Criterion.of(self._args)

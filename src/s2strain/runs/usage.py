@@ -16,6 +16,8 @@ from ..types import Options
 from . import layout, migrate
 from .records import ModelRecord, weights_checksum
 
+_USAGE = "s2strain_usage"
+
 
 def may_be_on_hub(name: str) -> bool:
     try:
@@ -56,9 +58,24 @@ def matching_record(folder: Path, given: PromptSettings) -> ModelRecord | None:
     return None
 
 
-def record_of_loaded(name: str, given: PromptSettings) -> ModelRecord | None:
-    """Of a model that a script has loaded from a folder."""
+def note_usage(model: object, usage: ModelUsage) -> None:
+    """Once a model trains, the folder that it was loaded from no longer speaks for it."""
+    setattr(model, _USAGE, usage)
+
+
+def usage_of_model(model: object, given: PromptSettings) -> ModelUsage | None:
+    """Of a model that a script has trained, or loaded from a folder."""
+    name = getattr(model, "name_or_path", "")
+    if hasattr(model, _USAGE):
+        return getattr(model, _USAGE)
     return matching_record(Path(name), given) if name and Path(name).is_dir() else None
+
+
+def warn_of_unknown_prefix(name: str) -> None:
+    warn(
+        f"It is not known whether {name} was trained with a prefix, so none is used. Give source_prefix, or an empty "
+        "one to say that there was none."
+    )
 
 
 # What a user sets in place of a key.

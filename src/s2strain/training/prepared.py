@@ -95,6 +95,18 @@ def adapt_to_evaluation(
                 args.target_language_from = args.target_language_from or "labels"
 
 
+def compare_prefixes(train: object, evaluation: object, log_once: LogOnce) -> None:
+    own = {part.usage.prefix for part in provenance_of(evaluation) if part}
+    if not own or not log_once.is_new(f"prefixes {sorted(own)}"):
+        return
+    trained = {part.usage.prefix for part in provenance_of(train) if part}
+    if trained and not own <= trained:
+        log_once.warn(
+            f"The evaluation rows have the source_prefix {min(own - trained)!r}, but the training rows have "
+            f"{min(trained)!r}. Give each call of prepare_data the same."
+        )
+
+
 def adapt_to_speech(args: Seq2SeqTrainingArguments, model: nn.Module, collator: Collator, has_clips: bool) -> None:
     """The rows say where their sound is and in which language, in columns that the model does not take."""
     if not (has_clips or isinstance(collator, SpeechCollator)):

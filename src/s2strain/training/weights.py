@@ -14,12 +14,12 @@ from ..logs import warn
 from ..models.wrappers import base_model
 from ..runs import migrate
 from ..runs.criterion import Criterion
-from ..runs.final_model import keeping_finished_model, recording
-from ..runs.layout import is_same_place, step_of
+from ..runs.final_model import keep_foreign_config, keeping_finished_model, recording
+from ..runs.layout import HISTORY, RUN_RECORD, find, is_same_place, run_folder_of, step_of
 from ..runs.lock import FolderLock
 from ..runs.records import ModelRecord
 from ..runs.run_folder import RunFolder
-from ..runs.usage import record_of_loaded
+from ..runs.usage import note_usage, usage_of_model
 from ..state import TrainerState
 from ..types import Options
 from .divergence import own_weights_are_finite
@@ -37,7 +37,7 @@ class HeldWeights:
         self._own_folder: tuple[Path, str | None] | None = None
         """Where the saved model is this trainer's to replace, and under which run."""
 
-    def begin(self, run: TrainingRun) -> None:
+    def begin(self, run: TrainingRun, model: nn.Module) -> None:
         folder = run.folder
         usage = run.usage
         earlier = run.resumed_from and migrate.read_model_record(run.resumed_from)
@@ -50,6 +50,7 @@ class HeldWeights:
                     f"{getattr(usage, key)!r}. The checkpoints so far keep theirs, and no longer compete for the best."
                 )
         self.record = ModelRecord.of({**dict(usage), "run_id": folder.record.id})
+        note_usage(base_model(model), usage)
         self._own_folder = (folder.path, folder.record.id) if run.trains else None
 
     def finish(self, state: TrainerState) -> None:
@@ -76,7 +77,7 @@ class HeldWeights:
     @staticmethod
     def _as_loaded(model: nn.Module, rows: ModelUsage) -> ModelRecord:
         try:
-            loaded = record_of_loaded(getattr(base_model(model), "name_or_path", ""), rows)
+            loaded = usage_of_model(base_model(model), rows)
         except InputError:
             loaded = None
         return ModelRecord.of(dict(loaded.usage if loaded else rows))
@@ -92,11 +93,17 @@ class HeldWeights:
             raise DivergenceError(f"The weights are NaN or have overflowed, so they were not saved to {target}.")
         with ExitStack() as stack:
             if not is_draft:
-                lock = folder.lock if is_here else FolderLock(target, self._backend)
+                lock = (
+                    folder.lock
+                    if is_same_place(run_folder_of(target), folder.path)
+                    else FolderLock(run_folder_of(target), self._backend)
+                )
                 stack.enter_context(lock.for_writing())
             if self._args.should_save:
-                if is_here and not self._may_replace(folder):
+                is_kept = not self._may_replace(folder) if is_here else bool(find(target, HISTORY, RUN_RECORD))
+                if is_kept:
                     stack.enter_context(keeping_finished_model(target))
+                keep_foreign_config(target)
                 stack.enter_context(recording(target, record))
             yield
         if is_here and self._args.should_save:

@@ -80,6 +80,7 @@ def export_model(
     data_keys = [*ValidationOptions.names(), *ReadingSettings.names()]
     check_names(options, [*known_options(), *data_keys])
     data = {key: as_data(options.pop(key)) for key in data_keys if key in options}
+    average = None if average is None else str(average)
     if metric_for_best_model and not (average or "").strip().lower().startswith("best"):
         raise InputError("metric_for_best_model ranks checkpoints to average. Set average to best:N too.")
     precision = as_dtype("dtype", dtype)
@@ -98,8 +99,10 @@ def export_model(
         is_audio = takes_audio(stored) if stored.values else source.kind() is Kind.SPEECH
         validation = Validation.find(stored, data, parts[-1].prompt, is_audio)
     before = _scored(source, *source.load(source.dtype), validation, "unaveraged") if average and validation else []
-    if stored.record is None and saved.record is not None:
-        warn(f"{saved.name} records no run, so the card will lack the base model and the data. Export the run itself.")
+    if stored.record is None and not stored.history and saved.record is not None:
+        warn(
+            f"{saved.name} is not the folder of the run that trained it, so the card will lack the base model and the data."
+        )
 
     source = parts[-1]
     model, tokenizer = _load(parts)
@@ -108,6 +111,8 @@ def export_model(
     cast(model, precision)
     if validation:
         scores = _scored(source, model, tokenizer, validation, "exported")
+    if not validation:
+        source.warn_if_prefix_is_unknown(tokenizer)
     if saved.is_adapter:
         words += " The LoRA adapter is merged into the weights."
     if precision != torch.float32:
@@ -136,8 +141,8 @@ def _choose_weights(source: RunModel, average: str | None, metric: str | None) -
     for part in parts:
         for key in _differences(part, parts[-1]):
             raise InputError(
-                f"Steps {part.saved.step} and {parts[-1].saved.step} were trained with another {key} each, so their "
-                f"mean has none. Average fewer, or give {key}."
+                f"Steps {part.saved.step} and {parts[-1].saved.step} were trained with different values of {key}. "
+                f"Average fewer, or give the {key} for their mean."
             )
     listed = ", ".join(map(str, steps))
     get_logger().info(f"Averaging {which}: step(s) {listed}.")
@@ -202,13 +207,15 @@ def _card(source: RunModel, predictor: Predictor, target: Path, weights: str, sc
     base = saved.base
     if base is not None and not saved.base_is_on_hub:
         base = Path(base).resolve().name
+    # The config then describes only a part of the training.
+    is_jobs = saved.run is not None and not (saved.run.record and saved.run.record.has_script_steps)
     return Card(
         name=target.resolve().name,
         base=base,
         base_on_hub=saved.base_is_on_hub,
         weights=weights.strip(),
-        data=data_name(corpora_of(saved.run, "train").values()) if saved.run else None,
-        config=saved.config.values,
+        data=data_name(corpora_of(saved.run, "train").values()) if saved.run and is_jobs else None,
+        config=saved.config.values if is_jobs else {},
         settings={
             **settings,
             **source.prompt.known(),

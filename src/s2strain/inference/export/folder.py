@@ -99,8 +99,9 @@ def _files_of(draft: Path) -> list[str]:
 
 
 def _check_nothing_else_is_replaced(draft: Path, folder: Path, replaced: set[Path]) -> None:
+    also_replaced = (CARD, layout.MODEL_RECORD) if replaced else (layout.MODEL_RECORD,)
     for path in draft.iterdir():
         present = folder / path.name
-        is_others = present.is_file() and present not in replaced and path.name not in (CARD, layout.MODEL_RECORD)
+        is_others = present.is_file() and present not in replaced and path.name not in also_replaced
         if is_others and not filecmp.cmp(path, present, shallow=False):
             raise InputError(f"{present} is no part of the model there, and the new one needs that name. Move it away.")
