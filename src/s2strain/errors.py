@@ -46,11 +46,12 @@ def checking_input(*also: type[Exception]) -> Iterator[None]:
     Args:
         also: What that library raises for them, besides ``ValueError`` and ``ImportError``.
     """
+    refusals: tuple[type[Exception], ...] = (ValueError, *also)
     try:
         yield
     except UserError:
         raise
-    except (ValueError, *also) as error:
+    except refusals as error:
         raise InputError(str(error)) from error
     except ImportError as error:
         raise MissingLibraryError(str(error)) from error

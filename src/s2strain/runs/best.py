@@ -43,7 +43,8 @@ def restore_best(
     if step is None:
         if state.best_global_step is not None:
             warn(
-                f"{reason}, and no checkpoint that can compete has a logged {criterion.name}. The best will be among the steps to come."
+                f"{reason}, and no checkpoint that can compete has a logged {criterion.name}. "
+                "The best will be among the steps to come."
             )
         state.best_metric = state.best_model_checkpoint = state.best_evaluation = None
     else:

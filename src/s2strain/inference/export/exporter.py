@@ -101,7 +101,7 @@ def export_model(
     before = _scored(source, *source.load(source.dtype), validation, "unaveraged") if average and validation else []
     if stored.record is None and not stored.history and saved.record is not None:
         warn(
-            f"{saved.name} is not the folder of the run that trained it, so the card will lack the base model and the data."
+            f"{saved.name} is not its run's own folder, so the card will lack the base model and the data."
         )
 
     source = parts[-1]
