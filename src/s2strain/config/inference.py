@@ -24,6 +24,7 @@ class PredictorOptions(LoadingSettings, PromptSettings, DecodingOptions):
 
     corpus: str | None = None
     base_model: str | None = None
+    load_in_4bit: bool | None = None
     # A name, or torch's own object.
     device: object = None
     dtype: object = None

@@ -212,4 +212,6 @@ class JobConfig:
         if self.row_rules == 1 and values["max_target_length"] == self.inherited.handed_on.get("max_target_length"):
             # That was a default, which nobody asked for and which a new run must not get.
             values["max_target_length"] = None
+        # The job knows these, which follow from other keys too.
+        values |= {"model_dtype": None, "load_in_4bit": False}
         return ModelUsage.of({**values, "corpora": corpora or None, "row_rules": self.row_rules})

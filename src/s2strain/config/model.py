@@ -12,6 +12,14 @@ from .keys import AtLeastOne, Effect, Key, Settings, Trait
 _Rate = Field(ge=0, lt=1)
 
 
+def dtype_name(key: str, given: object) -> str:
+    name = str(given).lower().removeprefix("torch.")
+    name = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}.get(name, name)
+    if name not in ("float32", "bfloat16", "float16"):
+        raise InputError(f"{key} must be float32, bfloat16 or float16, but is {given!r}.")
+    return name
+
+
 def _shape(help: str, traits: Trait = Trait.NONE) -> Key:
     return Key(help, Effect.FIXED, Trait.OF_MODEL | traits)
 
@@ -82,6 +90,17 @@ class ModelSettings(LoadingSettings, TokenizerSettings):
         bool, Key("Train none of the encoder's weights, shared embeddings included.", Effect.FIXED, Trait.ON_CARD)
     ] = False
     freeze_embeds: Annotated[bool, Key("Train no token or position embeddings.", Effect.FIXED, Trait.ON_CARD)] = False
+    model_dtype: Annotated[
+        str | None,
+        Key(
+            "Of the frozen weights beside LoRA: float32, bfloat16 or float16. Default: bfloat16 with bf16.",
+            Effect.TUNING,
+            Trait.OF_SCORING | Trait.ON_CARD,
+        ),
+    ] = None
+    load_in_4bit: Annotated[
+        bool, Key("Quantise the frozen weights, for QLoRA.", Effect.FIXED, Trait.OF_SCORING | Trait.ON_CARD)
+    ] = False
     lora_r: Annotated[
         int | None,
         AtLeastOne,
@@ -92,12 +111,21 @@ class ModelSettings(LoadingSettings, TokenizerSettings):
     lora_target_modules: Annotated[
         list[str] | None, _shape("Default: every linear layer but the output's.", Trait.ON_CARD)
     ] = None
+    lora_modules_to_save: Annotated[
+        list[str] | None, _shape("Modules that train whole beside the adapters, such as lm_head.", Trait.ON_CARD)
+    ] = None
+
+    @field_validator("model_dtype")
+    @classmethod
+    def _known_dtype(cls, given: str | None) -> str | None:
+        return given and dtype_name("model_dtype", given)
 
 
 class ModelUsage(PromptSettings):
     """How a set of weights is to be used. The fields are the config keys of the same names.
 
     Args:
+        model_dtype, load_in_4bit: How an adapter's base model was loaded, unless in float32.
         corpora: Of a mixture, each one's prefix and languages.
         generation: The options of ``generate`` that its run set. Its generation config has them too.
     """
@@ -107,6 +135,8 @@ class ModelUsage(PromptSettings):
     truncation: str | None = None
     max_target_length: int | None = None
     row_rules: int = ROW_RULES
+    model_dtype: str | None = None
+    load_in_4bit: bool = False
     forced_bos_token: str | None = None
     seed: int | None = None
     corpora: dict[str, PromptSettings] | None = None

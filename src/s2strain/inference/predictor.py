@@ -138,14 +138,15 @@ class Predictor:
             path: A run's folder, one of its checkpoints, an adapter, an exported folder, or a model on the Hub.
             options: Override the run's: the arguments above, options of ``generate``, and ``device``, ``dtype``,
                 ``source_lang``, ``target_lang``, ``forced_bos_token``, ``language`` and ``task`` (for Whisper),
-                ``corpus`` (of a mixture, for its prefix and languages), ``base_model`` (for an adapter),
+                ``corpus`` (of a mixture, for its prefix and languages), ``base_model`` (for an adapter), ``load_in_4bit``,
+
                 ``tokenizer_name``, ``model_revision``, ``cache_dir`` and ``trust_remote_code``.
         """
         return cls.from_run_model(RunModel.find(path, options))
 
     @classmethod
     def from_run_model(cls, source: RunModel) -> "Predictor":
-        model, tokenizer = source.load(source.dtype)
+        model, tokenizer = source.load()
         source.check_prompt_is_known(tokenizer)
         predictor = cls(model.to(source.device), tokenizer, **source.predictor_arguments)
         if "target_lang" in source.given and not hasattr(tokenizer, "src_lang"):

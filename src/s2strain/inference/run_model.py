@@ -12,23 +12,20 @@ from ..config.checks import check_names, did_you_mean
 from ..config.data import PromptSettings
 from ..config.inference import DecodingOptions, PredictorOptions
 from ..config.keys import Values
+from ..config.model import dtype_name
 from ..config.values import as_data
 from ..errors import InputError
 from ..generation.options import option_names
 from ..generation.settings import GenerationSettings
+from ..models.assembly import load_model
+from ..models.base_weights import Precision
 from ..models.kinds import Kind
-from ..models.loading import ModelSpec, load_config_and_processor, load_model, set_languages
+from ..models.loading import ModelSpec, load_config_and_processor, set_languages
 from ..models.wrappers import TextProcessor, base_model
 from ..runs.usage import warn_of_unknown_prefix
 from ..types import Options
 from ..upstream.internals import as_generation_config
 from .saved_model import SavedModel
-
-_DTYPES = {
-    **dict.fromkeys(("float32", "fp32"), torch.float32),
-    **dict.fromkeys(("bfloat16", "bf16"), torch.bfloat16),
-    **dict.fromkeys(("float16", "fp16"), torch.float16),
-}
 
 
 def known_options() -> list[str]:
@@ -36,10 +33,7 @@ def known_options() -> list[str]:
 
 
 def as_dtype(key: str, given: object) -> torch.dtype:
-    name = str(given).lower().removeprefix("torch.")
-    if name not in _DTYPES:
-        raise InputError(f"{key} must be float32, bfloat16 or float16, but is {given!r}.")
-    return _DTYPES[name]
+    return getattr(torch, dtype_name(key, given))
 
 
 @dataclass(frozen=True)
@@ -92,18 +86,18 @@ class RunModel:
     def device(self) -> torch.device:
         return choose_device(self.given.get("device"))
 
-    def _precision(self, key: str, suffix: str) -> torch.dtype:
+    def _precision(self, key: str, suffix: str, default: str | None = None) -> torch.dtype:
         if key in self.given:
             return as_dtype(key, self.given[key])
         values = self.saved.config.values
         # Half precision is slow on most CPUs, so there it needs a run that used it there.
         applies = self.device.type != "cpu" or values.get("use_cpu")
         used = (name for name in ("bf16", "fp16") if applies and values.get(name + suffix))
-        return _DTYPES[next(used, "fp32")]
+        return as_dtype(key, next(used, default or "fp32"))
 
     @property
     def dtype(self) -> torch.dtype:
-        return self._precision("dtype", "_full_eval")
+        return self._precision("dtype", "_full_eval", self.saved.record and self.saved.record.model_dtype)
 
     @property
     def generation(self) -> Options:
@@ -140,7 +134,7 @@ class RunModel:
     @cached_property
     def _spec(self) -> ModelSpec:
         prompt = self.prompt.with_some_languages(self.saved.corpora.values())
-        spec = ModelSpec.of({**dict(self.options), **dict(prompt), "model_name_or_path": self.saved.name})
+        spec = ModelSpec.of({**self.options.known(), **dict(prompt), "model_name_or_path": self.saved.name})
         if self.saved.record is not None:
             spec = spec.updated({"row_rules": self.saved.record.row_rules})
         return self.saved.with_base_and_tokenizer(spec)
@@ -161,10 +155,11 @@ class RunModel:
             {"max_length": limit, "num_beams": values.get("generation_num_beams")},
         ]
 
-    def load(self, dtype: torch.dtype) -> tuple[nn.Module, TextProcessor]:
-        """On the CPU, with any adapter as it was trained, and with the run's options in its generation config."""
+    def load(self, precision: Precision | None = None) -> tuple[nn.Module, TextProcessor]:
+        """By default as the run had it. With any adapter as it was trained, and with the run's options in its generation config."""
         config, processor = load_config_and_processor(self._spec)
         set_languages(processor, self._spec, self.saved.name)
-        model = load_model(self._spec, config, processor, dtype=dtype).eval()
+        precision = precision or Precision(self.dtype, bool(self.options.load_in_4bit), self.device)
+        model = load_model(self._spec, config, processor, precision=precision).eval()
         base_model(model).generation_config = GenerationSettings.resolve(model, *self._generation_layers()).config
         return model, processor

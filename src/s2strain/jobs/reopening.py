@@ -43,7 +43,7 @@ def open_finished(setup: JobSetup, plan: RerunPlan, earlier: RunSnapshot, saved:
     trainer = JobTrainer(setup, weights[saved.step], record.generation_defaults)
     if plan.chooses_again:
         record, saved = _choose_again(trainer, setup, earlier, saved, asked_alike(weights, saved))
-    trainer.outcome = saved.updated(dict(setup.config.usage))
+    trainer.outcome = saved.updated(dict(setup.usage))
     defaults = explicit_generation_options(trainer.base.generation_config)
     config = storable(_config_after_scoring(setup, plan, earlier))
     setup.folder.record = record.updated({"config": config, "generation_defaults": defaults})

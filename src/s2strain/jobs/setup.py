@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 
 import datasets
+import torch
 from torch import nn
 
 from ..arguments import Seq2SeqTrainingArguments
@@ -15,6 +16,7 @@ from ..config.choices import RunChoices
 from ..config.data import END
 from ..config.job import UNNAMED, JobConfig
 from ..config.keys import Trait, Values
+from ..config.model import ModelUsage
 from ..data.corpus import ModelParts, reference_length
 from ..data.formats.chat import share_positions
 from ..data.formats.choice import positions
@@ -25,15 +27,14 @@ from ..key_table import value_of, with_trait
 from ..logs import get_logger
 from ..metrics.defaults import default_metrics
 from ..metrics.from_config import ConfigMetrics, with_chosen_metrics
+from ..models.assembly import TokenPlan, load_model, load_teacher
+from ..models.base_weights import Precision
 from ..models.kinds import Kind
 from ..models.languages import same_language
 from ..models.loading import (
     ModelSpec,
-    TokenPlan,
     load_config_and_processor,
     load_generation_config,
-    load_model,
-    load_teacher,
     set_languages,
 )
 from ..models.wrappers import tokenizer_of
@@ -44,6 +45,7 @@ from ..vocabulary.growth import Growth
 from .arguments import make_arguments, with_defaults
 from .corpora import JobSources, Splits, checksum_of, dataset_of, find_sources, rows_name_languages
 from .inheritance import trains
+from .precision import choose_precision
 from .tokens import JobTokens, add_new_languages, grow, tokens_to_look_for
 
 
@@ -70,6 +72,15 @@ class JobSetup:
         self.tokenizer = tokenizer_of(self.model.processor)
         self.kind = Kind.of(self.model.config, self.spec.model_name_or_path)
         self.has_training_data = "train" in self.splits
+        self.precision: Precision = choose_precision(self.spec, self.args, self.has_training_data)
+
+    @property
+    def usage(self) -> ModelUsage:
+        """Of the model that this job trains."""
+        dtype, in_4bit, _ = self.precision
+        name = None if dtype == torch.float32 else str(dtype).removeprefix("torch.")
+        loading = {"model_dtype": name, "load_in_4bit": in_4bit} if self.spec.is_adapter else {}
+        return self.config.usage.updated(loading)
 
     @cached_property
     def datasets(self) -> dict[str, dict[str, datasets.Dataset]]:
@@ -136,7 +147,9 @@ class JobSetup:
         tokens = self.token_plan
         if spec.trains_a_part and not self.spec.trains_a_part:
             tokens = self.tokens.plan(spec, self.tokenizer, len(self.tokenizer), self.datasets["train"])
-        return load_model(spec, self.model.config, self.model.processor, trained, tokens=tokens)
+        return load_model(
+            spec, self.model.config, self.model.processor, trained, precision=self.precision, tokens=tokens
+        )
 
     def load_teacher(self) -> nn.Module | None:
         return load_teacher(self.spec.teacher, self.spec, self.tokenizer) if self.spec.teacher else None

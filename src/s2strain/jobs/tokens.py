@@ -11,8 +11,9 @@ from ..data.needs import needs_of
 from ..data.survey import Survey
 from ..errors import InputError
 from ..logs import warn
+from ..models.assembly import TokenPlan, teacher_parts
 from ..models.kinds import Kind
-from ..models.loading import ModelSpec, TokenPlan, teacher_parts
+from ..models.loading import ModelSpec
 from ..models.token_rows import NewRow
 from ..models.wrappers import tokenizer_of
 from ..vocabulary.growth import Growth, possible_tags

@@ -86,7 +86,7 @@ class JobTrainer(ConfigTrainer):
         return base_model(self.model)
 
     def _usage(self) -> ModelUsage:
-        return self._setup.config.usage
+        return self._setup.usage
 
     def _wants_mean(self) -> bool:
         return True

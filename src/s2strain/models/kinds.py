@@ -6,6 +6,7 @@ import transformers
 from transformers import PreTrainedConfig
 
 from ..errors import InputError
+from .multimodal import is_multimodal
 
 
 class Kind(Enum):
@@ -24,6 +25,8 @@ class Kind(Enum):
             return cls.TEXT if config.is_encoder_decoder else cls.CHAT
         if type(config) in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING and config.is_encoder_decoder:
             return cls.TEXT
+        if is_multimodal(config):
+            return cls.CHAT
         # BERT is listed as a causal model too, and would see the answers that it is to predict.
         is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", 0)
         if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not (is_encoder or config.is_encoder_decoder):

@@ -2,31 +2,26 @@
 
 import copy
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
 from pathlib import Path
 
-import torch
 import transformers
-from torch import nn
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from ..config.choices import ROW_RULES
 from ..config.data import PromptSettings
 from ..config.model import ModelSettings, TokenizerSettings
-from ..errors import InputError, MissingFileError, checking_input
+from ..errors import InputError, MissingFileError
 from ..types import Options
-from . import adapter_for
 from .base import Model, token_ids
 from .chat_setup import read_template, ready_for_chat, set_template_defaults
 from .chat_template import answer_ends
 from .kinds import Kind
-from .languages import accept_any_token, code_for, exact_token, is_multilingual, language_token
-from .student import make_student, student_config
+from .languages import accept_any_token, code_for, is_multilingual
+from .multimodal import is_multimodal
+from .student import student_config
 from .target_end import target_end
-from .token_layers import note_all_new_rows, token_layers
-from .token_rows import NewRow, make_room, note_trained_tokens, thaw_token_weights, untrained, vocabulary_size
 from .whisper_prompt import set_prompt
 from .wrappers import TextProcessor, tokenizer_of
 
@@ -51,6 +46,16 @@ class ModelSpec(ModelSettings, PromptSettings):
         """``model_name_or_path``, if it holds an adapter alone."""
         folder = Path(self.model_name_or_path)
         return folder if (folder / _ADAPTER_CONFIG).exists() and not (folder / "config.json").exists() else None
+
+    def adapter_in(self, trained: Path | None) -> Path | None:
+        """The one to load: a run's own, or else the one that it starts from."""
+        return trained if trained is not None and (trained / _ADAPTER_CONFIG).exists() else self.lora_folder
+
+    @property
+    def modules_to_save(self) -> list[str]:
+        if self.lora_folder is None:
+            return self.lora_modules_to_save or []
+        return json.loads((self.lora_folder / _ADAPTER_CONFIG).read_bytes()).get("modules_to_save") or []
 
     @property
     def base_name(self) -> str:
@@ -83,20 +88,6 @@ class ModelSpec(ModelSettings, PromptSettings):
         return self.is_adapter or self.freeze_embeds or self.freeze_encoder
 
 
-@dataclass(frozen=True)
-class TokenPlan:
-    """
-    Args:
-        new: How the rows of a run's new tokens start.
-        trained: Their rows train, also where the embeddings do not.
-        doubtful: Likewise, if pretraining has left them out.
-    """
-
-    new: Mapping[int, NewRow] = field(default_factory=dict)
-    trained: Sequence[int] = ()
-    doubtful: Sequence[int] = ()
-
-
 def load_config_and_processor(spec: ModelSpec) -> tuple[PreTrainedConfig, TextProcessor]:
     """All that is needed to check the data, and quick beside the weights. ``set_languages`` comes next."""
     name = spec.model_name_or_path
@@ -117,7 +108,7 @@ def load_config_and_processor(spec: ModelSpec) -> tuple[PreTrainedConfig, TextPr
     if kind is Kind.CHAT and spec.freeze_encoder:
         raise InputError(f"{name} has no encoder to freeze. Drop freeze_encoder.")
     check_whisper_keys(kind, spec, name)
-    _with_dropout(config, spec)
+    with_dropout(config, spec)
     if spec.student:
         if spec.is_adapter:
             raise InputError(
@@ -173,120 +164,18 @@ def set_languages(processor: TextProcessor, prompt: PromptSettings, name: str) -
         setattr(processor, attribute, code_for(tokenizer_of(processor), key, language))
 
 
-def _first_token(tokenizer: PreTrainedTokenizerBase, name: str) -> int:
-    found = exact_token(tokenizer, name)
-    if is_multilingual(tokenizer):
-        found = language_token(tokenizer, name) or found
-    if found is None:
-        raise InputError(f"forced_bos_token: the tokenizer has no token or language code {name!r}.")
-    return found
-
-
-def _with_dropout(config: PreTrainedConfig, spec: ModelSpec) -> PreTrainedConfig:
+def with_dropout(config: PreTrainedConfig, spec: ModelSpec) -> PreTrainedConfig:
     config = copy.deepcopy(config)
     for key in ("dropout", "attention_dropout", "activation_dropout"):
         value = getattr(spec, key)
         if value is None:
             continue
-        names = [name for name in (key, f"{key}_rate") if hasattr(config, name)]
+        own = config.get_text_config() if is_multimodal(config) else config
+        names = [name for name in (key, f"{key}_rate") if hasattr(own, name)]
         if not names:
             raise InputError(f"{config.model_type} models have no {key} of their own. Drop that key.")
-        setattr(config, names[0], float(value))
+        setattr(own, names[0], float(value))
     return config
-
-
-def _load_base(
-    spec: ModelSpec, config: PreTrainedConfig, trained: Path | None, tokens: int, dtype: torch.dtype
-) -> Model:
-    """``trained`` holds whole weights."""
-    source = str(trained or spec.base_name)
-    kind = Kind.of(config, source)
-    options = dict(spec.base_options)
-    if trained is not None and not (trained / "config.json").exists():
-        # Upstream would look for generation options there.
-        own = load_generation_config(spec) if kind is Kind.SPEECH else None
-        options["generation_config"] = own or transformers.GenerationConfig.from_model_config(config)
-    if spec.student and trained is not None:
-        config, _ = student_config(config, **spec.student)
-    if trained is not None:
-        config = _with_size_of(config, tokens)
-    auto = getattr(transformers, kind.value)
-    with checking_input():
-        base = auto.from_pretrained(source, config=_with_dropout(config, spec), dtype=dtype, **options)
-    if spec.student and trained is None:
-        return make_student(base, **spec.student)
-    return base
-
-
-def _with_size_of(config: PreTrainedConfig, tokens: int) -> PreTrainedConfig:
-    """As it is once ``make_room`` has made room for that many."""
-    config = copy.deepcopy(config)
-    text = config.get_text_config()
-    for name in ("vocab_size", "decoder_vocab_size"):
-        if (getattr(text, name, None) or tokens) < tokens:
-            setattr(text, name, tokens)
-    return config
-
-
-def load_model(
-    spec: ModelSpec,
-    config: PreTrainedConfig,
-    processor: TextProcessor,
-    trained: Path | None = None,
-    *,
-    dtype: torch.dtype = torch.float32,
-    tokens: TokenPlan | None = None,
-) -> nn.Module:
-    """``trained`` is a checkpoint or the saved model of a run with this ``spec``, whose weights or adapter to load.
-
-    Training takes float32 whatever was saved: updates smaller than a half-precision weight's last digit would be lost.
-    """
-    lora = trained if trained is not None and (trained / _ADAPTER_CONFIG).exists() else spec.lora_folder
-    kind = Kind.of(config, spec.model_name_or_path)
-    tokenizer = tokenizer_of(processor)
-    base = _load_base(spec, config, None if lora else trained, len(tokenizer), dtype)
-    # PEFT would leave this file unread.
-    if spec.lora_folder and (spec.lora_folder / "generation_config.json").exists():
-        base.generation_config = transformers.GenerationConfig.from_pretrained(spec.lora_folder)
-    tokens = tokens or TokenPlan()
-    size = vocabulary_size(base)
-    make_room(base, len(tokenizer), {} if trained else tokens.new)
-    if spec.forced_bos_token is not None:
-        base.generation_config.forced_bos_token_id = _first_token(tokenizer, spec.forced_bos_token)
-    elif is_multilingual(tokenizer) and spec.target_lang is not None:
-        vars(base.generation_config).update(adapter_for(base).language_named(spec.target_lang, tokenizer))
-    set_up_generation(base, tokenizer, kind, spec)
-    rows = set(tokens.trained)
-    if spec.trains_a_part:
-        rows |= untrained(base, tokens.doubtful)
-    if rows:
-        # An adapter must have all rows that its base model lacks.
-        rows.update(range(size, len(tokenizer)))
-    return _with_trained_part(base, spec, kind, lora, sorted(rows))
-
-
-def _with_trained_part(base: Model, spec: ModelSpec, kind: Kind, adapter: Path | None, rows: list[int]) -> nn.Module:
-    model: nn.Module = base
-    if adapter or spec.lora_r is not None:
-        from .lora import load_adapter, new_adapter
-
-        with checking_input():
-            model = load_adapter(base, spec, adapter, rows) if adapter else new_adapter(base, spec, kind, rows)
-        if token_layers(base):
-            note_all_new_rows(model)
-    deltas = [weight for layer in token_layers(base).values() for weight in layer.parameters() if weight.requires_grad]
-    if spec.freeze_encoder:
-        base.get_encoder().requires_grad_(False)
-    if spec.freeze_embeds:
-        for module in model.modules():
-            if isinstance(module, nn.Embedding):
-                module.requires_grad_(False)
-    for weight in deltas:
-        weight.requires_grad_(True)
-    if model is base and rows:
-        thaw_token_weights(base)
-    note_trained_tokens(base, rows)
-    return model
 
 
 def set_up_generation(model: Model, tokenizer: PreTrainedTokenizerBase, kind: Kind, prompt: PromptSettings) -> None:
@@ -301,23 +190,3 @@ def set_up_generation(model: Model, tokenizer: PreTrainedTokenizerBase, kind: Ki
             model.generation_config.eos_token_id = [*ends, end] if ends else end
     if kind is Kind.SPEECH:
         set_prompt(model.generation_config, prompt.language, prompt.task)
-
-
-def teacher_parts(name: str, student: ModelSpec) -> tuple[ModelSpec, PreTrainedConfig, TextProcessor]:
-    revision = student.model_revision if name == student.model_name_or_path else None
-    shared = student.model_dump(include={"trust_remote_code", "cache_dir", "source_lang", "target_lang", "row_rules"})
-    spec = ModelSpec.of({**shared, "model_name_or_path": name, "model_revision": revision})
-    try:
-        return spec, *load_config_and_processor(spec)
-    except (ValueError, FileNotFoundError) as error:
-        raise InputError(str(error).replace("model_name_or_path:", "teacher:")) from error
-
-
-def load_teacher(name: str, student: ModelSpec, tokenizer: PreTrainedTokenizerBase) -> nn.Module:
-    """``tokenizer`` is the student's, whose ids the teacher will be given."""
-    spec, config, own = teacher_parts(name, student)
-    if tokenizer_of(own).get_vocab() != tokenizer.get_vocab():
-        raise InputError(
-            f"The teacher {name} has another vocabulary than the model. Distil from its predictions instead."
-        )
-    return load_model(spec, config, own)

@@ -1,23 +1,28 @@
 """LoRA adapters, with the rows of the tokens that must train beside them."""
 
 import copy
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import cast
 
 import torch
 from torch import Tensor, nn
 
+from ..config.checks import did_you_mean
 from ..config.model import ModelSettings
 from ..errors import InputError, MissingLibraryError
 from ..upstream.internals import gathered_for_editing
 from .base import Model
 from .kinds import Kind
+from .multimodal import is_multimodal
 from .token_layers import plain_layer, token_layers
 from .token_rows import token_weights
+from .wrappers import base_model
 
 try:
     import peft
+    from peft.utils import ModulesToSaveWrapper
 except ImportError as error:
     raise MissingLibraryError("LoRA needs peft: pip install peft") from error
 
@@ -26,17 +31,76 @@ def new_adapter(model: Model, settings: ModelSettings, kind: Kind, tokens: Seque
     assert settings.lora_r is not None
     config = peft.LoraConfig(
         task_type=kind.lora_task,
-        target_modules=settings.lora_target_modules or "all-linear",
+        target_modules=_targets(model, settings),
         r=settings.lora_r,
         lora_alpha=settings.lora_alpha or 2 * settings.lora_r,
         lora_dropout=settings.lora_dropout,
+        modules_to_save=_checked_modules(model, settings.lora_modules_to_save),
     )
-    return _with_tokens(model, config, tokens)
+    whole = [_is_named(layer, config.modules_to_save) for layer in _token_layer_names(model)]
+    if any(whole) and len(token_weights(model)) == 1:
+        # One copy then trains for all modules that share the weight.
+        config.ensure_weight_tying = True
+        config.modules_to_save = list(dict.fromkeys([*(config.modules_to_save or ()), _token_layer_names(model)[0]]))
+    return _in_float32(_with_tokens(model, config, tokens))
+
+
+def _is_named(path: str, names: Iterable[str] | None) -> bool:
+    return any(f".{path}".endswith(f".{name}") for name in names or ())
+
+
+def _checked_modules(model: Model, names: list[str] | None) -> list[str] | None:
+    """PEFT passes over a name that matches nothing."""
+    paths = [path for path, _ in model.named_modules()]
+    for name in names or ():
+        if not any(_is_named(path, [name]) for path in paths):
+            near = did_you_mean(name, {path.rpartition(".")[2] for path in paths})
+            raise InputError(f"lora_modules_to_save: the model has no module {name!r}.{near}")
+    return names and list(names)
+
+
+def _targets(model: Model, settings: ModelSettings) -> list[str] | str:
+    wanted = settings.lora_target_modules
+    if not is_multimodal(model.config):
+        return wanted or "all-linear"
+    # The other parts have layers of the same names, which text never reaches.
+    own = set(model.get_decoder().modules()) - {model.get_output_embeddings()}
+    paths = [path for path, module in model.named_modules() if module in own and isinstance(module, nn.Linear)]
+    chosen = [path for path in paths if wanted is None or _is_named(path, wanted)]
+    return "|".join(sorted({re.sub(r"\d+", r"\\d+", re.escape(path)) for path in chosen})) or list(wanted or ())
+
+
+def _token_layer_names(model: Model) -> list[str]:
+    """Of the embeddings and of the head."""
+    names = {id(module): name for name, module in model.named_modules()}
+    return [names[id(model.get_input_embeddings())], names[id(model.get_output_embeddings())]]
+
+
+def _in_float32(model: nn.Module) -> nn.Module:
+    """All that trains. PEFT leaves whole modules and tokens' rows in the base model's precision."""
+    dtype = cast(torch.dtype, base_model(model).dtype)
+    for module in model.modules():
+        if isinstance(module, ModulesToSaveWrapper) and dtype != torch.float32:
+            for own in module.modules_to_save.values():
+                own.register_forward_pre_hook(lambda _, inputs: tuple(_cast(each, torch.float32) for each in inputs))
+                own.register_forward_hook(lambda _, __, output: _cast(output, dtype))
+    for weight in model.parameters():
+        if weight.requires_grad:
+            weight.data = weight.data.float()
+    return model
+
+
+def _cast(value: object, dtype: torch.dtype) -> object:
+    return value.to(dtype) if isinstance(value, Tensor) and value.is_floating_point() else value
 
 
 def load_adapter(model: Model, settings: ModelSettings, folder: Path, tokens: Sequence[int]) -> nn.Module:
     """It gains those of ``tokens`` that it lacks."""
     loaded = peft.PeftModel.from_pretrained(model, str(folder), is_trainable=True)
+    if any(weight.requires_grad and weight.dtype != torch.float32 for weight in loaded.parameters()):
+        _in_float32(loaded)
+        # They were rounded to the base model's precision.
+        peft.set_peft_model_state_dict(loaded, peft.load_peft_weights(str(folder), device="cpu"))
     config = loaded.active_peft_config
     rank = getattr(config, "r", None)
     if settings.lora_r not in (None, rank):
@@ -49,6 +113,7 @@ def load_adapter(model: Model, settings: ModelSettings, folder: Path, tokens: Se
         for layer in token_layers(loaded).values():
             cast(Tensor, plain_layer(layer).weight).copy_(cast(Tensor, layer.weight))
     widened = _with_tokens(cast(Model, loaded.unload()), copy.deepcopy(config), sorted({*own, *tokens}), kept=own)
+    _in_float32(widened)
     widened.load_state_dict(trained, strict=False)
     return widened
 
@@ -68,10 +133,9 @@ def _with_tokens(
     model: Model, config: peft.LoraConfig, tokens: Sequence[int], kept: frozenset[int] | set[int] = frozenset()
 ) -> nn.Module:
     """``kept`` are those of ``tokens`` that an adapter has trained already."""
-    names = {id(module): name for name, module in model.named_modules()}
-    layers = [names[id(model.get_input_embeddings())], names[id(model.get_output_embeddings())]]
-    adapted = [*(config.modules_to_save or ()), *(config.target_modules or ())]
-    is_adapted = [any(f".{layer}".endswith(f".{name}") for name in adapted) for layer in layers]
+    layers = _token_layer_names(model)
+    targets = () if isinstance(config.target_modules, str) else config.target_modules or ()
+    is_adapted = [_is_named(layer, [*(config.modules_to_save or ()), *targets]) for layer in layers]
     config.trainable_token_indices = None
     weights = token_weights(model)
     if not tokens or all(is_adapted):

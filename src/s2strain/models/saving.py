@@ -12,6 +12,7 @@ from ..files import copy_permissions, replace_file
 from ..upstream import patches
 from . import adapter_for
 from .base import Model
+from .multimodal import save_processor_files
 from .token_layers import has_all_new_rows
 from .wrappers import TextProcessor, tokenizer_of, unwrap
 
@@ -36,6 +37,8 @@ def ready_to_save(
             # PEFT saves none with an adapter.
             if args.should_save and hasattr(adapter.model, "peft_config"):
                 generation_config.save_pretrained(folder)
+        if args.should_save:
+            save_processor_files(adapter.model, folder)
         yield
 
 
@@ -50,6 +53,7 @@ def save_plain(model: Model, processor: TextProcessor, folder: Path) -> None:
         # Otherwise the last call's would be saved with it.
         tokenizer.backend_tokenizer.no_truncation()
     processor.save_pretrained(folder)
+    save_processor_files(model, folder)
     save_spellings(tokenizer, folder)
 
 

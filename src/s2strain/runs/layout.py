@@ -30,7 +30,7 @@ WEIGHTS = (
 MODEL_CONFIGS = (
     *("config.json", "generation_config.json", "training_args.bin", "preprocessor_config.json"),
     *("processor_config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"),
-    *("special_tokens_map.json", "added_tokens.json"),
+    *("special_tokens_map.json", "added_tokens.json", "video_preprocessor_config.json"),
 )
 # Each kind of tokenizer has a few of these. The others may be anybody's.
 VOCABULARIES = (

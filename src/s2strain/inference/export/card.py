@@ -43,7 +43,7 @@ class Card:
         config: The run's.
         settings: Those that the outputs depend on.
         example: The prefix and languages for the snippet, if the settings leave them open.
-        source_code, reasoning: As ``snippet`` takes them.
+        loader, source_code, reasoning: As ``snippet`` takes them.
         corpora: Of a mixture, each one's prefix and languages.
     """
 
@@ -56,6 +56,7 @@ class Card:
     settings: Options
     example: Options
     kind: Kind
+    loader: str
     source_code: str | None
     reasoning: str | None
     corpora: dict[str, Values]
@@ -96,7 +97,9 @@ class Card:
 
     def _text(self) -> str:
         origin = f"{self.base or 'A model'}{f', fine-tuned on {self.data}' if self.data else ''}. {self.weights}"
-        code = snippet(self.name, self.kind, {**self.settings, **self.example}, self.source_code, self.reasoning)
+        code = snippet(
+            self.name, self.kind, self.loader, {**self.settings, **self.example}, self.source_code, self.reasoning
+        )
         parts = [
             f"# {markdown_text(self.name)}",
             markdown_text(origin.strip()),

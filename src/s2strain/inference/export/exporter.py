@@ -17,7 +17,9 @@ from ...generation.options import checked_settings, generation_layers
 from ...generation.settings import config_to_save, storable_options
 from ...logs import get_logger, warn
 from ...models.base import Model
+from ...models.base_weights import Precision
 from ...models.kinds import Kind
+from ...models.multimodal import WHOLE_CLASS, is_multimodal
 from ...models.saving import save_plain
 from ...models.wrappers import TextProcessor, base_model
 from ...runs.layout import CARD
@@ -91,18 +93,17 @@ def export_model(
     parts, words = _choose_weights(source, average, metric_for_best_model)
 
     stored = saved.run or StoredRun(target / "no run")
-    is_runs = saved.is_final and not (average or data or source.given.keys() - _WITHOUT_EFFECT)
+    was_rounded = saved.record is not None and bool(saved.record.model_dtype or saved.record.load_in_4bit)
+    is_runs = saved.is_final and not (was_rounded or average or data or source.given.keys() - _WITHOUT_EFFECT)
     scores = stored_scores(stored, saved.step) if is_runs and precision == torch.float32 else []
     validation = []
     if do_eval and not scores and (average or data or data_name(corpora_of(stored, "validation").values())):
         # A config's run records it, which saves loading the processor.
         is_audio = takes_audio(stored) if stored.values else source.kind() is Kind.SPEECH
         validation = Validation.find(stored, data, parts[-1].prompt, is_audio)
-    before = _scored(source, *source.load(source.dtype), validation, "unaveraged") if average and validation else []
+    before = _scored(source, *source.load(), validation, "unaveraged") if average and validation else []
     if stored.record is None and not stored.history and saved.record is not None:
-        warn(
-            f"{saved.name} is not its run's own folder, so the card will lack the base model and the data."
-        )
+        warn(f"{saved.name} is not its run's own folder, so the card will lack the base model and the data.")
 
     source = parts[-1]
     model, tokenizer = _load(parts)
@@ -115,6 +116,8 @@ def export_model(
         source.warn_if_prefix_is_unknown(tokenizer)
     if saved.is_adapter:
         words += " The LoRA adapter is merged into the weights."
+    if saved.record is not None and saved.record.load_in_4bit:
+        words += " It was trained beside their 4-bit copy."
     if precision != torch.float32:
         words += f" The weights are stored in {str(precision).removeprefix('torch.')}."
     predictor = Predictor(model, tokenizer, **source.predictor_arguments)
@@ -161,7 +164,7 @@ def _load(parts: list[RunModel]) -> tuple[Model, TextProcessor]:
     def plain(name: str) -> Model:
         # A model's modules refer to each other, so the one before would otherwise stay in memory.
         gc.collect()
-        model, tokenizer = by_name[name].load(torch.float32)
+        model, tokenizer = by_name[name].load(Precision())
         tokenizers[:] = [tokenizer]
         return merged(model, name)
 
@@ -191,6 +194,8 @@ def _record(source: RunModel, predictor: Predictor) -> ModelRecord:
             **dict(source.prompt),
             "max_source_length": predictor.max_source_length,
             "truncation": predictor.row_format.options.truncation,
+            "model_dtype": None,
+            "load_in_4bit": False,
             "forced_bos_token": source.options.forced_bos_token,
             "seed": source.options.seed,
             "generation": storable_options(record.generation, *given),
@@ -207,6 +212,8 @@ def _card(source: RunModel, predictor: Predictor, target: Path, weights: str, sc
     base = saved.base
     if base is not None and not saved.base_is_on_hub:
         base = Path(base).resolve().name
+    config = base_model(predictor.model).config
+    kind = Kind.of(config, saved.name)
     # The config then describes only a part of the training.
     is_jobs = saved.run is not None and not (saved.run.record and saved.run.record.has_script_steps)
     return Card(
@@ -222,7 +229,8 @@ def _card(source: RunModel, predictor: Predictor, target: Path, weights: str, sc
             "source_template": saved.record and saved.record.source_template,
         },
         example=example,
-        kind=Kind.of(base_model(predictor.model).config, saved.name),
+        kind=kind,
+        loader=WHOLE_CLASS if is_multimodal(config) else kind.value,
         source_code=getattr(predictor.tokenizer, "src_lang", None),
         reasoning=reasoning_markers(predictor.tokenizer),
         corpora={name: own.known() for name, own in saved.corpora.items()},

@@ -20,18 +20,23 @@ def reasoning_markers(tokenizer: PreTrainedTokenizerBase) -> str | None:
     return layout.leads[1].strip() or layout.closing.strip()
 
 
-def snippet(name: str, kind: Kind, settings: Options, source_code: str | None, reasoning: str | None) -> str:
-    """``source_code`` is a multilingual tokenizer's, and ``reasoning`` is what ``reasoning_markers`` gives."""
+def snippet(name: str, kind: Kind, auto: str, settings: Options, source_code: str | None, reasoning: str | None) -> str:
+    """
+    Args:
+        auto: The class that loads the model.
+        source_code: A multilingual tokenizer's.
+        reasoning: What ``reasoning_markers`` gives.
+    """
     variable = "processor" if kind is Kind.SPEECH else "tokenizer"
     loader = f"Auto{variable.capitalize()}"
     options = f", src_lang={source_code!r}" if source_code else ""
     lines = [
         *(["import soundfile", "import soxr"] if kind is Kind.SPEECH else []),
-        f"from transformers import {kind.value}, {loader}",
+        f"from transformers import {auto}, {loader}",
         "",
         f"name = {name!r}  # this folder, or its name on the Hub",
         f"{variable} = {loader}.from_pretrained(name{options})",
-        f"model = {kind.value}.from_pretrained(name)",
+        f"model = {auto}.from_pretrained(name)",
         "",
     ]
     if kind is Kind.CHAT:
