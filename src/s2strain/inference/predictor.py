@@ -140,7 +140,7 @@ class Predictor:
                 ``source_lang``, ``target_lang``, ``forced_bos_token``, ``language`` and ``task`` (for Whisper),
                 ``corpus`` (of a mixture, for its prefix and languages), ``base_model`` (for an adapter), ``load_in_4bit``,
 
-                ``tokenizer_name``, ``model_revision``, ``cache_dir`` and ``trust_remote_code``.
+                ``load_in_4bit``, ``tokenizer_name``, ``model_revision``, ``cache_dir`` and ``trust_remote_code``.
         """
         return cls.from_run_model(RunModel.find(path, options))
 

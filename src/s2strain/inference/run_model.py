@@ -97,7 +97,8 @@ class RunModel:
 
     @property
     def dtype(self) -> torch.dtype:
-        return self._precision("dtype", "_full_eval", self.saved.record and self.saved.record.model_dtype)
+        record = self.saved.record
+        return self._precision("dtype", "_full_eval", record.model_dtype if record else None)
 
     @property
     def generation(self) -> Options:
@@ -156,7 +157,7 @@ class RunModel:
         ]
 
     def load(self, precision: Precision | None = None) -> tuple[nn.Module, TextProcessor]:
-        """By default as the run had it. With any adapter as it was trained, and with the run's options in its generation config."""
+        """With any adapter as it was trained, and with the run's options in its generation config."""
         config, processor = load_config_and_processor(self._spec)
         set_languages(processor, self._spec, self.saved.name)
         precision = precision or Precision(self.dtype, bool(self.options.load_in_4bit), self.device)
