@@ -100,7 +100,9 @@ def train(flags="", kill_at=None, config="config.yaml"):
 
 
 def fingerprint(weights):
-    return hashlib.sha1(b"".join(weights[name].detach().numpy().tobytes() for name in sorted(weights))).hexdigest()
+    return hashlib.sha1(
+        b"".join(weights[name].detach().float().numpy().tobytes() for name in sorted(weights))
+    ).hexdigest()
 
 
 def saved(folder="out"):
@@ -142,8 +144,10 @@ def lines(path):
 
 
 def plain_outputs(net, sources, prefix="", most=1024, **options):
-    """From the tokenizer and ``generate``, one source at a time."""
-    rows = [toys.tokenizer()(prefix + source, truncation=True, max_length=most) for source in sources]
+    """From the tokenizer and ``generate``, one source at a time. A long one loses its middle."""
+    whole = (toys.tokenizer()(prefix + source).input_ids for source in sources)
+    first = most - most // 2
+    rows = [{"input_ids": ids[:first] + ids[first:][first - most :]} for ids in whole]
     return [toys.text(ids) for ids in toys.generated(net, rows, **options)]
 
 

@@ -143,7 +143,7 @@ def test_lora(said):
         ("--eval_strategy often", "one of no, steps, epoch"),
         ("--model_name_or_path ./absent", "no folder ./absent"),
         ("--train_file absent.csv", "no file absent.csv"),
-        ("--source_column text", "train.jsonl, line 1: no column 'text'"),
+        ("--source_column text", "jsonl, line 1: no column 'text'"),
         ("--metrics blue", "Unknown metric 'blue'"),
         ("--metric_for_best_model meteor", "this run reports"),
         ("--attention_dropout 0.1", "no attention_dropout"),

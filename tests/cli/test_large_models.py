@@ -30,13 +30,14 @@ def rows(work_in_tmp_path):
         ("llama3", {"model_dtype": "bf16", "lora_modules_to_save": ["lm_head", "norm"]}, torch.bfloat16),
         ("gemma", {"bf16": True, "model_dtype": "float32", "lora_modules_to_save": ["lm_head"]}, torch.float32),
         ("t5", {"lora_modules_to_save": ["shared"]}, torch.float32),
+        ("flan", {"lora_modules_to_save": ["lm_head"]}, torch.float32),
     ],
 )
 def test_weights_that_train_stay_in_float32(name, keys, frozen, monkeypatch):
     spellers.save(name)
     loaded, load = [], setup.load_model
     monkeypatch.setattr(setup, "load_model", lambda *args, **named: loaded.append(load(*args, **named)) or loaded[-1])
-    s2strain.run_job(KEYS, lora_r=2, **keys)
+    result = s2strain.run_job(KEYS, lora_r=2, **keys)
     dtypes = {(weight.requires_grad, weight.dtype) for weight in loaded[0].parameters()}
     assert dtypes == {(True, torch.float32), (False, frozen)}
     with project.watching(kill_at=2):
@@ -46,6 +47,11 @@ def test_weights_that_train_stay_in_float32(name, keys, frozen, monkeypatch):
     torch.testing.assert_close(*adapters, rtol=0, atol=0)
     assert s2strain.Predictor.from_pretrained("out").model.get_decoder().dtype == frozen
     s2strain.export_model("out", "plain")
+    if frozen == torch.float32:
+        again = s2strain.run_job(KEYS, model_name_or_path="plain", output_dir="again", do_train=False)
+        assert again.scores["eval_loss"] == pytest.approx(
+            result.scores["eval_loss"], rel=0.01 if "bf16" in keys else 1e-5
+        )
     base, plain = (load_file(f"{folder}/model.safetensors") for folder in ("base", "plain"))
     table = next(key for key in ("lm_head.weight", "shared.weight", "model.embed_tokens.weight") if key in base)
     is_whole = "lora_modules_to_save" in keys

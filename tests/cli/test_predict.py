@@ -241,7 +241,8 @@ def test_a_multilingual_run_keeps_its_languages_through_predict_and_export(cls, 
     def into(language):
         inputs = tokenizer(SOURCES, padding=True, return_tensors="pt")
         outputs = net.generate(**inputs, **{option: tokenizer.convert_tokens_to_ids(language)})
-        return [text.strip() for text in tokenizer.batch_decode(outputs, skip_special_tokens=True)]
+        frame = set(tokenizer.all_special_ids) - {tokenizer.mask_token_id}
+        return [tokenizer.decode([own for own in ids if own not in frame]).strip() for ids in outputs.tolist()]
 
     assert predict("de-fr sources.txt") == lines("de-fr/generated_predictions.txt") == into("fr_XX")
     assert predict("published sources.txt") == into("fr_XX")

@@ -251,9 +251,10 @@ def test_another_metric_chooses_the_best_again(kill_at, flags, key):
     best = read("alone/s2strain_model.json")["step"]
     train(kill_at=kill_at)
     train(f"--metric_for_best_model {key} {flags}")
-    scores = {line["step"]: line[f"eval_{key}"] for line in history("alone") if f"eval_{key}" in line}
+    lines = (line for line in history("alone") if f"eval_{key}" in line)
+    scores = {line["step"]: (line[f"eval_{key}"], -line["eval_loss"]) for line in lines}
     assert best == max(scores, key=scores.get) and saved() == steps[best]
-    assert read("out/metrics.json")["best"][f"eval_{key}"] == scores[best]
+    assert read("out/metrics.json")["best"][f"eval_{key}"] == scores[best][0]
 
 
 def test_another_validation_set_does_not_compete_with_the_old_ones_scores(whole):

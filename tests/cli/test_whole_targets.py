@@ -43,7 +43,7 @@ def test_no_target_is_cut_and_the_limit_follows_them(said):
     spellers.save("bart")
     job([("a", "b" * 150), ("c", "d" * 300)])
     assert "1 rows; 1 left out for a target over 255 tokens" in said("rows;")[0]
-    assert read("out/s2strain_state.json")["tokens_seen"] == 2 * (3 + 152)
+    assert read("out/train_results.json")["tokens_seen"] == 2 * (3 + 152)
     assert read("out/generation_config.json")["max_length"] == 193
     # A limit that was only handed on gives way too.
     job([("a", "b" * 250)], model_name_or_path="out", output_dir="more")

@@ -1,12 +1,18 @@
 """fp16 with a real GradScaler, and QLoRA with real 4-bit layers."""
 
 import math
+from pathlib import Path
 
+import project
 import pytest
+import spellers
 import torch
 import toys
 import transformers as hf
 from pytest import approx
+from safetensors.torch import load_file
+
+import s2strain
 
 pytestmark = pytest.mark.engines
 ON_GPU = torch.cuda.is_available()
@@ -100,3 +106,30 @@ def test_qlora_equals_a_plain_model_with_the_rounded_weights(family, said):
     resumed = toys.trainer(quantised(family)[0], ROWS, output_dir="again", **options)
     resumed.train("out/checkpoint-1")
     torch.testing.assert_close(*map(peft.get_peft_model_state_dict, (resumed.model, net)), atol=1e-6, rtol=0)
+
+
+def test_a_config_trains_qlora_and_exports_into_the_unquantised_weights():
+    bnb = pytest.importorskip("bitsandbytes")
+    spellers.save("llama3")
+    project.write_rows("rows.jsonl", [{"source": "the cat", "target": "is here"}, {"source": "a", "target": "no"}])
+    keys = {"model_name_or_path": "base", "cache_dir": "cache", "use_cpu": not ON_GPU, "learning_rate": 1e-2}
+    keys |= {"train_file": "rows.jsonl", "validation_file": "rows.jsonl", "test_file": "rows.jsonl"}
+    keys |= {"lora_r": 2, "load_in_4bit": True, "lora_modules_to_save": ["down_proj"], "max_target_length": 9}
+    keys |= {"max_steps": 2, "save_steps": 1, "eval_steps": 2}
+    s2strain.run_job(keys, output_dir="out")
+    with project.watching(kill_at=2):
+        s2strain.run_job(keys, output_dir="killed")
+    s2strain.run_job(keys, output_dir="killed")
+    adapter = load_file("out/adapter_model.safetensors")
+    torch.testing.assert_close(load_file("killed/adapter_model.safetensors"), adapter)
+    predictor = s2strain.Predictor.from_pretrained("out")
+    assert sum(type(layer) is bnb.nn.Linear4bit for layer in predictor.model.modules()) == 6
+    predictor.predict_file("rows.jsonl", "again.txt")
+    assert project.lines("again.txt") == project.lines("out/generated_predictions.txt")
+    assert s2strain.export_model("out", "plain").scores and "4-bit" in Path("plain/README.md").read_text().replace(
+        "\\", ""
+    )
+    name = "model.layers.0.self_attn.q_proj"
+    first, second = (adapter[f"base_model.model.{name}.lora_{part}.weight"] for part in "AB")
+    base, plain = (load_file(f"{folder}/model.safetensors")[f"{name}.weight"] for folder in ("base", "plain"))
+    torch.testing.assert_close(plain, base + 2 * second @ first)

@@ -91,7 +91,7 @@ class Columns:
         if side == "source" and self._template_for(names, where):
             candidates = template_columns(self._template_for(names, where) or "")[:1]
         elif self._knows_layouts and not self._named(side):
-            candidates += (*INSTRUCTIONS, *CONTEXTS[:2], *CHATS) if side == "source" else ANSWERS
+            candidates += (*INSTRUCTIONS, *CONTEXTS[:2], *CHATS, "chosen") if side == "source" else ANSWERS
         return find_first(names, candidates, where)
 
     def beside(self, file: str) -> "Columns":

@@ -138,8 +138,7 @@ class Predictor:
             path: A run's folder, one of its checkpoints, an adapter, an exported folder, or a model on the Hub.
             options: Override the run's: the arguments above, options of ``generate``, and ``device``, ``dtype``,
                 ``source_lang``, ``target_lang``, ``forced_bos_token``, ``language`` and ``task`` (for Whisper),
-                ``corpus`` (of a mixture, for its prefix and languages), ``base_model`` (for an adapter), ``load_in_4bit``,
-
+                ``corpus`` (of a mixture, for its prefix and languages), ``base_model`` (for an adapter),
                 ``load_in_4bit``, ``tokenizer_name``, ``model_revision``, ``cache_dir`` and ``trust_remote_code``.
         """
         return cls.from_run_model(RunModel.find(path, options))

@@ -1,6 +1,7 @@
 """``run_job``: from a config to a finished folder."""
 
 import copy
+import os
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +18,7 @@ from ..logs import get_logger, warn, without_bars_in_logs
 from ..models.kinds import Kind
 from ..models.token_rows import trained_tokens
 from ..runs import layout
+from ..runs.lock import check_not_in_use
 from ..runs.model_files import foreign_config
 from ..runs.records import JobRecord, ModelRecord
 from ..runs.resuming import choose_checkpoint
@@ -88,6 +90,9 @@ def _run_as_rank(index: int, given: Values) -> None:
 def _run(given: Values) -> JobResult:
     with without_bars_in_logs():
         config = complete_config(given)
+        # Of several ranks, a slow one could meet its own job's lock.
+        if os.environ.get("WORLD_SIZE", "1") == "1" and not config.run.xla_launch:
+            check_not_in_use(output_dir(given))
         setup = set_up_job(config, stand_in_for_base(config))
         with setup.folder.lock.held():
             return _carry_out(setup, _plan(setup, given))

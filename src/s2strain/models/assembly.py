@@ -16,7 +16,7 @@ from .kinds import Kind
 from .languages import exact_token, is_multilingual, language_token
 from .loading import ModelSpec, load_config_and_processor, set_up_generation
 from .multimodal import freeze_other_parts, is_multimodal
-from .token_layers import note_all_new_rows, token_layers
+from .token_layers import note_new_rows, token_layers
 from .token_rows import NewRow, make_room, note_trained_tokens, thaw_token_weights, untrained, vocabulary_size
 from .wrappers import TextProcessor, tokenizer_of
 
@@ -86,8 +86,8 @@ def _with_trained_part(base: Model, spec: ModelSpec, kind: Kind, adapter: Path |
 
         with checking_input():
             model = load_adapter(base, spec, adapter, rows) if adapter else new_adapter(base, spec, kind, rows)
-        if token_layers(base):
-            note_all_new_rows(model)
+        if rows or token_layers(base):
+            note_new_rows(model)
     deltas = [weight for layer in token_layers(base).values() for weight in layer.parameters() if weight.requires_grad]
     if spec.freeze_encoder:
         base.get_encoder().requires_grad_(False)

@@ -17,7 +17,7 @@ from .base import Model
 from .kinds import Kind
 from .multimodal import is_multimodal
 from .token_layers import plain_layer, token_layers
-from .token_rows import token_weights
+from .token_rows import token_weights, vocabulary_size
 from .wrappers import base_model
 
 try:
@@ -37,16 +37,31 @@ def new_adapter(model: Model, settings: ModelSettings, kind: Kind, tokens: Seque
         lora_dropout=settings.lora_dropout,
         modules_to_save=_checked_modules(model, settings.lora_modules_to_save),
     )
-    whole = [_is_named(layer, config.modules_to_save) for layer in _token_layer_names(model)]
-    if any(whole) and len(token_weights(model)) == 1:
-        # One copy then trains for all modules that share the weight.
+    tied = _tied_modules(model)
+    named = [name for name in config.modules_to_save or () if any(_is_named(path, [name]) for path in tied)]
+    if named and not model.config.is_encoder_decoder:
         config.ensure_weight_tying = True
         config.modules_to_save = list(dict.fromkeys([*(config.modules_to_save or ()), _token_layer_names(model)[0]]))
+    elif named and len(token_weights(model)) > 1:
+        raise InputError(
+            f"lora_modules_to_save: PEFT cannot train this model's {named[0]} apart from its head. Drop it."
+        )
+    elif named:
+        # PEFT would train a copy that neither the encoder nor the decoder reads.
+        config.modules_to_save = [name for name in config.modules_to_save or () if name not in named] or None
+        tokens = range(vocabulary_size(model))
     return _in_float32(_with_tokens(model, config, tokens))
 
 
 def _is_named(path: str, names: Iterable[str] | None) -> bool:
     return any(f".{path}".endswith(f".{name}") for name in names or ())
+
+
+def _tied_modules(model: Model) -> list[str]:
+    """Those that share the embeddings' weight, if there are several."""
+    embeddings = token_weights(model)[0]
+    paths = [path for path, module in model.named_modules() if getattr(module, "weight", None) is embeddings]
+    return paths if len(paths) > 1 else []
 
 
 def _checked_modules(model: Model, names: list[str] | None) -> list[str] | None:
@@ -138,10 +153,11 @@ def _with_tokens(
     is_adapted = [_is_named(layer, [*(config.modules_to_save or ()), *targets]) for layer in layers]
     config.trainable_token_indices = None
     weights = token_weights(model)
-    if not tokens or all(is_adapted):
+    is_tied = len(weights) == 1 or getattr(model.config, "tie_word_embeddings", False)
+    if not tokens or all(is_adapted) or (is_tied and any(is_adapted)):
         return peft.get_peft_model(model, config)
-    if len(weights) == 1 or model.config.tie_word_embeddings:
-        layers = [] if any(is_adapted) else layers[:1]
+    if is_tied:
+        layers = layers[:1]
         # PEFT believes Flan-T5's config, and gives both one row. A head needs its own scale more than embeddings do.
         fresh = [token for token in tokens if token not in kept]
         with gathered_for_editing(weights), torch.no_grad():

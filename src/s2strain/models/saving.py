@@ -13,7 +13,7 @@ from ..upstream import patches
 from . import adapter_for
 from .base import Model
 from .multimodal import save_processor_files
-from .token_layers import has_all_new_rows
+from .token_layers import saves_embeddings
 from .wrappers import TextProcessor, tokenizer_of, unwrap
 
 
@@ -30,8 +30,9 @@ def ready_to_save(
             stack.enter_context(patches.saving_on_this_rank(adapter.model))
         if adapter.can_generate:
             stack.enter_context(patches.with_cache_enabled(adapter.model))
-        if has_all_new_rows(unwrap(model)):
-            stack.enter_context(patches.saving_adapter_alone(unwrap(model)))
+        with_embeddings = saves_embeddings(unwrap(model))
+        if with_embeddings is not None:
+            stack.enter_context(patches.saving_embeddings(unwrap(model), with_embeddings))
         if generation_config is not None:
             stack.enter_context(patches.with_generation_config(adapter.model, generation_config))
             # PEFT saves none with an adapter.

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from .wrappers import base_model, is_sharded
 
-_HAS_ALL = "has_all_new_rows"
+_SAVES_EMBEDDINGS = "saves_embeddings"
 
 
 def is_token_layer(module: nn.Module) -> bool:
@@ -27,13 +27,15 @@ def token_layers(model: nn.Module) -> dict[str, nn.Module]:
     return {name: module for name, module in model.named_modules(remove_duplicate=False) if is_token_layer(module)}
 
 
-def note_all_new_rows(model: nn.Module) -> None:
-    """Says that this adapter has every row that its base model lacks. A script's may not."""
-    vars(model)[_HAS_ALL] = True
+def note_new_rows(model: nn.Module) -> None:
+    """For an adapter of ours whose base model has new rows: it has them all, or else is saved with the embeddings."""
+    has_rows = is_token_layer(base_model(model).get_input_embeddings())
+    vars(model)[_SAVES_EMBEDDINGS] = not has_rows
 
 
-def has_all_new_rows(model: nn.Module) -> bool:
-    return _HAS_ALL in vars(model)
+def saves_embeddings(model: nn.Module) -> bool | None:
+    """``None`` leaves it to PEFT."""
+    return vars(model).get(_SAVES_EMBEDDINGS)
 
 
 @contextmanager

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 
-from filelock import Timeout
+from filelock import FileLock, Timeout
 
 from ..backends import Backend, decided_by_rank_zero
 from ..errors import FolderInUseError, StorageError
@@ -16,6 +16,25 @@ from .layout import LOCK
 
 # An evaluation holds the lock only while it writes its line.
 _PATIENCE_SECONDS = 0.3
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[FileLock | None]:
+    with ExitStack() as stack:
+        try:
+            lock = stack.enter_context(locked(folder.resolve() / LOCK, _PATIENCE_SECONDS))
+        except Timeout:
+            raise FolderInUseError(
+                f"{folder} is in use by another job. Wait for that one to end, or choose another folder."
+            ) from None
+        yield lock
+
+
+def check_not_in_use(folder: Path) -> None:
+    """Before work that need not hold the lock."""
+    if (folder / LOCK).exists():
+        with writing(f"in {folder}"), _locked(folder):
+            pass
 
 
 class FolderLock:
@@ -70,12 +89,7 @@ class FolderLock:
                 if not self._folder.exists():
                     self._folder.mkdir(parents=True, exist_ok=True)
                     stack.callback(self._remove_if_empty)
-                try:
-                    lock = stack.enter_context(locked(self._folder.resolve() / LOCK, _PATIENCE_SECONDS))
-                except Timeout:
-                    raise FolderInUseError(
-                        f"{self._folder} is in use by another job. Wait for that one to end, or choose another folder."
-                    ) from None
+                lock = stack.enter_context(_locked(self._folder))
             self.guards = lock is not None
             self._is_held = True
             stack.callback(self._let_go)

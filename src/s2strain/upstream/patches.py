@@ -133,10 +133,10 @@ def without_tying(model: nn.Module) -> Patch:
     return shadow(model, tie_weights=lambda *args, **kwargs: None)
 
 
-def saving_adapter_alone(model: nn.Module) -> Patch:
-    """PEFT saves whole embeddings that have grown, although the adapter has the new rows."""
+def saving_embeddings(model: nn.Module, whole: bool) -> Patch:
+    """PEFT goes by whether they have grown, and not by whether the adapter has their new rows."""
     return shadow(
-        model, save_pretrained=partial(cast(Callable[..., None], model.save_pretrained), save_embedding_layers=False)
+        model, save_pretrained=partial(cast(Callable[..., None], model.save_pretrained), save_embedding_layers=whole)
     )
 
 
