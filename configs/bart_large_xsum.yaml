@@ -4,6 +4,7 @@ dataset_name: EdinburghNLP/xsum
 source_column: document
 target_column: summary
 max_source_length: 1024
+truncation: end
 max_target_length: 60
 metrics: [rouge]
 metric_for_best_model: rouge2

@@ -5,6 +5,7 @@ dataset_config_name: "3.0.0"
 source_column: article
 target_column: highlights
 max_source_length: 1024
+truncation: end
 max_target_length: 142
 metrics: [rouge]
 metric_for_best_model: rouge2

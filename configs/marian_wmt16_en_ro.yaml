@@ -5,6 +5,7 @@ dataset_config_name: ro-en
 source_lang: en
 target_lang: ro
 max_source_length: 128
+truncation: end
 max_target_length: 128
 metrics: [bleu, chrf]
 output_dir: runs/marian-wmt16-en-ro

@@ -8,6 +8,7 @@ source_lang: en
 target_lang: ro
 source_prefix: "translate English to Romanian: "
 max_source_length: 128
+truncation: end
 max_target_length: 128
 output_dir: runs/t5-large-fsdp
 per_device_train_batch_size: 8

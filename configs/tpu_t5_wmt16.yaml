@@ -7,6 +7,7 @@ source_lang: en
 target_lang: ro
 source_prefix: "translate English to Romanian: "
 max_source_length: 128
+truncation: end
 max_target_length: 128
 output_dir: runs/tpu-t5-wmt16
 xla_spmd: true
