@@ -152,7 +152,7 @@ def _report_ceiling(corpus: Corpus, survey: Survey, kind: Kind, cure: str, lengt
     names = default_metrics(survey.sources, survey.targets, kind is Kind.SPEECH).names
     # Error rates need a library that a script may lack.
     scoring = ScoringSettings(metrics=["chrf"] if kind is Kind.SPEECH else names)
-    ceiling = Ceiling(corpus.format, cure, lengths.max_target_length)
+    ceiling = Ceiling(corpus.format, cure, lengths.max_target_length if corpus.has_length_limit else None)
     ceiling.report(survey.targets, ConfigMetrics(scoring, corpus.settings, None), corpus.source.name)
 
 

@@ -20,7 +20,7 @@ def model_flags() -> dict[str, object]:
     return {
         **dict.fromkeys(option_names(), object),
         **dict.fromkeys(("max_new_tokens", "num_beams", "num_return_sequences"), int),
-        **{"do_sample": bool, "generation_config": dict | str},
+        **{"do_sample": bool, "return_timestamps": bool, "generation_config": dict | str},
         **types_of(PredictorOptions),
         **dict.fromkeys(("device", "dtype", "autocast"), str),
     }

@@ -90,11 +90,17 @@ def _add_after_training(add_parser: AddParser) -> None:
     predict.add_argument(
         "input", metavar="INPUT", help="text line by line, any data file, audio files, or - for standard input"
     )
-    predict.add_argument("--output", metavar="FILE", help="text, or .jsonl with scores; default: standard output")
-    predict.add_argument("--jsonl", action="store_true", help="write JSON Lines, whatever the output is called")
-    _add_flags(
-        predict, {**_MODEL_FLAGS, "window": ("N", "rows that are sorted at a time; 1 answers each line at once")}
+    predict.add_argument(
+        "--output",
+        metavar="FILE",
+        help="text, .jsonl with scores, or subtitles as .srt or .vtt; default: standard output",
     )
+    predict.add_argument("--jsonl", action="store_true", help="write JSON Lines, whatever the output is called")
+    flags = {
+        "return_timestamps": ("", "for Whisper: give each segment's times, as marks in text or as keys in JSON"),
+        "window": ("N", "rows that are sorted at a time; 1 answers each line at once"),
+    }
+    _add_flags(predict, {**_MODEL_FLAGS, **flags})
 
     epilog = f"For references in a data file, as in a config: source_lang, {_AS_IN_CONFIGS}."
     compare = command("compare", "score systems with 95%% intervals, and test each against the first", epilog)

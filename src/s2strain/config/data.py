@@ -132,7 +132,7 @@ class ColumnSettings(Settings):
         ),
     ] = None
     language_column: Annotated[
-        str | None, _reading("Gives each row's language. Default: language, unless that key is set.")
+        str | None, _reading("Gives each row's language. Default: language or locale, unless the key language is set.")
     ] = None
     task_column: Annotated[str | None, _reading("As language_column.")] = None
 
@@ -168,6 +168,9 @@ class ReadingSettings(ColumnSettings):
     audio_folder: Annotated[
         str | None, _reading("Where paths of clips begin. Default: the data file's folder, or this one.")
     ] = None
+    whole_recordings: Annotated[
+        bool, _reading("Each clip is all of its file, whatever the columns offset, duration, start and end say.")
+    ] = False
 
     @field_validator("delimiter")
     @classmethod

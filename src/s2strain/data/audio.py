@@ -1,32 +1,37 @@
 """A clip of sound: where it is, how long, and its samples."""
 
-import io
 import os
-import re
 import reprlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
 import numpy as np
 
 from ..errors import InputError, MissingLibraryError
+from ..textfiles import refuse_pointer
+from .audio_decoding import BadSoundError, Sound, as_wav, open_sound
+from .token_ids import groups
 
-if TYPE_CHECKING:
-    from soundfile import SoundFile
-
-# With some that cannot be read, so that they are refused as sound and not as text.
-AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".aiff", ".m4a", ".aac", ".wma", ".mp4", ".webm")
-# A program that writes a wav file to a pipe cannot know its size, and claims about this much or more.
-_UNKNOWN_SIZE = 0x7FF00000
+AUDIO_SUFFIXES = (
+    *(".wav", ".flac", ".mp3", ".ogg", ".opus", ".m4a", ".webm", ".aac", ".aiff", ".aif", ".sph", ".wma"),
+    *(".oga", ".weba", ".m4b", ".mka", ".caf", ".amr", ".3gp", ".mp4", ".mov", ".mkv"),
+)
+NOT_TIMES = "If these columns mean something else, set whole_recordings: true."
+_SAMPLES_AT_ONCE = 2**18
+_MOST_SAMPLES_A_SECOND = 1_000_000
+# In seconds: by how much a rounded time may be off, and how far beyond its file a segment may claim to go.
+_ROUNDING = 0.08
+_OVERSHOOT = 0.5
 
 
 def require_libraries() -> None:
-    if not all(map(find_spec, ("soundfile", "soxr"))):
-        raise MissingLibraryError("Reading audio needs soundfile and soxr: pip install soundfile soxr")
+    if not all(map(find_spec, ("av", "soxr"))):
+        raise MissingLibraryError("Reading audio needs PyAV and soxr: pip install av soxr")
 
 
 def file_name(value: object, default: str) -> str:
@@ -36,15 +41,43 @@ def file_name(value: object, default: str) -> str:
     return str(value) if isinstance(value, str | Path) else default
 
 
+def _find_file(name: str, folders: tuple[Path, ...]) -> str:
+    """Some lists give an id, which is the file's name without its suffix."""
+    path = Path(os.path.expanduser(name.strip()))
+    places = [str(folder / path) for folder in folders] or [str(path)]
+    names = (place + suffix for suffix in ("", *AUDIO_SUFFIXES) for place in places)
+    # Unlike Path's, this isfile takes a sentence that is too long for a name.
+    return str(Path(next(filter(os.path.isfile, names), places[0])).absolute())
+
+
+class Measure(NamedTuple):
+    """What decoding a clip has shown."""
+
+    seconds: float
+    checksum: int
+    is_lossless: bool
+    is_piped_flac: bool
+
+
 @dataclass(frozen=True)
 class Clip:
-    """Either ``path`` or ``data``, the bytes of a file. ``where`` names the row that it came from."""
+    """Either ``path`` or ``data``, the bytes of a file.
+
+    Args:
+        where: Names the row that it came from.
+        start, end: In seconds, if it is a part of the file.
+        timed_text: Its transcript with the marks of time, if that has any.
+    """
 
     path: str | None = None
     data: bytes | None = None
     where: str = ""
+    start: float | None = None
+    end: float | None = None
     language: str | None = None
     task: str | None = None
+    timed_text: str | None = None
+    _measures: dict[float | None, Measure] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @classmethod
     def of(cls, value: object, where: str, folders: tuple[Path, ...] = (), rate: int | None = None) -> "Clip":
@@ -65,67 +98,99 @@ class Clip:
         if isinstance(value, bytes):
             return cls(data=value, where=where)
         if isinstance(value, str | Path):
-            path = Path(os.path.expanduser(str(value).strip()))
-            places = [folder / path for folder in folders] or [path]
-            # Unlike Path's, this isfile takes a sentence that is too long for a name.
-            found = next(filter(os.path.isfile, places), places[0])
-            return cls(str(found.absolute()), where=where)
-        if hasattr(value, "__array__") and rate and np.asarray(value).ndim == 1:
-            return cls(data=_as_wav(np.asarray(value), rate, where), where=where)
+            return cls(_find_file(str(value), folders), where=where)
+        if hasattr(value, "__array__") and rate and 0 < rate <= _MOST_SAMPLES_A_SECOND:
+            samples = np.asarray(value)
+            if samples.ndim == 1 and samples.dtype.kind in "fi":
+                return cls(data=as_wav(samples, rate), where=where)
         raise InputError(
             f"{where}: expected an audio file, or one channel of samples with their sampling_rate, but found "
             f"{reprlib.repr(value)[:60]}."
         )
 
-    def _broken(self, why: object) -> InputError:
-        return InputError(f"{self.where}: cannot read {self.path or 'its audio'}: {str(why).rstrip('.')}.")
-
     @contextmanager
-    def _open(self) -> Iterator["SoundFile"]:
-        import soundfile
-
+    def _open(self) -> Iterator[Sound]:
         if self.path is not None and not os.path.isfile(self.path):
             raise InputError(
                 f"{self.where}: there is no audio file {self.path[:300]} (see audio_folder and audio_column)."
             )
         try:
-            with soundfile.SoundFile(self.path or io.BytesIO(self.data or b"")) as file:
-                yield file
-        except InputError:
-            raise
-        except (soundfile.LibsndfileError, ValueError, TypeError) as error:
-            raise self._broken("it is damaged, or is not wav, flac, mp3 or ogg") from error
+            if self.path is not None:
+                refuse_pointer(self.path)
+            with open_sound(self.path or self.data or b"") as sound:
+                yield sound
+        except InputError as error:
+            raise InputError(f"{self.where}: {error}") from error
+        except (BadSoundError, OSError) as error:
+            raise InputError(f"{self.where}: cannot read {self.path or 'its audio'}: {error}.") from error
 
-    def seconds(self) -> float:
-        """From the header alone."""
-        with self._open() as file:
-            return file.frames / file.samplerate
+    def _has_sound_at(self, seconds: float) -> bool:
+        with self._open() as sound:
+            return next(sound.read(max(seconds, 0), _ROUNDING), None) is not None
 
-    def decode(self) -> tuple[np.ndarray, int]:
-        """One channel, and its rate."""
-        with self._open() as file:
-            samples = file.read(dtype="float32", always_2d=True).mean(1)
-            # libsndfile reads what is there of a file that was cut, and mentions it only in its log.
-            claim = re.search(r"^data\s*: (\d+) \(should be", file.extra_info, re.MULTILINE)
-            if (claim and int(claim[1]) < _UNKNOWN_SIZE) or len(samples) < 0.9 * file.frames:
-                raise self._broken("the file is cut short")
-            if not len(samples) or not np.isfinite(samples).all():
-                raise self._broken("it holds no sound")
-            return samples, file.samplerate
+    @cached_property
+    def located(self) -> "Clip":
+        """With its times checked against the file, and without them if they describe all of it."""
+        if self.start is None and self.end is None:
+            return self
+        whole = replace(self, start=None, end=None)
+        if self.start is None and self.end is not None:
+            # A duration alone is mostly the file's own, which may have been rounded down to whole seconds.
+            rounding = 1 if self.end.is_integer() else _ROUNDING
+            return self if self._has_sound_at(self.end + rounding) else whole
+        start = self.start or 0
+        end = start if self.end is None else self.end
+        if self._has_sound_at(max(end - _ROUNDING, start)):
+            return self
+        # Many corpora have cut their clips already, and say where each came from.
+        length = end - start
+        if length and self._has_sound_at(length - _ROUNDING) and not self._has_sound_at(length + _ROUNDING):
+            return whole
+        if self._has_sound_at(max(end - _OVERSHOOT, start)):
+            return self
+        raise InputError(
+            f"{self.where}: {self.path or 'its audio'} is shorter than the {end:g} seconds that the row's times need. "
+            f"They must be in seconds. {NOT_TIMES}"
+        )
 
-    def samples(self, rate: int) -> np.ndarray:
+    def _read(self, sound: Sound, most: float | None) -> Iterator[np.ndarray]:
+        start = self.start or 0
+        limits = [own for own in (most, self.end and self.end - start) if own is not None]
+        is_empty = True
+        for samples in sound.read(start, min(limits, default=None)):
+            is_empty = False
+            yield samples
+        if is_empty:
+            raise BadSoundError("it holds no sound")
+
+    def claimed_seconds(self) -> float:
+        """Quick, and may be wrong."""
+        if self.end is not None:
+            return self.end - (self.start or 0)
+        with self._open() as sound:
+            return sound.claimed_seconds or 0
+
+    def measure(self, most: float | None = None) -> Measure:
+        """Of no more than its first ``most`` seconds."""
+        if most not in self._measures:
+            with self._open() as sound:
+                seconds = sum(map(len, self._read(sound, most))) / sound.rate
+                is_piped_flac = sound.format == "flac" and sound.claimed_seconds is None
+                self._measures[most] = Measure(seconds, sound.checksum, sound.is_lossless, is_piped_flac)
+        return self._measures[most]
+
+    def blocks(self, rate: int, most: float | None = None) -> Iterator[np.ndarray]:
+        """Its samples at ``rate``, a few seconds at a time."""
         import soxr
 
-        samples, own_rate = self.decode()
-        return samples if own_rate == rate else soxr.resample(samples, own_rate, rate)
+        with self._open() as sound:
+            blocks = map(np.concatenate, groups(self._read(sound, most), len, _SAMPLES_AT_ONCE))
+            if sound.rate == rate:
+                yield from blocks
+                return
+            resampler = soxr.ResampleStream(sound.rate, rate, 1)
+            yield from map(resampler.resample_chunk, blocks)
+            yield resampler.resample_chunk(np.zeros(0, np.float32), last=True)
 
-
-def _as_wav(samples: np.ndarray, rate: int, where: str) -> bytes:
-    import soundfile
-
-    buffer = io.BytesIO()
-    try:
-        soundfile.write(buffer, samples, rate, "FLOAT", format="WAV")
-    except (soundfile.LibsndfileError, ValueError) as error:
-        raise InputError(f"{where}: these are no samples at a rate of {rate}: {error}") from error
-    return buffer.getvalue()
+    def samples(self, rate: int, most: float | None = None) -> np.ndarray:
+        return np.concatenate(list(self.blocks(rate, most)))

@@ -14,6 +14,7 @@ from ..models.answer_layout import shared_start
 from ..models.decoding import TextDecoder
 from ..models.output_rules import Target, breaks, holds, rules_of
 from ..reasoning import split_reasoning
+from ..transcripts import SILENCE
 from ..vocabulary.probes import is_same_text
 from .row_format import RowFormat
 
@@ -67,6 +68,8 @@ class Ceiling:
         (get_logger().info if is_perfect else warn)(printable(line))
 
     def _as_scored(self, target: str) -> str:
+        if target == SILENCE:
+            return ""
         return split_reasoning(target)[1].strip() if self.row_format.tokenizer.chat_template else target.strip()
 
     def _outcome(self, target: str) -> tuple[str, _Cause | None]:

@@ -140,7 +140,7 @@ class Columns:
         source = row[fields.source]
         if isinstance(source, str | int | None):
             source = text_of(source, fields.source, where)
-        return self.audio.example(source, fields.references(row, where), row, where)
+        return self.audio.example(source, fields.references(row, where), row, where, fields.targets)
 
     def example_of_lines(self, source: str, references: list[str] | None, where: str) -> Example:
         if self.template:

@@ -71,3 +71,7 @@ class Corpus:
         from .tokenised import load_tokenised
 
         return load_tokenised(self.source, self.format, self.settings.cache_dir)
+
+    @property
+    def has_length_limit(self) -> bool:
+        return self.format.has_length_limit(self.rows.dataset)

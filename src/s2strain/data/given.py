@@ -6,7 +6,6 @@ from pathlib import Path
 import numpy as np
 
 from ..errors import InputError
-from .audio import Clip, file_name
 from .columns import Columns
 from .example import Example
 from .messages import is_conversation
@@ -49,20 +48,29 @@ def is_one(given: object, takes_audio: bool) -> bool:
     return isinstance(given, str) or (is_conversation(given) and bool({"role", "from"} & {*given[0]}))  # type: ignore[index]
 
 
-def as_examples(given: Iterable[object], rate: int | None, columns: Columns) -> Iterator[Example]:
-    """``rate`` is that of bare samples, and ``None`` for a model of text."""
+def _as_audio_row(given: object) -> Mapping[str, object]:
+    """An audio cell may have a row's other columns among its keys."""
+    if not isinstance(given, Mapping):
+        return {"audio": given}
+    is_cell = "array" in given or "bytes" in given
+    return {**given, "audio": given} if is_cell else given
+
+
+def as_examples(given: Iterable[object], columns: Columns) -> Iterator[Example]:
     for number, each in enumerate(map(as_python, given), 1):
         where = f"Row {number}"
         if isinstance(each, Example):
             yield each
-        elif isinstance(each, str) and (rate is None or not each.strip()):
+        elif columns.audio is not None and each is not None:
+            yield columns.example({name: as_python(cell) for name, cell in _as_audio_row(each).items()}, where)
+        elif isinstance(each, str):
             yield Example(each, None)
-        elif rate is not None:
-            yield Example(file_name(each, default=where), None, clip=Clip.of(each, where, (), rate))
         elif isinstance(each, list | tuple) and is_conversation(each):
             yield columns.example({"messages": each}, where)._replace(references=None)
         elif isinstance(each, Mapping):
             row = {name: as_python(cell) for name, cell in each.items()}
             yield columns.example(row, where)._replace(references=None, answer=None)
         else:
-            raise InputError(f"{where}: expected text, but found {type(each).__name__}.")
+            raise InputError(
+                f"{where}: expected {'a clip' if columns.audio else 'text'}, but found {type(each).__name__}."
+            )

@@ -15,15 +15,24 @@ from ..files import replacing, writing
 
 JSON_LINES = (".jsonl", ".ndjson")
 TABLES = (".json", ".csv", ".tsv", ".xlsx", ".parquet")
+SUBTITLES = (".srt", ".vtt")
+_OTHER_SUBTITLES = (".ass", ".ssa", ".sbv", ".ttml", ".lrc")
 _NO_RESULTS = (".yaml", ".yml", ".py", ".safetensors", ".bin")
 
 
 def holds_json_lines(output: str | Path | None) -> bool:
-    """Refuses a name that promises another layout than text or JSON Lines."""
+    """Refuses a name that promises a layout that we do not write."""
     suffix = Path(output or "").suffix.lower()
     if suffix in (*TABLES, *_NO_RESULTS) or infer_compression(str(output)):
         raise InputError(f"{output}: predictions are written as text, or as JSON Lines if the name ends in .jsonl.")
+    if suffix in _OTHER_SUBTITLES:
+        raise InputError(f"{output}: subtitles are written as {' or '.join(SUBTITLES)}.")
     return suffix in JSON_LINES
+
+
+def subtitle_suffix(output: str | Path | None) -> str | None:
+    suffix = Path(output or "").suffix.lower()
+    return suffix if suffix in SUBTITLES else None
 
 
 def check_output(output: str | Path, inputs: Iterable[str | Path]) -> None:

@@ -62,6 +62,11 @@ class Tally:
     faults: list[str] = field(default_factory=list)
     """Of the first rows that cannot be used. They are collected so that one run finds them all."""
     faulty: int = 0
+    rows: int = 0
+    """So far, if the format counts them."""
+    warning: str | None = None
+    has_checksum: bool = True
+    """False if the rows' checksum cannot be compared with the one that their run has stored."""
 
     @contextmanager
     def noting_faults(self) -> Iterator[None]:
@@ -104,6 +109,10 @@ class RowFormat(ABC):
         return True
 
     def is_current(self, dataset: "Dataset", passed_over: dict[str, int]) -> bool:
+        return True
+
+    def has_length_limit(self, dataset: "Dataset") -> bool:
+        """Whether the limits on a target's and an output's tokens cut these rows' texts."""
         return True
 
     def references(self, example: Example) -> list[str] | None:

@@ -10,6 +10,7 @@ from ..config.data import CorpusSettings
 from ..errors import InputError, checking_input
 from ..textfiles import DataFile, Remarks
 from .audio_columns import AudioColumns
+from .audio_folders import audio_tables
 from .columns import Columns
 from .demo import demo_examples
 from .example import Examples
@@ -127,12 +128,6 @@ def from_rows(rows: Iterable[object], name: str, columns: Columns) -> RowSource:
     return RowSource(name, read, digest.hexdigest(), columns.remarks, columns.unused)
 
 
-def _audio_folder_tables(folder: Path) -> dict[str, str]:
-    """By split, in the layout of `datasets`, which itself needs FFmpeg to open such a folder."""
-    found = (path for place in ("", "*/", "data/*/") for path in sorted(folder.glob(f"{place}metadata.*")))
-    return {"train" if path.parent == folder else path.parent.name: str(path) for path in found}
-
-
 def _names_of(split: str) -> tuple[str, ...]:
     return (split, "dev") if split == "validation" else (split,)
 
@@ -164,7 +159,7 @@ def _whole_source(corpus: CorpusSettings, takes_audio: bool) -> RowSource | None
     if corpus.file is not None:
         return _from_files(corpus, columns)
     if corpus.dataset_name is not None:
-        tables = _audio_folder_tables(Path(corpus.dataset_name)) if takes_audio else {}
+        tables = audio_tables(Path(corpus.dataset_name), corpus.dataset_config_name) if takes_audio else {}
         if not tables:
             return _from_dataset(corpus, columns)
         file = next((tables[name] for name in _names_of(corpus.stored_split) if name in tables), None)

@@ -25,17 +25,18 @@ from .token_ids import groups
 from .unknown import REPORTED
 
 # Part of the cache's key: raise it when the same input would give other rows.
-_CACHE_VERSION = 8
+_CACHE_VERSION = 9
 _ROWS_AT_ONCE = 1000
 _CHARACTERS_AT_ONCE = 2_000_000
 # Opening the file reads each block's header and the pages around it. Small blocks would bring in the whole file.
 _BYTES_IN_A_BLOCK = 32 * 2**20
 # Given, since a chunk of empty cells would have another type than the rest.
 _TYPES = {
-    **dict.fromkeys(("input_ids", "labels"), pa.list_(pa.int32())),
+    **dict.fromkeys(("input_ids", "labels", "long_labels"), pa.list_(pa.int32())),
     **dict.fromkeys(("source", "path", "where"), pa.string()),
     **dict.fromkeys(("references", "language"), pa.list_(pa.string())),
     **dict.fromkeys(("stamp", "sound"), pa.int64()),
+    **dict.fromkeys(("start", "end"), pa.float64()),
     "data": pa.binary(),
     "length": pa.int32(),
 }
@@ -43,13 +44,13 @@ _TYPES = {
 
 class Tokenised(NamedTuple):
     dataset: datasets.Dataset
-    checksum: int
+    checksum: int | None
     """Of the rows, whatever file they came from."""
 
 
 class _Notes(NamedTuple):
     counts: dict[str, int]
-    checksum: int
+    checksum: int | None
     size: int
     unknown_shares: str
     warnings: list[str]
@@ -175,6 +176,9 @@ def _write(source: RowSource, row_format: RowFormat, path: Path) -> _Notes:
     unknown = tally.unknown.items()
     shares = ", ".join(f"{tokens.share} of {side}s" for side, tokens in unknown if tokens.total)
     warnings = [*source.remarks.values(), *(tokens.warning(source.name, side) for side, tokens in unknown)]
+    if tally.warning:
+        warnings.append(f"{source.name}: {tally.warning}")
+    known = checksum if tally.has_checksum else None
     return _Notes(
-        dict(tally.counts), checksum, size, shares, list(filter(None, warnings)), tally.passed_over, [*source.unused]
+        dict(tally.counts), known, size, shares, list(filter(None, warnings)), tally.passed_over, [*source.unused]
     )

@@ -12,6 +12,7 @@ from transformers.trainer_utils import EvalLoopOutput
 
 from ..batching.batcher import Batcher
 from ..batching.lengths import Lengths, is_arrow
+from ..data.formats.sound_features import RECORDINGS
 from ..errors import InputError, checking_input
 from ..generation.generator import Generated, Generator
 from ..generation.languages import Languages
@@ -194,11 +195,15 @@ class Evaluation:
         return self._generator
 
     def step(self, scorer: BatchScorer, inputs: dict[str, Nested], loss_only: bool, options: Options) -> StepOutput:
+        # No model accepts them.
+        recordings = inputs.pop(RECORDINGS, None)
         if loss_only or not self.args.predict_with_generate:
             outcome = scorer.teacher_forced(inputs, loss_only)
         else:
             languages = self._languages_of(inputs)
-            outcome = scorer.generating(inputs, self.generator(options), languages, self.backend.fixed_shapes)
+            outcome = scorer.generating(
+                inputs, self.generator(options), languages, self.backend.fixed_shapes, recordings
+            )
         self._batch.unsmoothed_loss = outcome.unsmoothed
         self._batch.generated = outcome.generated
         if self._shows_prompts and outcome.generated is not None:

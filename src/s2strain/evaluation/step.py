@@ -15,6 +15,7 @@ from ..batching.collate import count_rows
 from ..generation.encoder import EncoderMemory
 from ..generation.generator import Generated, Generator
 from ..generation.prompts import first_answers
+from ..generation.recordings import Recordings, with_long_labels
 from ..logs import LogOnce
 from ..loss.lean import loss_of_states
 from ..loss.objective import Loss, Objective, smoothing_of
@@ -91,7 +92,12 @@ class BatchScorer:
         return self._models_own(inputs)
 
     def generating(
-        self, inputs: Inputs, generator: Generator, languages: list[Language] | None, fixed_shapes: bool
+        self,
+        inputs: Inputs,
+        generator: Generator,
+        languages: list[Language] | None,
+        fixed_shapes: bool,
+        recordings: Recordings | None,
     ) -> Outcome:
         labels = inputs.get("labels")
         adapter = generator.adapter
@@ -100,7 +106,7 @@ class BatchScorer:
         for_loss = isinstance(adapter, Llama) and self.stock_loss and shareable and labels is not None
         for_loss = for_loss and self.objective.lean_adapter(self.model, inputs, self.smoother) is not None
         with encoder.remembering(self.log_once) if shareable else nullcontext():
-            generated = generator.generate(inputs, languages, for_loss)
+            generated = generator.generate(inputs, languages, for_loss, recordings)
             if labels is None or not generated.answers_in_inputs:
                 outcome = Outcome(None)
             elif not self.stock_loss:
@@ -111,6 +117,8 @@ class BatchScorer:
                 outcome = Outcome(loss.mean.mean(), unsmoothed=loss.unsmoothed)
         if labels is not None and adapter.decoder_only and generated.answers_in_inputs:
             labels = first_answers(labels.cpu(), generator.settings.eos_tokens).to(labels.device)
+        if labels is not None and recordings is not None:
+            labels = with_long_labels(labels, recordings)
         return outcome._replace(predictions=generated.sequences, labels=labels, generated=generated)
 
     def _stock_loss(

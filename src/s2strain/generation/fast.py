@@ -32,6 +32,7 @@ from .plan import GenerationPlan, config_for_search, plan_from, plan_generation
 from .rows import some_rows
 from .runner_choice import choose_step_runner, runner_for_plan
 from .sampling import sample_keys
+from .segments import TimedTokens, segments_in
 from .settings import GenerationSettings
 from .stack import DecoderStack
 from .step_runner import StepRunner
@@ -47,6 +48,7 @@ class SearchOutput(NamedTuple):
     """A text encoder's output for the whole batch."""
     states: list[tuple[Tensor, Tensor]] | None = None
     """From a decoder-only model's pass over prompts and answers: the head's inputs, and their labels."""
+    segments: list[list[TimedTokens]] | None = None
 
 
 class FastDecoding:
@@ -217,9 +219,12 @@ class FastDecoding:
         with with_generation_config(self._base, config_for_search(settings)), checks:
             checks.enter_context(checking_input())
             sequences = cast(Model, self._model).generate(**inputs, **options, custom_generate=loop)
+        segments = segments_in(sequences, settings.config)
+        if segments is not None:
+            sequences = sequences["sequences"]
         if not searches or not isinstance(sequences, Tensor):
             raise NotApplicable(f"{type(self._base).__name__}.generate does not leave the search to us")
-        found = SearchOutput(sequences)
+        found = SearchOutput(sequences, segments=segments)
         if len(searches) == 1 and len(searches[0].scores) == len(sequences):
             found = found._replace(scores=searches[0].scores)
         if reader is not None and reader.scored:

@@ -14,6 +14,7 @@ from ..models.output_rules import BANS, Target, breaks, holds, rules_of, without
 from ..types import Options
 from ..upstream.internals import explicit_generation_options
 from .settings import LIMIT_FOR_UNKNOWN_DATA, GenerationSettings
+from .timestamps import follow_marks
 
 _SHORTEST_LIMIT = 128
 _LIMIT_STEP = 64
@@ -52,6 +53,7 @@ def fit(model: nn.Module, train: object, inherited: Collection[str], given: Coll
     """
     inherited = [name for name in inherited if name not in given]
     has_given_way = _give_way(model, train, inherited)
+    has_given_way |= follow_marks(adapter_for(model).model.generation_config, train, inherited, given)
     return _lengthen(model, train, inherited, given) or has_given_way
 
 

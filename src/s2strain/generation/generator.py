@@ -1,6 +1,7 @@
 """Generates for a batch: with the fast decoder where it applies, and otherwise with ``model.generate``."""
 
 import sys
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
@@ -22,6 +23,8 @@ from .languages import rows_by_language
 from .memory import Footprint, MemoryBudget
 from .plain import PlainDecoding
 from .prompts import generation_inputs, holds_answers, left_padded_prompts
+from .recordings import LONG_FORM, Recordings, long_batches
+from .segments import TimedTokens
 from .sequences import join_rows, pad_after_end
 from .settings import GenerationSettings
 from .step_runner import StepRunner
@@ -36,9 +39,11 @@ class Generated(NamedTuple):
     states: list[tuple[Tensor, Tensor]] | None = None
     """A decoder-only model's inputs to its head at the labelled positions, with their labels."""
     limits: np.ndarray | None = None
-    """For each sequence, if a long prompt has left it less room than the settings allow."""
+    """For each sequence, if it had less room than the settings allow, after a long prompt, or more, in windows."""
     answers_in_inputs: bool = True
     """False if a decoder-only model's labels are the answer alone, which gives text to score and no loss."""
+    segments: Sequence[list[TimedTokens] | None] | None = None
+    """For each sequence, if Whisper was asked for them."""
 
 
 class Generator:
@@ -150,8 +155,16 @@ class Generator:
         self._log_once.info(f"The fast decoder falls back to model.generate{where}: {reason}.")
 
     @torch.no_grad()
-    def generate(self, inputs: Inputs, languages: list[Language] | None = None, for_loss: bool = False) -> Generated:
+    def generate(
+        self,
+        inputs: Inputs,
+        languages: list[Language] | None = None,
+        for_loss: bool = False,
+        recordings: Recordings | None = None,
+    ) -> Generated:
         """With ``for_loss``, a decoder-only model's one pass over its prompts covers their answers too."""
+        if recordings is not None:
+            return self._with_recordings(inputs, languages or [()] * len(recordings), recordings)
         groups = rows_by_language(languages or [()])
         if len(groups) == 1:
             return self._generate(inputs, next(iter(groups)), for_loss)
@@ -162,22 +175,46 @@ class Generator:
             [(rows, self._generate(take_rows(inputs, rows.tolist(), size), key, False)) for key, rows in groups.items()]
         )
 
+    def _with_recordings(self, inputs: Inputs, languages: list[Language], recordings: Recordings) -> Generated:
+        if self.sharded:
+            raise InputError(
+                "Ranks with sharded weights must make the same calls, which long recordings do not allow. Cut them "
+                "with the columns start and end, or score them afterwards with `s2strain predict`."
+            )
+        parts = []
+        short = [row for row, recording in enumerate(recordings) if recording is None]
+        if short:
+            clips = self.generate(take_rows(inputs, short, len(recordings)), [languages[row] for row in short])
+            parts.append((np.array(short), clips))
+        # Samples would depend on which other recordings have ended.
+        size = 1 if self.settings.config.do_sample else self.batch_size
+        for rows, features, language in long_batches(recordings, languages, size, inputs["input_features"].device):
+            parts.append((rows, self._generate(features, (*language, *LONG_FORM.items()), False)))
+            # Or they would be held while the next ones are made.
+            del features
+        return self._in_parts(parts)
+
     def _in_parts(self, parts: list[tuple[np.ndarray, Generated]]) -> Generated:
         """Put together, in the batch's order, what was generated for some of its rows at a time."""
-        if len(parts) == 1:
+        if len(parts) == 1 and (np.diff(parts[0][0]) > 0).all():
             return parts[0][1]
         each = len(parts[0][1].sequences) // len(parts[0][0])
         rows = np.argsort(np.concatenate([rows for rows, _ in parts]))
         order = (rows[:, None] * each + np.arange(each)).ravel()
         scores = [part.scores for _, part in parts if part.scores is not None]
-        limits = [part.limits for _, part in parts if part.limits is not None]
         sequences = join_rows([part.sequences for _, part in parts], self.pad_token_id)
         whole = Generated(sequences[order.tolist()], answers_in_inputs=all(part.answers_in_inputs for _, part in parts))
         if scores:
             whole = whole._replace(scores=torch.cat(scores)[order.tolist()])
-        if limits:
-            whole = whole._replace(limits=np.concatenate(limits)[order])
+        if any(part.limits is not None for _, part in parts):
+            whole = whole._replace(limits=np.concatenate([self._limits_of(part) for _, part in parts])[order])
+        if any(part.segments is not None for _, part in parts):
+            segments = [own for _, part in parts for own in part.segments or [None] * len(part.sequences)]
+            whole = whole._replace(segments=[segments[place] for place in order.tolist()])
         return whole
+
+    def _limits_of(self, generated: Generated) -> np.ndarray:
+        return np.full(len(generated.sequences), self.settings.limit) if generated.limits is None else generated.limits
 
     def _generate(self, inputs: Inputs, language: Language, for_loss: bool) -> Generated:
         settings = self.settings
@@ -209,6 +246,11 @@ class Generator:
     def _tidied(self, found: SearchOutput, settings: GenerationSettings, prompt: int) -> Generated:
         sequences = pad_after_end(found.sequences[:, prompt:].long(), settings, self.pad_token_id)
         generated = Generated(sequences, None, found.encoded, found.states)
+        if found.segments is not None:
+            # The limit is for each window, and the longest segment shows whether one has run into it.
+            sizes = ([len(segment.tokens) for segment in row] or [0] for row in found.segments)
+            limits = np.array([sum(own) - max(own) + (settings.limit or 0) for own in sizes])
+            generated = generated._replace(segments=found.segments, limits=limits)
         if not settings.scored:
             return generated
         scores = torch.full((len(sequences),), torch.nan) if found.scores is None else found.scores

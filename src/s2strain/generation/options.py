@@ -8,6 +8,7 @@ from transformers import GenerationConfig
 from ..config.checks import check_count, check_names
 from ..errors import InputError
 from ..models import adapter_for
+from ..models.whisper import Whisper
 from ..types import Options
 from ..upstream.internals import as_generation_config
 from .settings import GenerationSettings
@@ -28,19 +29,21 @@ _OF_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "typical_p")
 
 def option_names() -> list[str]:
     names = (name for name in vars(GenerationConfig()) if not name.startswith("_") and name != "transformers_version")
-    return [*names, *_BESIDE_CONFIG, *ALIASES]
+    return [*names, "return_timestamps", *_BESIDE_CONFIG, *ALIASES]
 
 
 def generation_layers(model: nn.Module, given: Options) -> list[Options]:
     """``given`` as layers for ``GenerationSettings``."""
     check_names(given, [*option_names(), *vars(adapter_for(model).model.generation_config)])
     options = {ALIASES.get(name, name): value for name, value in given.items()}
+    if options.get("return_timestamps") is not None and not isinstance(adapter_for(model), Whisper):
+        raise InputError("Timestamps and subtitles are for Whisper, and this model reads text.")
     for name, value in options.items():
         if name in _COUNTS and value is not None:
             check_count(name, value, _COUNTS[name])
         if name in _NUMBERS and (isinstance(value, bool) or not isinstance(value, int | float | None)):
             raise InputError(f"{name} must be a number, but is {value!r}.")
-        if name == "do_sample" and not isinstance(value, bool | None):
+        if name in ("do_sample", "return_timestamps") and not isinstance(value, bool | None):
             raise InputError(f"{name} must be true or false, but is {value!r}.")
     # Upstream's processors refuse a whole number.
     options |= {name: float(options[name]) for name in _NUMBERS if options.get(name) is not None}

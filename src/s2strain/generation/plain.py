@@ -18,6 +18,7 @@ from ..models.wrappers import base_model, is_overridden, is_sharded
 from ..types import Inputs, Nested
 from ..upstream.patches import with_generation_config
 from .fast import SearchOutput
+from .segments import segments_in
 from .settings import GenerationSettings
 from .sharded import with_root_gathered
 
@@ -68,7 +69,7 @@ class PlainDecoding:
             return SearchOutput(output)
         if settings.scored and output.get("logits"):
             return SearchOutput(output["sequences"], _scores(output["sequences"], output["logits"], settings))
-        return SearchOutput(output["sequences"], output.get("sequences_scores"))
+        return SearchOutput(output["sequences"], output.get("sequences_scores"), segments=segments_in(output, config))
 
 
 def _scores(sequences: Tensor, logits: tuple[Tensor, ...], settings: GenerationSettings) -> Tensor:

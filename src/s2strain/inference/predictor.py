@@ -1,7 +1,6 @@
 """Text or audio in, text out, with a run's own settings."""
 
 import copy
-import math
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
@@ -15,19 +14,18 @@ from torch import nn
 from ..backends import decided_by_rank_zero
 from ..backends.inference import inference_backend
 from ..config.checks import check_count
-from ..config.data import DEFAULT_MAX_SOURCE_LENGTH, END, MIDDLE, LengthSettings, PromptSettings
+from ..config.data import DEFAULT_MAX_SOURCE_LENGTH, END, MIDDLE, CorpusSettings, LengthSettings, PromptSettings
 from ..config.job import with_own_names
 from ..config.values import as_data
-from ..data.example import Example
+from ..data.audio_columns import AudioColumns
 from ..data.formats.choice import Format, choose_format
 from ..data.formats.speech import SpeechFormat
 from ..data.given import Input, as_examples, is_one
 from ..data.inputs import InputRows
-from ..data.outputs import holds_json_lines, open_output
+from ..data.outputs import holds_json_lines, open_output, subtitle_suffix
 from ..data.row_format import TokenizerOptions, size_of
 from ..data.token_ids import groups
 from ..errors import InputError
-from ..escaping import printable
 from ..generation.generator import Generator
 from ..generation.options import checked_settings, generation_layers, option_names
 from ..logs import LogOnce, get_logger, warn
@@ -39,9 +37,10 @@ from ..models.kinds import Kind
 from ..models.token_layers import without_token_layers
 from ..models.whisper import Whisper
 from ..models.wrappers import TextProcessor, tokenizer_of
-from ..reporting.predictions import Prediction, Progress, as_line
+from ..reporting.predictions import Prediction, Progress, as_text, write_lines, write_subtitles
 from ..runs.stored_run import StoredRun
 from ..types import Message, Options
+from .predicting import Predicting
 from .run_files import check_files, open_input, usual_columns
 from .run_model import RunModel, known_options
 from .unlabelled import UnlabelledRows
@@ -56,8 +55,8 @@ class Predictor:
     """Generates text: ``Predictor.from_pretrained("runs/de")(texts)``.
 
     An input is a text, or for a decoder-only model also a list of messages; or a row with columns as a data file
-    has them. For Whisper it is an audio file's path or
-    bytes, a cell of an audio column, or an array of samples at the model's rate.
+    has them. For Whisper it is such a row, an audio file's path or bytes, a cell of an audio column, or an array of
+    samples at the model's rate, of any length.
 
     Args:
         model: Runs on the device that it is on, and is left as it is.
@@ -190,9 +189,13 @@ class Predictor:
     @overload
     def __call__(self, texts: Iterable[Input], **generation: object) -> list[str]: ...
     def __call__(self, texts: Input | Iterable[Input], **generation: object) -> str | list[str]:
-        """One output for each input, in order, or a string for a single one. ``generation`` holds for this call."""
+        """One output for each input, in order, or a string for a single one. ``generation`` holds for this call.
+
+        With ``return_timestamps``, a transcript has Whisper's marks of time. ``stream`` gives them as segments.
+        """
         with closing(Progress(len(texts) if isinstance(texts, list) else None, self._is_first)) as progress:
-            outputs = [each.text for window in self._windows(texts, None, progress, generation) for each in window]
+            windows = self._windows(texts, None, progress, generation)
+            outputs = [as_text(each) for window in windows for each in window]
         return outputs[0] if is_one(texts, bool(self._rate)) else outputs
 
     def stream(
@@ -221,11 +224,18 @@ class Predictor:
 
         Args:
             output: Is whole or absent, and never replaces an input or a file of the run. By default standard output.
+                A name that ends in ``.srt`` or ``.vtt`` gets the subtitles of one recording.
             jsonl: Write the source and the scores too, as for a name that ends in ``.jsonl``.
             reading: The config keys that say how to read a file, such as ``source_column`` and ``encoding``.
         """
         _check_not_set_once(reading.keys() - {"source_lang", "target_lang"})
         as_json = holds_json_lines(output) or jsonl
+        generation: dict[str, object] = {"output_scores": as_json}
+        suffix = subtitle_suffix(output)
+        if suffix and as_json:
+            raise InputError(f"{output} is a name for subtitles. Drop jsonl, or name a .jsonl file.")
+        if suffix:
+            generation["return_timestamps"] = True
         several = (self._settings.config.num_return_sequences or 1) > 1
         if several and not as_json:
             self._log_once.warn("Text holds the first sequence for each row. For all of them, write a .jsonl file.")
@@ -236,19 +246,18 @@ class Predictor:
                 check_files(self.run, str(input), output)
                 keys = with_own_names({key: as_data(value) for key, value in reading.items()})
                 opened = open_input(
-                    self.run, str(input), window == 1, self._prompt, keys, self.row_format, self._columns
+                    self.run, str(input), window == 1, self._prompt, keys, self.row_format, self._columns, bool(suffix)
                 )
                 sources = stack.enter_context(opened)
                 file = stack.enter_context(open_output(output))
             progress = stack.enter_context(closing(Progress(sources.rows, self._is_first and not sources.as_typed)))
             if sources.as_typed:
                 window = 1
-            shown = printable if file and file.isatty() else str
-            for predictions in self._windows(sources.texts, window, progress, {"output_scores": as_json}):
-                if file is not None:
-                    progress.clear()
-                    file.writelines(shown(as_line(each, as_json, several)) + "\n" for each in predictions)
-                    file.flush()
+            windows = self._windows(sources.texts, window, progress, generation)
+            if suffix:
+                write_subtitles(windows, file, suffix)
+            else:
+                write_lines(windows, file, progress, as_json, several)
         where = "" if output in (None, "-") else f" They are in {output}."
         get_logger().info(f"Predicted {progress.rows:,} row(s) in {time.monotonic() - progress.began:,.1f} s.{where}")
         return progress.rows
@@ -263,8 +272,12 @@ class Predictor:
         backend = self._backend
         generation = dict(generation)
         row_format = self.row_format
+        columns = self._columns
         if isinstance(row_format, SpeechFormat):
-            row_format = replace(row_format, **{key: generation.pop(key, own) for key, own in self._spoken.items()})
+            spoken = {key: generation.pop(key) for key in self._spoken if key in generation}
+            row_format = replace(row_format, **spoken)
+            audio = AudioColumns.of(CorpusSettings(split="test", prompt=self._prompt.updated(spoken)))
+            columns = replace(columns, audio=replace(audio, rate=self._rate))
         _check_not_set_once(generation.keys() - {*option_names()})
         if size is None:
             size = _WINDOW_ROWS * backend.world_size
@@ -272,11 +285,15 @@ class Predictor:
         settings = checked_settings(self.model, [*self._layers, *generation_layers(self.model, generation)])
         if settings.config.stop_strings:
             settings = settings.with_options({"tokenizer": self.tokenizer})
+        # A model that was trained with marks writes them unasked, and they are then left out.
+        with_times = bool(settings.options.get("return_timestamps"))
+        if with_times:
+            settings = settings.with_options({"return_segments": True})
         if is_one(texts, bool(self._rate)):
             texts = [texts]
         room = _WINDOW_BYTES_OF_SOUND if self._rate else _WINDOW_CHARACTERS
         windows = groups(
-            as_examples(cast(Iterable[object], texts), self._rate, self._columns),
+            as_examples(cast(Iterable[object], texts), columns),
             size_of,
             room * backend.world_size,
             size,
@@ -284,54 +301,20 @@ class Predictor:
         options = {**self._decoding, "batch_size": self.batch_size, "pad_token_id": self.tokenizer.pad_token_id}
         with _evaluating(self.model):
             generator = Generator(self.model, settings, backend, self._log_once, **options)
-        rows = UnlabelledRows(generator, backend, self._log_once)
-        decoder = TextDecoder(self.tokenizer, settings.config)
+        predict = Predicting(
+            row_format,
+            UnlabelledRows(generator, backend, self._log_once),
+            TextDecoder(self.tokenizer, settings.config),
+            with_times,
+            progress.tally,
+            lambda count: progress.advance(count * backend.world_size),
+        )
         while sources := decided_by_rank_zero(backend, lambda: next(windows, None)):
             with _evaluating(self.model):
-                predictions = self._predict(sources, row_format, rows, decoder, progress)
+                predictions = predict(sources)
             progress.add(predictions)
             yield predictions
         progress.warn_of_losses(self.max_source_length, settings.limit)
-
-    def _predict(
-        self,
-        examples: list[Example],
-        row_format: Format,
-        rows: UnlabelledRows,
-        decoder: TextDecoder,
-        progress: Progress,
-    ) -> list[Prediction]:
-        def advance(count: int) -> None:
-            progress.advance(count * self._backend.world_size)
-
-        skipped = [
-            isinstance(row_format, SpeechFormat) and bool(own.clip) and not row_format.fits(own) for own in examples
-        ]
-        predictions = [Prediction(own.source, skipped=long) for own, long in zip(examples, skipped, strict=True)]
-        places = [place for place, own in enumerate(examples) if own.source.strip() and not skipped[place]]
-        if not places:
-            return predictions
-        chosen = [examples[place] for place in places]
-        truncated: list[int] = []
-        if isinstance(row_format, SpeechFormat):
-            result = rows.for_clips([own.clip for own in chosen if own.clip], row_format, advance)
-        else:
-            ids, truncated = row_format.prompts(chosen, progress.tally)
-            # A text may hold nothing that the tokenizer keeps.
-            result = rows.for_tokens([row or [rows.generator.pad_token_id] for row in ids], advance)
-        outputs = list(decoder.outputs(result.predictions))
-        scores = [math.nan] * len(outputs) if result.scores is None else result.scores.tolist()
-        scores = [None if math.isnan(score) else score for score in scores]
-        found = [(output.text, score) for output, score in zip(outputs, scores, strict=True)]
-        each = len(found) // len(places)
-        for row, place in enumerate(places):
-            own = found[row * each : (row + 1) * each]
-            cut = result.cut is not None and bool(result.cut[row * each])
-            reasoning = outputs[row * each].reasoning
-            predictions[place] = Prediction(
-                examples[place].source, *own[0], own, row in truncated, cut, reasoning=reasoning
-            )
-        return predictions
 
 
 def _check_not_set_once(names: Iterable[str]) -> None:

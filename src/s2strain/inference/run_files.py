@@ -8,9 +8,10 @@ from ..config.checks import check_names
 from ..config.data import CorpusSettings, PromptSettings, ReadingSettings
 from ..config.model import ModelUsage
 from ..data.columns import Columns
+from ..data.example import Example
 from ..data.formats.choice import Format
 from ..data.formats.speech import SpeechFormat
-from ..data.inputs import STANDARD_INPUT, InputRows, input_files, open_sources
+from ..data.inputs import STANDARD_INPUT, Check, InputRows, input_files, open_sources
 from ..data.outputs import check_output, holds_json_lines
 from ..errors import InputError
 from ..runs.stored_run import StoredRun
@@ -50,6 +51,7 @@ def open_input(
     given: Options,
     row_format: Format,
     usual: Columns,
+    for_subtitles: bool,
 ) -> AbstractContextManager[InputRows]:
     """The run's keys for reading are about its own files. Of another file, they only suggest the column."""
     check_names(given, [*ReadingSettings.names(), "source_lang", "target_lang"])
@@ -62,5 +64,24 @@ def open_input(
     as_typed = name == STANDARD_INPUT and (line_by_line or sys.stdin.isatty())
     if as_typed and given.get("source_column") is not None:
         raise InputError("Lines that are answered as they come have no columns. Drop source_column, or window 1.")
+    if as_typed and for_subtitles:
+        raise InputError("Subtitles are for one recording. Name it as the input.")
     corpus = CorpusSettings(split="test", reading=reading.updated(given), prompt=prompt.updated(given))
-    return open_sources(name, corpus, isinstance(row_format, SpeechFormat), usual, as_typed, row_format.check)
+    check = _of_one_recording(row_format.check) if for_subtitles else row_format.check
+    return open_sources(name, corpus, isinstance(row_format, SpeechFormat), usual, as_typed, check)
+
+
+def _of_one_recording(check: Check) -> Check:
+    files = set()
+
+    def check_too(example: Example) -> None:
+        if example.clip is not None:
+            files.add(example.clip.path or example.clip.data)
+        if len(files) > 1:
+            raise InputError(
+                f"{example.where}: subtitles are for one recording, and this is a second. Predict for each by itself, "
+                "or write a .jsonl file with return_timestamps."
+            )
+        check(example)
+
+    return check_too

@@ -10,9 +10,10 @@ from ..config.checks import check_names
 from ..config.data import CorpusSettings, PromptSettings, ReadingSettings
 from ..config.job import UNNAMED, JobConfig
 from ..config.values import as_data
+from ..data.audio import AUDIO_SUFFIXES
 from ..data.example import Example, checksums
 from ..data.json_rows import read_json
-from ..data.outputs import JSON_LINES, TABLES
+from ..data.outputs import JSON_LINES, SUBTITLES, TABLES
 from ..data.sources import find_source
 from ..errors import InputError, UserError
 from ..logs import warn
@@ -22,6 +23,7 @@ from ..metrics.from_config import ConfigMetrics, with_chosen_metrics
 from ..runs import layout
 from ..runs.stored_run import StoredRun
 from ..textfiles import DataFile
+from ..transcripts import SILENCE
 from ..types import Options
 from .run_data import corpora_of, corpus_with, data_name, examples_of, takes_audio
 
@@ -138,9 +140,9 @@ def _read_system(name: str) -> _System:
         return _read_run(name, StoredRun(Path(name)))
     # `predict --jsonl` writes JSON Lines under any name.
     file = DataFile(name)
-    if file.suffix not in (*JSON_LINES, *TABLES) and not _PREDICTED.match(next(file.lines(), "")):
+    if file.suffix not in (*JSON_LINES, *TABLES, *SUBTITLES) and not _PREDICTED.match(next(file.lines(), "")):
         return _System(name, _lines(name))
-    if file.suffix in TABLES:
+    if file.suffix in (*TABLES, *SUBTITLES):
         raise InputError(f"{name}: a system is a text file with one prediction on each line, a .jsonl file, or a run.")
     texts = []
     sources = []
@@ -228,18 +230,38 @@ def _read_references(names: list[str], runs: list[StoredRun], prompt: PromptSett
         known = next(filter(None, (corpus_with(run, names[0]) for run in runs)), None)
         reading = (known.reading if known else ReadingSettings()).updated(keys)
         corpus = CorpusSettings(split="validation", file=names[0], reading=reading, prompt=prompt)
-        try:
-            return _read_data_file(corpus, is_audio=False)
-        except InputError as error:
-            with suppress(InputError):
-                return _read_data_file(corpus, is_audio=True)
-            raise error from None
+        if known:
+            corpus = corpus.updated({"row_rules": known.row_rules})
+        return _read_texts_or_clips(corpus, any(map(takes_audio, runs)))
     if is_data:
         raise InputError(f"{names[0]} is a data file, and must hold all the references: list them as target_column.")
     streams = [_System(name, _lines(name, keys.get("encoding"))) for name in names]
     count = _common_count(streams[1:], _References(names[0], [[text] for text in streams[0].texts]))
     count = max(count, min(len(stream.texts) for stream in streams))
-    return _References(names[0], [[stream.texts[row] for stream in streams] for row in range(count)])
+    rows = [[stream.texts[row] for stream in streams] for row in range(count)]
+    # For a run on speech, a blank line is a clip's empty transcript.
+    tested = [len(_lines(run.path / layout.TEST_PREDICTIONS, "utf-8")) for run in runs if _scores_silence(run)]
+    for row in rows[: min(tested, default=0)]:
+        if not "".join(row).strip():
+            row[:] = [SILENCE]
+    return _References(names[0], rows)
+
+
+def _scores_silence(run: StoredRun) -> bool:
+    return takes_audio(run) and run.config.row_rules > 1
+
+
+def _read_texts_or_clips(corpus: CorpusSettings, is_audio: bool) -> _References:
+    try:
+        texts = _read_data_file(corpus, is_audio=False)
+    except InputError as error:
+        with suppress(InputError):
+            return _read_data_file(corpus, is_audio=True)
+        raise error from None
+    names = [source.strip().lower() for source in texts.sources or () if source.strip()]
+    if is_audio or (names and all(name.endswith(AUDIO_SUFFIXES) for name in names)):
+        return _read_data_file(corpus, is_audio=True)
+    return texts
 
 
 def _read_data_file(corpus: CorpusSettings, is_audio: bool) -> _References:

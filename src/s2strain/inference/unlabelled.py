@@ -10,16 +10,21 @@ from ..backends import Backend
 from ..batching.collate import TokenCounter
 from ..batching.lengths import Lengths
 from ..data.audio import Clip
-from ..data.formats.speech import SpeechFormat, features
+from ..data.formats.sound_features import RECORDINGS, features
+from ..data.formats.speech import SpeechFormat
 from ..evaluation.loop import BatchRunner
 from ..evaluation.results import Result, join
 from ..evaluation.schedule import EvalBatch, EvalSharder
 from ..evaluation.sequences import with_sequences
 from ..evaluation.step import Outcome
 from ..generation.generator import Generator
+from ..generation.segments import TimedTokens
 from ..logs import LogOnce
 from ..models import Language
 from ..types import Inputs
+
+# In seconds. A header may claim anything.
+_LONGEST_CLAIM = 1e6
 
 
 @dataclass
@@ -31,6 +36,7 @@ class UnlabelledRows:
     log_once: LogOnce
 
     def __post_init__(self) -> None:
+        self._segments: dict[int, list[TimedTokens]] = {}
         self._runner = BatchRunner(
             self._step,
             lambda result, outcome, inputs: with_sequences(result, outcome, inputs, self.generator, False),
@@ -74,15 +80,25 @@ class UnlabelledRows:
 
         return self._generate(lengths, collate, None, after_batch)
 
-    def for_clips(self, clips: list[Clip], speech: SpeechFormat, after_batch: Callable[[int], object]) -> Result:
+    def for_clips(
+        self, clips: list[Clip], speech: SpeechFormat, after_batch: Callable[[int], object]
+    ) -> tuple[Result, dict[int, list[TimedTokens]]]:
+        """With the segments of each clip's first sequence, where ``generate`` has given any."""
         # Clips of like length have transcripts that end together.
-        lengths = Lengths.of([100 * clip.seconds() for clip in clips])
+        lengths = Lengths.of([100 * min(clip.claimed_seconds(), _LONGEST_CLAIM) for clip in clips])
         languages: list[Language] = [tuple(speech.prompt_options(clip).items()) for clip in clips]
-        return self._generate(
-            lengths, lambda group: features(speech.extractor, [clips[row] for row in group]), languages, after_batch
-        )
+
+        def collate(group: np.ndarray) -> Inputs:
+            return features(speech.extractor, [clips[row].located for row in group])
+
+        self._segments = {}
+        result = self._generate(lengths, collate, languages, after_batch)
+        return result, {row: own for share in self.backend.gather(self._segments) for row, own in share.items()}
 
     def _step(self, batch: EvalBatch) -> Outcome:
-        inputs = {name: value.to(self.backend.device) for name, value in batch.inputs.items()}
-        generated = self.generator.generate(inputs, batch.languages)
+        inputs = {name: value.to(self.backend.device) for name, value in batch.inputs.items() if name != RECORDINGS}
+        generated = self.generator.generate(inputs, batch.languages, recordings=batch.inputs.get(RECORDINGS))
+        if generated.segments is not None:
+            firsts = generated.segments[:: len(generated.segments) // len(batch.rows)]
+            self._segments |= {row: own or [] for row, own in zip(batch.rows.tolist(), firsts, strict=True)}
         return Outcome(None, generated.sequences, generated=generated)

@@ -45,7 +45,7 @@ def training_changes(run: RunSnapshot, request: JobRequest, consent: bool) -> li
     changed = real_changes(run, request, own_weights)
     found = with_effect(changed, Effect.FIXED, Effect.BATCHES, Effect.TUNING)
     reading = with_effect(changed, Effect.READING)
-    if run.record.train_checksum is None:
+    if run.record.train_checksum is None or request.train_checksum is None:
         return found + reading
     # Another prefix or length is the cause, if the rows differ too.
     explained = set(with_effect(found, Effect.BATCHES)) & set(with_trait(Trait.OF_MODEL))

@@ -78,5 +78,6 @@ class ConfigTrainer(Seq2SeqTrainer):
         limit = settings.limit if self.args.predict_with_generate else None
         for (name, corpus), survey in zip(setup.splits[split].items(), setup.sources.surveys(split), strict=True):
             metrics = setup.metrics.by_prefix.get(f"eval_{name}", setup.metrics)
-            ceiling = Ceiling(corpus.format, cure, cut_at, limit, settings.config)
+            limits = (cut_at, limit) if corpus.has_length_limit else (None, None)
+            ceiling = Ceiling(corpus.format, cure, *limits, settings.config)
             ceiling.report(survey.targets, metrics, corpus.source.name)

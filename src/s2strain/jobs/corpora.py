@@ -112,4 +112,6 @@ def checksum_of(corpora: Mapping[str, Corpus]) -> int | None:
     checksums = {name: corpus.rows.checksum for name, corpus in corpora.items()}
     if not checksums or UNNAMED in checksums:
         return checksums.get(UNNAMED)
+    if None in checksums.values():
+        return None
     return zlib.crc32(json.dumps(checksums, sort_keys=True).encode())

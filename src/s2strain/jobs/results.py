@@ -71,7 +71,7 @@ def _test(trainer: JobTrainer, setup: JobSetup) -> tuple[LogLine, LogLine]:
     if "sound" in data.column_names:
         heard = [row for row, sound in enumerate(data["sound"][:]) if sound is not None]
     if not heard:
-        raise InputError("No clip of the test data is short enough for the model. Split them.")
+        raise InputError("No row of the test data names a clip.")
     output = trainer.predict(data if len(heard) == len(data) else data.select(heard, keep_in_memory=True))
     metrics = dict(output.metrics or {})
     decoder = TextDecoder(setup.tokenizer, trainer.base.generation_config)

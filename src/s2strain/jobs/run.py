@@ -173,11 +173,12 @@ def _train(setup: JobSetup, plan: RerunPlan) -> JobTrainer:
 def _job_record(setup: JobSetup, plan: RerunPlan, earlier: JobRecord, trainer: JobTrainer) -> JobRecord:
     values = setup.config.values
     named = values.get("resume_from_checkpoint")
+    has_begun = earlier.train_checksum or earlier.base_checksum
     return JobRecord(
         config=storable(values),
         handed_on={key: values[key] for key in sorted(setup.config.handed_on)},
         # Once there is a checkpoint, the run's own weights may stand in for the base.
-        base_checksum=earlier.base_checksum if earlier.train_checksum else setup.base_checksum,
+        base_checksum=earlier.base_checksum if has_begun else setup.base_checksum,
         teacher_checksum=setup.teacher_checksum,
         train_checksum=setup.checksum("train"),
         started_from=str(Path(named).resolve()) if plan.resume and isinstance(named, str) else earlier.started_from,

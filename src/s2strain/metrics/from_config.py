@@ -34,6 +34,7 @@ class ConfigMetrics(TextMetrics):
             confidence=scoring.confidence,
             normalize=whisper_normalizer(corpus, spellings) if scoring.whisper_normalizer else None,
         )
+        self._drops_times = corpus.row_rules > 1
         # That column is the command line's own, and no news to its user.
         self._log_once.is_new("The references are taken from the column 'references'.")
         self.by_prefix: dict[str, ConfigMetrics] = {}

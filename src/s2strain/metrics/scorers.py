@@ -189,7 +189,8 @@ def rouge(
     for prediction, row in zip(predictions, references, strict=True):
         scorer = any_script if _foreign_share(row) > 0.2 else usual
         scores = scorer.score_multi(list(map(split_sentences, row)), split_sentences(prediction))
-        rows.append([scores[key].fmeasure for key in ROUGE_KEYS])
+        is_rightly_silent = row == [""] and not prediction.strip()
+        rows.append([1.0 if is_rightly_silent else scores[key].fmeasure for key in ROUGE_KEYS])
     statistics = RowStatistics(
         np.array(rows),
         lambda totals: dict(zip(ROUGE_KEYS, (100 * totals / len(rows)).tolist(), strict=True)),
@@ -224,7 +225,8 @@ def error_rate(key: str) -> MetricFunction:
             raise InputError(f"{key} is defined for one reference a row, but some rows have several.")
         _check_lengths(key, predictions, references)
         rows = np.vstack([_errors_and_lengths(key, *part) for part in _in_parts(predictions, references)])
-        statistics = RowStatistics(rows, lambda totals: {key: 100 * float(totals[0] / totals[1])})
+        # As in jiwer, each insertion counts whole if all rows are silence.
+        statistics = RowStatistics(rows, lambda totals: {key: 100 * float(totals[0] / max(totals[1], 1))})
         return MetricResult(statistics.scores, f"{key.upper()} signature: jiwer|version:{version('jiwer')}", statistics)
 
     return score

@@ -73,13 +73,15 @@ class TextMetrics:
         first = next(iter(self._scorers))
         self.main_key: str = "rougeL" if first == "rouge" else first
         self.greater_is_better = not lower_is_better(self.main_key)
+        self._drops_times = True
         self._log_once = LogOnce()
         self._chooser = ReferenceChooser(self._log_once)
 
     def score(self, predictions: Sequence[str], references: Sequence[Reference]) -> dict[str, float]:
         """Score texts directly. A row has one reference or several.
 
-        Rows with only blank references are left out, and counted as ``unscored_rows``.
+        Rows with only blank references are left out, and counted as ``unscored_rows``. For a clip in which nothing
+        is said, give ``"<|nospeech|>"``. Marks of time, such as ``<|1.20|>``, do not count.
         """
         return self.score_with_signatures(predictions, references)[0]
 
@@ -137,8 +139,8 @@ class TextMetrics:
         self, predictions: Sequence[str], references: Sequence[Reference], names: Sequence[str] = ()
     ) -> tuple[dict[str, scorers.MetricResult], list[int]]:
         """The scores of each metric, or of those named, and the rows that have a reference."""
-        prepare = TextPreparation(self.normalize)
-        every = [texts_of(list(map(prepare, texts_of(row)))) for row in references]
+        prepare = TextPreparation(self.normalize, self._drops_times)
+        every = [prepare.references(texts_of(row)) for row in references]
         kept = [number for number, row in enumerate(every) if row]
         texts = [prepare(text) for text, row in zip(predictions, every, strict=True) if row]
         rows = [every[number] for number in kept]

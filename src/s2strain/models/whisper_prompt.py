@@ -1,21 +1,13 @@
 """The tokens that tell Whisper its language and its task."""
 
-import re
 from dataclasses import dataclass
 
 from transformers import GenerationConfig
-from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
-from ..config.checks import did_you_mean
 from ..errors import InputError
+from .whisper_languages import advice_for, language_code
 
 TRANSCRIBE = "transcribe"
-
-
-def language_code(name: str) -> str:
-    """From "French", "fr", "fr-CA" or "<|fr|>"."""
-    plain = name.strip().strip("<|>").lower()
-    return TO_LANGUAGE_CODE.get(plain) or re.split("[-_]", plain)[0]
 
 
 @dataclass(frozen=True)
@@ -45,18 +37,22 @@ class WhisperPrompt:
                 raise InputError("This Whisper only transcribes English. Drop language and task, or choose another.")
             return {}
         if code and f"<|{code}|>" not in self.languages:
-            raise InputError(f"Whisper has no language {language!r}.{did_you_mean(code, TO_LANGUAGE_CODE)}")
+            known = [token.strip("<|>") for token in self.languages]
+            raise InputError(f"Whisper has no language {language!r}. {advice_for(str(language), known)}")
         if task not in self.tasks:
             raise InputError(f"The task must be {' or '.join(self.tasks)}, but is {task!r}.")
         if not code:
             return {"task": task}
         return {"language": code, "task": task}
 
-    def ids(self, options: dict[str, str]) -> list[int]:
+    def ids(self, options: dict[str, str], timed: bool = False) -> list[int]:
         """What labels begin with. The model puts the start token before them."""
-        if not options:
-            return [self.no_timestamps]
-        return [self.languages[f"<|{options['language']}|>"], self.tasks[options["task"]], self.no_timestamps]
+        ids = [self.languages[f"<|{options['language']}|>"], self.tasks[options["task"]]] if options else []
+        return ids if timed else [*ids, self.no_timestamps]
+
+    def mark(self, step: int) -> int:
+        """The marks of time follow the last special token, also where the tokenizer does not list them."""
+        return self.no_timestamps + 1 + step
 
 
 def set_prompt(config: GenerationConfig, language: str | None, task: str | None) -> None:

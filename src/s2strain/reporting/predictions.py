@@ -1,13 +1,17 @@
 """A prediction, its line in a file, and what is said about many."""
 
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import TextIO
 
 from tqdm.auto import tqdm
 
 from ..data.row_format import Tally
-from ..escaping import one_line, to_json
+from ..escaping import one_line, printable, to_json
 from ..logs import get_logger, warn
+from ..transcripts import Segment, with_times
+from .subtitles import subtitles
 
 _SECONDS_BETWEEN_LINES = 60
 
@@ -19,12 +23,14 @@ class Prediction:
     Attributes:
         source: The text, a conversation's last question, or a clip's name.
         text: The best output, or the first sample. Empty for an empty source.
-        score: Its log-probability over its length, as in ``sequences_scores``. ``None`` if the source is empty.
+        score: Its log-probability over its length, as in ``sequences_scores``. ``None`` if the source is empty, or
+            is a recording that took several passes.
         n_best: Each of the ``num_return_sequences`` outputs, as a pair of its text and its score.
         truncated: The source was longer than ``max_source_length``.
         cut: The output reached the length limit.
-        skipped: The clip was longer than the model can hear, so it has no text.
         reasoning: What a chat model thought before it gave ``text``.
+        segments: With ``return_timestamps``, the parts of ``text``. Each has its ``start`` and ``end``, in seconds from
+            the start of the file, and its ``text``.
     """
 
     source: str
@@ -33,19 +39,25 @@ class Prediction:
     n_best: list[tuple[str, float | None]] = field(default_factory=list)
     truncated: bool = False
     cut: bool = False
-    skipped: bool = False
     reasoning: str = ""
+    segments: list[Segment] | None = None
+
+
+def as_text(prediction: Prediction) -> str:
+    return prediction.text if prediction.segments is None else with_times(prediction.segments)
 
 
 def as_line(prediction: Prediction, as_json: bool, with_n_best: bool) -> str:
     if not as_json:
-        return one_line(prediction.text)
+        return one_line(as_text(prediction))
     row: dict[str, object] = {"source": prediction.source, "prediction": prediction.text, "score": prediction.score}
     if prediction.reasoning:
         row["reasoning"] = prediction.reasoning
+    if prediction.segments is not None:
+        row["segments"] = [segment._asdict() for segment in prediction.segments]
     if with_n_best:
         row["n_best"] = [{"prediction": text, "score": score} for text, score in prediction.n_best]
-    return to_json(row | {name: True for name in ("truncated", "cut", "skipped") if getattr(prediction, name)})
+    return to_json(row | {name: True for name in ("truncated", "cut") if getattr(prediction, name)})
 
 
 @dataclass
@@ -69,7 +81,6 @@ class Progress:
         self.rows = self._advanced = 0
         self._truncated = _Rows()
         self._cut = _Rows()
-        self._skipped = _Rows()
         self.tally = Tally()
 
     def advance(self, rows: int) -> None:
@@ -87,8 +98,6 @@ class Progress:
                 self._truncated.add(self.rows)
             if prediction.cut:
                 self._cut.add(self.rows)
-            if prediction.skipped:
-                self._skipped.add(self.rows)
         # Empty rows were in no batch, and other ranks' batches are estimated.
         self.advance(self.rows - self._advanced)
 
@@ -105,12 +114,24 @@ class Progress:
         ):
             if rows.count:
                 warn(f"{rows.count:,} of {self.rows:,} {what}, the first in row {rows.first:,}. {key} sets that.")
-        rows = self._skipped
-        if rows.count:
-            warn(
-                f"{rows.count:,} of {self.rows:,} clip(s) are longer than the model can hear and have no text, the "
-                f"first in row {rows.first:,}. Split them."
-            )
         warning = self.tally.unknown["source"].warning("The input", "source")
         if warning:
             warn(warning)
+
+
+def write_lines(
+    windows: Iterable[list[Prediction]], file: TextIO | None, progress: Progress, as_json: bool, with_n_best: bool
+) -> None:
+    """Ranks without a file take part in making the predictions."""
+    shown = printable if file and file.isatty() else str
+    for predictions in windows:
+        if file is not None:
+            progress.clear()
+            file.writelines(shown(as_line(each, as_json, with_n_best)) + "\n" for each in predictions)
+            file.flush()
+
+
+def write_subtitles(windows: Iterable[list[Prediction]], file: TextIO | None, suffix: str) -> None:
+    segments = [segment for predictions in windows for each in predictions for segment in each.segments or ()]
+    if file is not None:
+        file.writelines(subtitles(segments, suffix))

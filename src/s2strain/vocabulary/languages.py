@@ -22,6 +22,8 @@ def add_languages(
     tokenizer: PreTrainedTokenizerBase, likes: Mapping[str, str], in_use: Collection[str]
 ) -> tuple[list[AddedLanguage], dict[int, NewRow]]:
     """``in_use`` are the names of all languages that the run has."""
+    if "<|startoftranscript|>" in tokenizer.get_added_vocab():
+        raise InputError("Whisper can gain no languages. Drop new_languages, and name the related one as language.")
     if not is_multilingual(tokenizer):
         raise InputError("new_languages is for a tokenizer with language codes. For others, use source_prefix.")
     added = []

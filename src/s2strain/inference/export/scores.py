@@ -118,7 +118,7 @@ class Validation:
                 set_languages(processor, prompt, "The model")
                 arguments |= dict(adapter_for(model).language_named(prompt.target_lang or "", tokenizer_of(processor)))
         predictor = Predictor(model, processor, **arguments)
-        outputs = zip(predictor.stream(self.rows), map(predictor.row_format.references, self.rows), strict=True)
-        heard = [(each.text, references) for each, references in outputs if not each.skipped]
-        values, signatures = self.metrics.score_with_signatures([text for text, _ in heard], [own for _, own in heard])
-        return SplitScores("validation", self.data, len(heard), values, list(signatures.values()), self.name)
+        texts = [each.text for each in predictor.stream(self.rows)]
+        references = [predictor.row_format.references(row) for row in self.rows]
+        values, signatures = self.metrics.score_with_signatures(texts, references)
+        return SplitScores("validation", self.data, len(texts), values, list(signatures.values()), self.name)

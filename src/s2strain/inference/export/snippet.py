@@ -31,7 +31,7 @@ def snippet(name: str, kind: Kind, auto: str, settings: Options, source_code: st
     loader = f"Auto{variable.capitalize()}"
     options = f", src_lang={source_code!r}" if source_code else ""
     lines = [
-        *(["import soundfile", "import soxr"] if kind is Kind.SPEECH else []),
+        *(["import av", "import numpy as np", "import soxr"] if kind is Kind.SPEECH else []),
         f"from transformers import {auto}, {loader}",
         "",
         f"name = {name!r}  # this folder, or its name on the Hub",
@@ -77,8 +77,14 @@ def _chat(settings: Options, reasoning: str | None) -> list[str]:
 
 def _speech() -> list[str]:
     return [
-        'samples, rate = soundfile.read("clip.wav", dtype="float32", always_2d=True)',
-        "wanted = processor.feature_extractor.sampling_rate",
-        'inputs = processor(soxr.resample(samples.mean(1), rate, wanted), sampling_rate=wanted, return_tensors="pt")',
-        "print(processor.batch_decode(model.generate(**inputs), skip_special_tokens=True)[0].strip())",
+        'with av.open("clip.wav") as file:',
+        '    as_floats = av.AudioResampler("fltp")',
+        "    frames = [part for frame in file.decode(audio=0) for part in as_floats.resample(frame)]",
+        "samples = np.concatenate([frame.to_ndarray().mean(0) for frame in frames])",
+        "rate = processor.feature_extractor.sampling_rate",
+        "samples = soxr.resample(samples, frames[0].sample_rate, rate)",
+        'inputs = processor(samples, sampling_rate=rate, truncation=False, return_tensors="pt")',
+        "# A long recording is heard a part at a time, which needs timestamps.",
+        'options = {"return_timestamps": True} if len(samples) > processor.feature_extractor.n_samples else {}',
+        "print(processor.batch_decode(model.generate(**inputs, **options), skip_special_tokens=True)[0].strip())",
     ]

@@ -1,0 +1,61 @@
+"""Open a file of sound, and go to a time in it without reading all that comes before."""
+
+import io
+import os
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from av import AudioStream, Packet
+    from av.container import InputContainer
+
+# Bare rows of packets. FFmpeg finds a time in them by counting from the start, anew each time that they are opened.
+_WITHOUT_INDEX = ("mp3", "aac")
+_SECONDS_BETWEEN_LANDMARKS = 30
+
+
+def open_container(file: str | bytes) -> "InputContainer":
+    import av
+
+    source = file if isinstance(file, str) else io.BytesIO(file)
+    # A playlist under the name of a clip must not make us fetch anything.
+    return av.open(source, "r", options={"protocol_whitelist": "file"}, metadata_errors="ignore")
+
+
+@lru_cache(maxsize=2**15)
+def _landmarks(path: str, version: tuple[int, int]) -> np.ndarray:
+    """Some packets' times, each with its place in the file. ``version`` changes with the file."""
+    found = []
+    with open_container(path) as container:
+        stream = container.streams.audio[0]
+        step = int(_SECONDS_BETWEEN_LANDMARKS / (stream.time_base or 1))
+        due = 0
+        for packet in container.demux(stream):
+            if packet.pts is not None and packet.pos is not None and packet.pts >= due:
+                found.append((packet.pts, packet.pos))
+                due = packet.pts + step
+    return np.array(found, np.int64)
+
+
+def packets_from(
+    time: int, file: str | bytes, container: "InputContainer", stream: "AudioStream"
+) -> Iterator["Packet[AudioStream]"]:
+    """From about ``time`` on, which is in the stream's unit."""
+    is_far = time * (stream.time_base or 1) > _SECONDS_BETWEEN_LANDMARKS
+    if not (is_far and isinstance(file, str) and container.format.name in _WITHOUT_INDEX):
+        container.seek(time, stream=stream)
+        yield from container.demux(stream)
+        return
+    status = os.stat(file)
+    landmarks = _landmarks(file, (status.st_size, status.st_ctime_ns))
+    now, place = landmarks[np.searchsorted(landmarks[:, 0], time, "right") - 1].tolist()
+    container.seek(place, unsupported_byte_offset=True)
+    for packet in container.demux(stream):
+        # After a jump to a byte, FFmpeg no longer knows the time.
+        packet.pts = now
+        now += packet.duration or 0
+        if now > time:
+            yield packet
