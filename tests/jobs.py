@@ -1,6 +1,7 @@
 """Projects for chat and speech in the current folder, with tiny models whose tokenizers spell every byte."""
 
 import csv
+import io
 from pathlib import Path
 
 import numpy as np
@@ -98,6 +99,28 @@ def write_clip(path, samples, rate=16000):
 
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     soundfile.write(path, samples, rate)
+
+
+class _Pipe(io.RawIOBase):
+    """A writer cannot go back to fill in its header."""
+
+    def __init__(self, file):
+        self.write = file.write
+
+    def writable(self):
+        return True
+
+
+def encode(path, samples, rate, container, codec, piped=False, **options):
+    """As FFmpeg's users do: phones, browsers and scripts."""
+    import av
+
+    with open(path, "wb") as file, av.open(_Pipe(file) if piped else file, "w", container, options=options) as writer:
+        stream = writer.add_stream(codec, rate=rate, layout="mono")
+        frame = av.AudioFrame.from_ndarray(samples[None], format="flt", layout="mono")
+        frame.sample_rate = rate
+        frame.pts = 0
+        writer.mux([*stream.encode(frame), *stream.encode(None)])
 
 
 def create_speech():
