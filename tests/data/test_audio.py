@@ -97,6 +97,11 @@ def test_an_mp3_of_variable_rate_without_its_header_is_read_whole(is_quiet_first
     assert Clip("a.mp3").measure().seconds == approx(1.75, abs=0.05)
 
 
+def test_surround_sound_is_mixed_down():
+    soundfile.write("a.ogg", sweep(16000, 2)[:, None] * np.linspace(0.5, 1.5, 8), 16000)
+    assert Clip("a.ogg").samples(16000)[:30000] == approx(soundfile.read("a.ogg")[0].mean(1)[:30000], abs=1e-5)
+
+
 def test_joined_mp3_files_are_read_on_past_their_tags():
     Path("both.mp3").write_bytes(2 * Path(write("constant.mp3", 1)).read_bytes())
     assert Clip("both.mp3").measure().seconds == approx(2, abs=0.15)

@@ -152,6 +152,11 @@ def open_sound(file: str | bytes) -> Iterator[Sound]:
 
 
 def _one_channel(frame: "AudioFrame") -> np.ndarray:
+    # Before release 18, PyAV crashes on a frame with this many planes.
+    if frame.format.is_planar and frame.layout.nb_channels >= 8:
+        import av
+
+        (frame,) = av.AudioResampler(frame.format.packed).resample(frame)
     stored = frame.to_ndarray()
     samples = stored.astype(np.float32)
     if stored.dtype.kind == "u":
