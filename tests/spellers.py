@@ -61,7 +61,9 @@ def tokenizer(name):
         return hf.MarianTokenizer("plain.spm", "plain.spm", "plain.json")
     elif name == "m2m100":
         _spm_files()
-        return hf.M2M100Tokenizer("plain.json", "plain.spm")
+        made = hf.M2M100Tokenizer("plain.json", "plain.spm")
+        made.add_special_tokens({"extra_special_tokens": list(made.lang_token_to_id)})
+        return made
     else:
         return _byte_level(name)
     made.add_special_tokens({"extra_special_tokens": TAGS}, replace_extra_special_tokens=False)
@@ -115,6 +117,8 @@ def _scale_weights(net, gain=2.0):
         for name, weight in net.named_parameters():
             if weight.ndim == 2 and "position" not in name and not (is_t5 and ".q." in name):
                 weight.normal_(0, 1.0 if "relative" in name else weight.shape[1] ** -0.5)
+            elif "position" in name and weight.requires_grad and net.config.model_type == "mbart":
+                weight.normal_(0, width**-0.5)
         last = [module for module in net.get_decoder().modules() if "Norm" in type(module).__name__][-1]
         last.weight *= gain * (width**0.5 if getattr(net.config, "scale_decoder_outputs", False) else 1)
 

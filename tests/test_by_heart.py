@@ -32,7 +32,14 @@ INHERITED["qwen3"] = {"repetition_penalty": 1.5}
 WEIGHTS = {"all": {}, "lora": {"lora_r": 16}, "embeds": {"freeze_embeds": True}, "encoder": {"freeze_encoder": True}}
 MODELS = ["t5", "flan", "bart", "nllb", "mbart", "marian", "m2m100", "endless", "whisper", *templates.FAMILIES]
 CASES = [
-    *(("t5", "lora"), ("t5", "embeds"), ("flan", "lora"), ("bart", "all"), ("nllb", "lora"), ("marian", "encoder")),
+    *(
+        ("t5", "lora"),
+        ("m2m100", "embeds"),
+        ("flan", "lora"),
+        ("bart", "all"),
+        ("nllb", "embeds"),
+        ("marian", "encoder"),
+    ),
     *(("endless", "all"), ("whisper", "lora"), ("qwen3", "lora"), ("gpt-oss", "embeds"), ("r1", "all")),
 ]
 _MORE = random.Random(0)
@@ -88,7 +95,7 @@ def test_rows_that_are_learnt_by_heart_come_back(seed, name, weights, said):
         keys["new_tokens"] = ["<b>", "</b>"]
     files = dict.fromkeys(("train_file", "validation_file", "test_file"), "rows.jsonl")
     # Fixed sines tell positions apart less well.
-    steps = 240 if weights == "lora" and name in ("nllb", "m2m100", "marian") else 120
+    steps = 300 if weights == "lora" and name in ("nllb", "m2m100", "marian") else 120
     schedule = {"max_steps": steps, "eval_steps": steps, "learning_rate": 6e-3, "warmup_steps": 10, "adam_beta2": 0.9}
     config = {"model_name_or_path": "base", "output_dir": "out", "cache_dir": "cache", "use_cpu": True}
 

@@ -46,6 +46,8 @@ def edits_for(tokenizer: PreTrainedTokenizerBase) -> list[Edit]:
 
 def _with_added_tokens(tokenizer: PreTrainedTokenizerBase, additions: Additions) -> PreTrainedTokenizerBase:
     edited = SavedTokenizer(tokenizer).load()
+    # M2M100's ids for languages follow its vocabulary, also where its files do not list them.
+    edited.add_tokens(list(getattr(edited, "lang_token_to_id", ())), special_tokens=True)
     edited.add_tokens([AddedToken(token, normalized=False) for token in additions.tokens])
     return edited
 

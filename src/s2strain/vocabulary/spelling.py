@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
+from ..models.languages import language_codes
 from ..models.token_rows import NewRow
 from .edits import Additions, Edit, edits_for
 from .files import become
@@ -119,7 +120,7 @@ def new_rows(old: PreTrainedTokenizerBase, new: PreTrainedTokenizerBase) -> dict
     """Each token that only ``new`` has starts near those that ``old`` spelt it with, as "ř" does near "r"."""
     if new is old:
         return {}
-    known = set(old.get_vocab().values())
+    known = {*old.get_vocab().values(), *language_codes(old).values()}
     added = {number: token for token, number in new.get_vocab().items() if number not in known}
     spellings = ids_of(old, [unicodedata.normalize("NFKD", token.replace("▁", " ")) for token in added.values()])
     bare = [old.convert_tokens_to_ids(unicodedata.normalize("NFKD", token)[0]) for token in added.values()]
