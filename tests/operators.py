@@ -116,5 +116,6 @@ def tape_graphs(monkeypatch):
     monkeypatch.setattr(graphs, "_side_stream", lambda device: stream)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: stream)
     monkeypatch.setattr(torch.cuda, "stream", nullcontext)
+    monkeypatch.setattr(torch.cuda, "graph_pool_handle", lambda: (0, 1))
     monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: made.append(TapedGraph()) or made[-1])
     return made

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from ..logs import LogOnce
+from ..upstream.internals import close_capture_pool
 from .step_runner import StepRunner
 
 _FIRST_CAPACITY = 32
@@ -75,7 +76,7 @@ class GraphRunner(StepRunner):
             # The memory of earlier evaluations' graphs cannot be given back during a capture.
             torch.cuda.empty_cache()
         try:
-            self._graph = _captured(step, self._graph)
+            self._graph = _captured(step, self._device, self._graph)
         except RuntimeError as error:
             self._graph = None
             self.failed = True
@@ -85,19 +86,22 @@ class GraphRunner(StepRunner):
             )
             # A failed capture can leave the random generator believing that it goes on, until another one ends.
             with suppress(RuntimeError):
-                _captured(lambda: torch.zeros(1, device=self._device), None)
+                _captured(lambda: torch.zeros(1, device=self._device), self._device, None)
 
 
-def _captured(work: Callable[[], object], last: torch.cuda.CUDAGraph | None) -> torch.cuda.CUDAGraph:
+def _captured(work: Callable[[], object], device: torch.device, last: torch.cuda.CUDAGraph | None) -> torch.cuda.CUDAGraph:
     """In the memory of the ``last`` graph. Not through ``torch.cuda.graph``, which empties every cache each time."""
     graph = torch.cuda.CUDAGraph()
-    # Other threads, such as the one that pins batches, may go on using CUDA.
-    graph.capture_begin(pool=None if last is None else last.pool(), capture_error_mode="thread_local")
+    # Named beforehand, since a graph that has failed does not tell its pool.
+    pool = torch.cuda.graph_pool_handle() if last is None else last.pool()
     try:
+        # Other threads, such as the one that pins batches, may go on using CUDA.
+        graph.capture_begin(pool=pool, capture_error_mode="thread_local")
         work()
+        graph.capture_end()
     except BaseException:
         with suppress(RuntimeError):
             graph.capture_end()
+        close_capture_pool(device, pool)
         raise
-    graph.capture_end()
     return graph

@@ -190,6 +190,10 @@ OPTIONAL_HOOKS = (
     Hook(_GENERATION, "_reorder_cache"),
     Hook("transformers.integrations.hub_kernels", "_kernels_device"),
     Hook("torch.ops.mkldnn", "_linear_pointwise"),
+    Hook("torch", "_C"),
+    Hook("torch._C", "_cuda_endAllocateToPool"),
+    Hook("torch._C", "_cuda_endAllocateCurrentStreamToPool"),
+    Hook("torch._C", "_cuda_releasePool"),
 )
 
 

@@ -43,6 +43,21 @@ def drop_hub_kernels(model: nn.Module) -> None:
             del vars(module)["_kernels_device"]
 
 
+def close_capture_pool(device: torch.device, pool: tuple[int, int]) -> None:
+    """Up to torch 2.12 a failed capture leaves the allocator capturing, and it can then free no cached memory."""
+    names = vars(torch._C)
+    end = names.get("_cuda_endAllocateToPool") or names.get("_cuda_endAllocateCurrentStreamToPool")
+    release = names.get("_cuda_releasePool")
+    if end is None or release is None:
+        return
+    try:
+        end(device.index, pool)
+    except RuntimeError:
+        # torch has closed the pool itself, and a second release could abort the process.
+        return
+    release(device.index, pool)
+
+
 def onednn_linear(rows: Tensor, weight: Tensor) -> Tensor:
     """What torch's compiler calls for a linear layer on a CPU."""
     return torch.ops.mkldnn._linear_pointwise(rows.contiguous(), weight.contiguous(), None, "none", [], "")
