@@ -212,3 +212,31 @@ def test_float32_logits_cost_a_compiled_model_no_new_graphs():
     options = {"max_steps": 4, "torch_compile_backend": "eager", "callbacks": [Counting()]}
     toys.trainer(toys.model("bart", layers=1).bfloat16(), toys.rows(1), **options).train()
     assert graphs[1] == graphs[3] > 0
+
+
+@pytest.mark.parametrize(
+    ("state_size", "weight_size", "labels", "rarity", "temperature"),
+    [(300.0, 1e-3, 1, 10, None), (1e-3, 500.0, 3000, 0, None), (1.0, 0.5, 3000, 10, None), (300.0, 1e-3, 1, 0, 8.0)],
+)
+def test_gradients_in_fp16_neither_overflow_nor_vanish(state_size, weight_size, labels, rarity, temperature):
+    generator = torch.Generator().manual_seed(0)
+    hidden = state_size * (1 + torch.randn(300, 8, generator=generator))
+    weight = weight_size * torch.randn(3000, 8, generator=generator)
+    targets = torch.randint(labels, (300,), generator=generator)
+    taught = 50 * torch.randn(1, 3000, generator=generator).expand(300, -1)
+    # The last token may be so rare that float16 rounds its probability to zero.
+    bias = torch.zeros(3000).index_fill(0, torch.tensor(2999), -rarity)
+    targets[targets == 2999] = 0
+    leaves = hidden.requires_grad_(), weight.requires_grad_()
+    logits = hidden @ weight.T + bias
+    exact = torch.nn.functional.cross_entropy(logits, targets, reduction="sum")
+    soft = None
+    if temperature:
+        soft = chunked.SoftTargets(lambda rows, dtype: taught[rows], 0.5, temperature)
+        divergence = torch.nn.functional.cross_entropy(logits / temperature, (taught / temperature).softmax(-1))
+        exact = 0.5 * exact + 0.5 * temperature**2 * 300 * divergence
+    with torch.autocast("cpu", torch.float16):
+        loss, _ = chunked.summed_cross_entropy(hidden, weight, bias, targets, 0.0, soft)
+    ours, theirs = (torch.autograd.grad(each, leaves) for each in (loss, exact))
+    for found, wanted in [*zip(ours, theirs, strict=True), (ours[1][-1], theirs[1][-1])]:
+        assert (found - wanted).norm() < 0.02 * wanted.norm()

@@ -7,6 +7,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from .products import gradient_products
+
 # As (logits, least positions). On a CPU, 512 positions of a 32k vocabulary; fewer than the least would leave the
 # products bound by memory. An accelerator needs four times as many to stay busy between two launches.
 _CPU_CHUNK = 2**24, 256
@@ -78,7 +80,8 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         sum_type = torch.promote_types(weight.dtype, torch.float32)
         hidden_grad = None
         if train and ctx.needs_input_grad[0]:
-            hidden_grad = torch.empty_like(hidden)
+            # Not in float16, in which the loss scale itself would overflow.
+            hidden_grad = torch.empty_like(hidden, dtype=sum_type if hidden.dtype == torch.float16 else hidden.dtype)
         weight_grad = None
         if train and ctx.needs_input_grad[1]:
             weight_grad = torch.zeros_like(weight, dtype=sum_type)
@@ -88,6 +91,9 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         size = _chunk_rows(len(hidden), vocabulary, device)
         with torch.autocast(device, enabled=False):
             matrix = weight.to(product_type)
+            products = None
+            if hidden_grad is not None or weight_grad is not None:
+                products = gradient_products(matrix, reach=max(soft.temperature, 1) if soft else 1)
             buffer = hidden.new_empty(size, vocabulary, dtype=product_type)
             for start in range(0, len(hidden), size):
                 states = hidden[start : start + size].to(product_type)
@@ -100,7 +106,7 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
                 nll -= scores.gather(1, wanted).sum()
                 if smoothing:
                     spread -= scores.sum() / vocabulary
-                if hidden_grad is None and weight_grad is None:
+                if products is None:
                     continue
                 # d loss / d logits = softmax - (1 - smoothing) * one_hot - smoothing / vocabulary
                 scores.exp_().scatter_add_(1, wanted, scores.new_full(wanted.shape, smoothing - 1))
@@ -108,13 +114,11 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
                     scores -= smoothing / vocabulary
                 if soft is not None and pull is not None:
                     scores.mul_(1 - soft.weight).add_(pull)
-                scores = scores.to(product_type)
+                factor = products.factor(scores)
                 if hidden_grad is not None:
-                    hidden_grad[start : start + size] = scores @ matrix
-                if weight_grad is not None and product_type == sum_type:
-                    weight_grad.addmm_(scores.T, states)
-                elif weight_grad is not None:
-                    weight_grad += scores.T @ states
+                    hidden_grad[start : start + size] = products.of_states(factor)
+                if weight_grad is not None:
+                    products.add_of_weight(weight_grad, factor, states)
         ctx.gradients = hidden_grad, weight_grad
         ctx.mark_non_differentiable(nll)
         loss = (1 - smoothing) * nll + smoothing * spread
