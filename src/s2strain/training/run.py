@@ -29,6 +29,7 @@ from ..types import Inputs, Loader, LogLine, Nested, Options, Rows
 from . import resume
 from .divergence import DivergenceWatch, diverged
 from .patience import restore_patience
+from .skipping import SkippedSteps
 from .step import ItemCount, OptimizerStep, with_item_count
 from .step_loader import Order, StepLoader, describe_batches, find_order
 from .throughput import ThroughputMeter
@@ -66,6 +67,7 @@ class TrainingRun:
         self._last_step_weight: Tensor | None = None
         self._just_stepped = False
         self._watch = DivergenceWatch(-1, backend)
+        self._skipped = SkippedSteps(0)
         self._has_diverged = False
 
     # Before the first step
@@ -135,6 +137,7 @@ class TrainingRun:
         """Only now, when nothing is left that could refuse the run, do files change."""
         self.meter = ThroughputMeter(self.state, self._backend, self.loader.mix.names if self.loader.mix else ())
         self._watch = DivergenceWatch(self.state.global_step, self._backend)
+        self._skipped = SkippedSteps(self.state.global_step)
         return self.folder.begin(self.state, self.trains, getattr(base_model(model), "name_or_path", ""))
 
     def start_epoch(self, loader: Loader, epoch: int, batches_done: int, batches_in_epoch: int) -> None:
@@ -234,20 +237,20 @@ class TrainingRun:
     def watch(
         self, model: nn.Module, grad_norm: Tensor | float | None, control: TrainerControl, is_trial: bool
     ) -> None:
-        """Ends a run whose weights are no longer finite, if it would go on to save them."""
+        """Ends a run that can take no step in fp16, or that would go on to save weights that are not finite."""
         is_due = control.should_log or control.should_evaluate or control.should_save
         if is_due:
             self.folder.lock.check_in_place()
         if self._has_diverged:
             control.should_save = False
-        if self._has_diverged or (self._args.save_strategy == "no" and self.folder.job is None):
-            return
-        # In fp16 a norm that is not finite only makes the scaler skip the step.
-        is_suspect = not self._args.fp16 and self._watch.add_step(self.state.global_step, grad_norm)
-        if not (is_suspect or is_due or control.should_training_stop):
             return
         try:
-            self.check_finite(model, self.state.global_step)
+            step = self.state.global_step
+            if self._args.fp16 and self._skipped.add_step(step, grad_norm, control.should_training_stop):
+                # Weights that are not finite would be the cause.
+                self.check_finite(model, step)
+                raise self._skipped.error()
+            self._check_weights(model, grad_norm, is_due or control.should_training_stop)
         except DivergenceError as error:
             if not is_trial:
                 raise
@@ -256,6 +259,14 @@ class TrainingRun:
             control.should_training_stop = True
             control.should_save = False
             self._has_diverged = True
+
+    def _check_weights(self, model: nn.Module, grad_norm: Tensor | float | None, is_due: bool) -> None:
+        if self._args.save_strategy == "no" and self.folder.job is None:
+            return
+        # In fp16 a norm that is not finite only makes the scaler skip the step.
+        is_suspect = not self._args.fp16 and self._watch.add_step(self.state.global_step, grad_norm)
+        if is_suspect or is_due:
+            self.check_finite(model, self.state.global_step)
 
     def check_finite(self, model: nn.Module, step: int) -> None:
         """Every rank must call this."""
