@@ -42,6 +42,7 @@ from .logs import LogOnce, say, set_up_logging, warn
 from .loss.distillation import Distillation, check_teacher
 from .loss.objective import Objective
 from .loss.precision import float32_logits
+from .loss.replicas import with_exact_loss
 from .metrics import TextMetrics
 from .metrics.scorers import EvaluateModule
 from .models import adapter_for
@@ -198,6 +199,11 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
         # Upstream ties the weights again after a move to XLA, which does nothing while another thread loads a model.
         with LOADING:
             super()._move_model_to_device(model, device)
+
+    def _wrap_model(
+        self, model: nn.Module, training: bool = True, dataloader: DataLoader[Inputs] | None = None
+    ) -> nn.Module:
+        return with_exact_loss(super()._wrap_model(model, training, dataloader), model)
 
     def _build_accelerator_args(self, **kwargs: object) -> dict[str, object]:
         precision = {"mixed_precision": "no"} if self._backend.owns_precision else {}

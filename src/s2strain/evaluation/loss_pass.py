@@ -72,6 +72,6 @@ def _mean_of(parts: list[tuple[int, Loss]], device: torch.device) -> Loss:
         return Loss(*torch.zeros(2, device=device))
     total = sum(count for count, _ in parts)
     means = [(count / total, loss.mean.mean(), loss.unsmoothed) for count, loss in parts]
-    known = [share * unsmoothed for share, _, unsmoothed in means if unsmoothed is not None]
+    known = [share * unsmoothed.mean() for share, _, unsmoothed in means if unsmoothed is not None]
     mean = torch.stack([share * mean for share, mean, _ in means]).sum()
     return Loss(mean, torch.stack(known).sum() if len(known) == len(parts) else None)

@@ -85,6 +85,7 @@ _OF_EVERY_TRAINER = (
     # Overridden.
     _override("_build_accelerator_args"),
     _override("_move_model_to_device", "model device"),
+    _override("_wrap_model", "model training dataloader"),
     _override("_get_dataloader", "dataset description batch_size sampler_fn is_training dataloader_key"),
     _override("_init_training_state", "max_steps num_update_steps_per_epoch num_train_epochs resume_from_checkpoint"),
     _override("_prepare_for_training", "max_steps train_dataloader resume_from_checkpoint"),
@@ -121,7 +122,6 @@ _OF_EVERY_TRAINER = (
     Hook(_TRAINER, "_remove_unused_columns", "dataset description"),
     Hook(_TRAINER, "_get_collator_with_removed_columns", "data_collator description"),
     Hook(_TRAINER, "_load_from_checkpoint", "resume_from_checkpoint"),
-    Hook(_TRAINER, "_wrap_model", "model training"),
     # Read or set.
     Hook(_TRAINER, "_train_batch_size"),
     Hook(_TRAINER, "_globalstep_last_logged"),
@@ -129,6 +129,7 @@ _OF_EVERY_TRAINER = (
     Hook(_TRAINER, "_memory_tracker"),
     Hook("transformers.trainer_seq2seq", "_gen_kwargs"),
     Hook("accelerate.state:PartialState", "_shared_state"),
+    Hook("accelerate.accelerator", "_original_forward"),
     Hook(_MODULE, "_modules"),
 )
 HOOKS: dict[Feature, tuple[Hook, ...]] = {
@@ -190,6 +191,7 @@ OPTIONAL_HOOKS = (
     Hook(_GENERATION, "_reorder_cache"),
     Hook("transformers.integrations.hub_kernels", "_kernels_device"),
     Hook("torch.ops.mkldnn", "_linear_pointwise"),
+    Hook("kernels._internals.layer.layer", "_kernel_repo"),
     Hook("torch", "_C"),
     Hook("torch._C", "_cuda_endAllocateToPool"),
     Hook("torch._C", "_cuda_endAllocateCurrentStreamToPool"),
