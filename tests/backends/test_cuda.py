@@ -1,11 +1,14 @@
-"""Need a GPU and no downloads: scripts/gpu runs them."""
+"""Need CUDA and no downloads. scripts/gpu runs them on a GPU, and scripts/test-cuda on the stand-in."""
+
+from types import MethodType
 
 import pytest
 import torch
 import toys
+from on_cuda import NEEDS_CUDA, count_replays, use_devices
 from pytest import approx
 
-pytestmark = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")]
+pytestmark = NEEDS_CUDA
 ROWS = toys.rows(24)
 
 
@@ -24,11 +27,14 @@ def test_generation_equals_the_cpus(family, beams, said):
 @pytest.mark.parametrize("options", [{}, {"num_beams": 3, "min_new_tokens": 3}, {"do_sample": True, "top_p": 0.9}])
 @pytest.mark.parametrize("family", ["flan", "bart", "qwen3"])
 def test_replayed_steps_give_the_tokens_of_plain_ones(family, options, precision, monkeypatch, said):
-    replays, own = [], torch.cuda.CUDAGraph.replay
-    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(None) or own(graph))
+    replays = count_replays(monkeypatch)
     # Heads wide enough for the fused kernels of attention.
     sizes = {"flan": {"d_kv": 16}, "qwen3": {"head_dim": 16}}.get(family, {})
-    net, rows = toys.lora(toys.model(family, **sizes)), toys.chats(24) if family == "qwen3" else ROWS
+    net = toys.model(family, **sizes)
+    # With an adapter, generation is in float32.
+    if not precision:
+        net = toys.lora(net)
+    rows = toys.chats(24) if family == "qwen3" else ROWS
     plain, replayed = (
         toys.trainer(net, use_cpu=False, predict_with_generate=True, cuda_graphs=graphs, **precision)
         .predict(rows, max_new_tokens=70, **options)
@@ -41,7 +47,52 @@ def test_replayed_steps_give_the_tokens_of_plain_ones(family, options, precision
     assert sum(same) >= (18 if precision else 23) and replays and not said("fast decoder")
 
 
-def test_after_a_failed_capture_evaluation_and_training_go_on(said):
+class LocalKernel:
+    """Takes the place of a repository on the Hub, whose layers come from a module of their own."""
+
+    def __init__(self, replaced):
+        self.layer_name = f"Fast{replaced.__name__}"
+        self.calls = 0
+
+        def forward(layer, hidden):
+            self.calls += 1
+            return replaced.forward(layer, hidden)
+
+        forward.__module__ = "kernel_from_the_hub.layers"
+        forward.__qualname__ = f"{self.layer_name}.forward"
+        self._layer = type(self.layer_name, (torch.nn.Module,), {"forward": forward})
+
+    def load(self):
+        return self._layer
+
+
+@pytest.mark.parametrize("family", ["bart", "flan", "llama"])
+def test_graphs_stay_on_for_a_model_with_the_hubs_kernels(family, monkeypatch, said):
+    kernels = pytest.importorskip("kernels")
+    # Upstream turns them off under DataParallel.
+    use_devices(1, monkeypatch)
+    net = toys.model(family).double()
+    rows = toys.chats(8) if family == "llama" else ROWS[:8]
+    run = toys.trainer(net, use_cpu=False, predict_with_generate=True)
+    expected = run.predict(rows, max_new_tokens=12).predictions
+    marked = {type(module) for module in net.modules() if hasattr(module, "kernel_layer_name")}
+    local = {layer.kernel_layer_name: LocalKernel(layer) for layer in marked}
+    with kernels.use_kernel_mapping({name: {"cuda": own} for name, own in local.items()}, inherit_mapping=False):
+        kernels.kernelize(net, mode=kernels.Mode.INFERENCE)
+    replays = count_replays(monkeypatch)
+    assert run.predict(rows, max_new_tokens=12).predictions.tolist() == expected.tolist()
+    assert local and all(kernel.calls for kernel in local.values())
+    assert replays and not said("fast decoder")
+
+    layer = next(module for module in net.get_decoder().modules() if type(module) in marked)
+    layer.forward = MethodType(lambda self, hidden: type(self).forward(self, hidden), layer)
+    run.predict(rows, max_new_tokens=2)
+    assert said("has a forward of its own")
+
+
+def test_after_a_failed_capture_evaluation_and_training_go_on(monkeypatch, said):
+    # DataParallel's replicas would all call the first one's layer.
+    use_devices(1, monkeypatch)
     net = toys.model(dropout=0.1).double()
     expected, norm = toys.generated(net, ROWS, max_length=12), net.decoder.final_layer_norm
     norm.forward = lambda hidden, own=norm.forward: own(hidden) * bool(hidden.isfinite().all())
@@ -49,6 +100,8 @@ def test_after_a_failed_capture_evaluation_and_training_go_on(said):
     norm.forward.__module__ = "transformers.made_up"
     run = toys.trainer(net, ROWS, use_cpu=False, predict_with_generate=True, max_steps=2)
     assert toys.trimmed(run.predict(ROWS, max_length=12).predictions) == expected
+    # It fails if the allocator believes that the capture goes on.
+    torch.cuda.empty_cache()
     assert len(said("capture failed")) == 1 and run.train().global_step == 2
 
 
@@ -65,11 +118,12 @@ def test_a_step_and_an_evaluation_in_each_precision(precision, said):
     tolerance = 3e-2 if precision else 1e-4
     assert run.evaluate(ROWS)["eval_loss"] == approx(expected, rel=tolerance)
     assert run.train().training_loss == approx(expected, rel=tolerance)
-    assert run.state.tokens_seen == toys.real_tokens(ROWS) and not said("falls back")
+    assert run.state.tokens_seen == toys.real_tokens(ROWS)
+    assert said("falls back") == said("DataParallel copies the model")
 
 
 def test_a_resume_on_the_gpu():
-    options = {"use_cpu": False, "sortish_sampler": True, "num_train_epochs": 2, "learning_rate": 1e-2}
+    options = {"use_cpu": False, "sortish_sampler": True, "max_steps": 6, "learning_rate": 1e-2}
     whole = toys.trainer(toys.model(dropout=0.2), ROWS, save_strategy="steps", save_steps=4, **options)
     whole.train()
     resumed = toys.trainer(toys.model(dropout=0.2), ROWS, **options)

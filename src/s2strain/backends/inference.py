@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from ..errors import InputError
-from .base import Backend, SingleDevice
+from .base import Autocast, Backend, SingleDevice
 from .distributed import Distributed
 
 # The other ranks wait for as long as rank 0 waits for its input.
@@ -54,6 +54,12 @@ def _output_as_errors() -> Iterator[None]:
 
 def inference_backend(device: torch.device, autocast: torch.dtype | None, distributed: bool) -> Backend:
     precision = partial(torch.autocast, device.type, autocast, enabled=autocast is not None)
+    backend = _joined(device, precision, distributed)
+    backend.owns_precision = True
+    return backend
+
+
+def _joined(device: torch.device, precision: Autocast, distributed: bool) -> Backend:
     launched = dist.is_available() and (dist.is_initialized() or int(os.environ.get("WORLD_SIZE", 1)) > 1)
     if not (distributed and launched):
         return SingleDevice(device, precision)

@@ -29,14 +29,15 @@ class BeamCache:
         self._runner = runner
         self._limit = length
         self._first_places = self._prompt_places + torch.arange(beams, device=like.device)
-        self._own = torch.eye(beams, dtype=like.dtype, device=like.device).log()
+        # CUDA's autocast takes `log` in float32, and each layer would cast such a mask at each step.
+        self._own = torch.eye(beams, device=like.device).log().to(like.dtype)
         self._capacity = self._grown(0)
         self.length = self._capacity
         places = self._places_for(self._capacity)
         shape = (rows, 2 * adapter.sizes.key_heads, places, adapter.sizes.head_size)
         self.layers = [like.new_zeros(shape) for _ in adapter.layers]
         seen = pad(prompt.to(like.dtype), (0, aligned(places) - self._prompt_places))
-        self._mask = seen.log().unsqueeze(1).repeat(1, beams, 1)
+        self._mask = seen.log().to(like.dtype).unsqueeze(1).repeat(1, beams, 1)
 
     def growth(self, index: int) -> int | None:
         """The capacity that the step at ``index`` will grow to, if it must grow."""

@@ -29,6 +29,7 @@ from .fixed_processors import FixedProcessors, check_fixed_shapes
 from .forward import ForwardDecoder, beams_of, before_first_step
 from .memory import LEAST_ROOM, MemoryBudget
 from .plan import GenerationPlan, config_for_search, plan_from, plan_generation
+from .precision import Precision
 from .rows import some_rows
 from .runner_choice import choose_step_runner, runner_for_plan
 from .sampling import sample_keys
@@ -63,6 +64,7 @@ class FastDecoding:
     ) -> None:
         self._model = model
         self._backend = backend
+        self._precision = Precision(model, backend)
         self._log_once = log_once
         self._batch_size = batch_size
         self._adapter = adapter_for(model)
@@ -79,7 +81,7 @@ class FastDecoding:
         if backend.fixed_shapes and not self._takes_text(settings):
             raise NotApplicable("on XLA it knows text encoder-decoders alone, and their generation config's options")
         try:
-            with backend.autocast():
+            with self._precision.of_steps():
                 self.layered = checked_adapter(model, backend, self._room)
         except NotApplicable as reason:
             if backend.fixed_shapes:
@@ -92,7 +94,7 @@ class FastDecoding:
     def keep_within(self, memory: MemoryBudget) -> MemoryBudget:
         """Fused weights may take half of the budget. Returns what they leave for the rows."""
         if self.layered is not None:
-            with self._backend.autocast():
+            with self._precision.of_steps():
                 self._room = DecoderStack(self.layered, max(memory.budget // 2, LEAST_ROOM)).copied
             memory = replace(memory, budget=max(memory.budget - self._room, 0))
         self.memory = memory
@@ -133,7 +135,7 @@ class FastDecoding:
     ) -> SearchOutput:
         """``answered`` is a decoder-only model's batch with its answers and labels, if their states are wanted."""
         is_text = inputs.keys() == {"input_ids", "attention_mask"} and self._takes_text(settings)
-        with self._backend.autocast(), self.fast_matmul():
+        with self._precision.of_generate(), self.fast_matmul():
             if self.layered is not None and is_text:
                 return self._from_text(self.layered, inputs, settings, language)
             if self._backend.fixed_shapes:
@@ -159,15 +161,16 @@ class FastDecoding:
         encoded = encode(self._base, inputs["input_ids"], mask, self._batch_size, trim=not self._backend.fixed_shapes)
         samples = 1 if keys is None else len(keys) // len(mask)
         prompts = prompt.repeat(len(mask) * samples, 1).to(mask.device)
-        stack = DecoderStack(adapter, self._room)
 
-        def start(runner: StepRunner, rows: np.ndarray) -> Decoder:
+        def start(stack: DecoderStack, runner: StepRunner, rows: np.ndarray) -> Decoder:
             source = some_rows(encoded, rows // samples)
             real = some_rows(mask.bool(), rows // samples)
             own = some_rows(prompts[::samples], rows // samples)
             return CrossDecoder(stack, source, real, own, plan.search.beams, plan.search.max_length, runner)
 
-        return SearchOutput(*decode(self._job(plan, start, prompts, None, keys), self.memory), encoded)
+        with self._precision.of_steps():
+            job = self._job(plan, partial(start, DecoderStack(adapter, self._room)), prompts, None, keys)
+            return SearchOutput(*decode(job, self.memory), encoded)
 
     def _within_generate(self, inputs: Inputs, settings: GenerationSettings, answered: Inputs | None) -> SearchOutput:
         """``generate`` prepares prompts, processors and the encoder's output as ever, and tidies what we return."""
@@ -200,17 +203,18 @@ class FastDecoding:
                 padding = mask[::beams].argmax(1)
 
             adapter = self._layers_for(plan, state, answered or inputs)
-            if adapter is None:
-                job = DecodingJob(
-                    plan, self._start_forward(plan, input_ids, state), StepRunner(), None, prompts, padding, keys
-                )
-            elif isinstance(adapter, Llama):
-                reader = reader or self._prompt_reader(adapter, inputs, answered or inputs)
-                job = self._job(plan, _start_causal(reader, plan, prompts), prompts, padding, keys)
-            else:
-                start = _start_cross(DecoderStack(adapter, self._room), plan, prompts, state)
-                job = self._job(plan, start, prompts, padding, keys)
-            searches.append(decode(job, self.memory))
+            with self._precision.of_steps():
+                if adapter is None:
+                    job = DecodingJob(
+                        plan, self._start_forward(plan, input_ids, state), StepRunner(), None, prompts, padding, keys
+                    )
+                elif isinstance(adapter, Llama):
+                    reader = reader or self._prompt_reader(adapter, inputs, answered or inputs)
+                    job = self._job(plan, _start_causal(reader, plan, prompts), prompts, padding, keys)
+                else:
+                    start = _start_cross(DecoderStack(adapter, self._room), plan, prompts, state)
+                    job = self._job(plan, start, prompts, padding, keys)
+                searches.append(decode(job, self.memory))
             return searches[-1].sequences
 
         options = {name: value for name, value in settings.options.items() if name != "cache_implementation"}

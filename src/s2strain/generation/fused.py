@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from transformers.activations import NewGELUActivation
 
-from ..upstream.internals import forward_hooks
+from ..upstream.internals import forward_hooks, runs_hub_kernel
 from . import cpu_matmul
 
 if TYPE_CHECKING:
@@ -37,7 +37,15 @@ class WeightBudget:
 
 def _is_unchanged(module: nn.Module) -> bool:
     forward = vars(module).get("forward")
-    return (forward is None or cpu_matmul.is_replacement(forward)) and not forward_hooks(module)
+    is_own = forward is None or cpu_matmul.is_replacement(forward) or runs_hub_kernel(module)
+    return is_own and not forward_hooks(module)
+
+
+def _without_hub_kernel(module: nn.Module) -> TensorFunction:
+    """torch's operators are known to take strided inputs, and to be fit for a graph."""
+    if runs_hub_kernel(module) and _is_unchanged(module):
+        return partial(type(module).forward, module)
+    return module
 
 
 def _is_plain(module: nn.Module) -> bool:
@@ -138,14 +146,15 @@ class FusedLinear:
 
 def fused_norm(norm: nn.Module) -> TensorFunction:
     """Upstream writes the RMS norms of T5 and Llama out as six operators."""
+    plain = _without_hub_kernel(norm)
     epsilon = getattr(norm, "variance_epsilon", None)
     if epsilon is None or not type(norm).__module__.startswith("transformers.models.") or not _is_unchanged(norm):
-        return norm
+        return plain
     weight = cast(Tensor, norm.weight)
 
     def rms_norm(hidden: Tensor) -> Tensor:
         if hidden.dtype != weight.dtype:
-            return norm(hidden)
+            return plain(hidden)
         return nn.functional.rms_norm(hidden, weight.shape, weight, epsilon)
 
     return rms_norm
@@ -155,4 +164,4 @@ def fused_activation(activation: nn.Module) -> TensorFunction:
     """Flan-T5's is written out as eight."""
     if type(activation) is NewGELUActivation and _is_unchanged(activation):
         return partial(nn.functional.gelu, approximate="tanh")
-    return activation
+    return _without_hub_kernel(activation)

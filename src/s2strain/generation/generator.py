@@ -21,10 +21,14 @@ from .fast import FastDecoding, SearchOutput
 from .languages import rows_by_language
 from .memory import Footprint, MemoryBudget
 from .plain import PlainDecoding
+from .precision import Precision
 from .prompts import generation_inputs, holds_answers, left_padded_prompts
 from .sequences import join_rows, pad_after_end
 from .settings import GenerationSettings
 from .step_runner import StepRunner
+
+# The second is what torch raises where a device lacks an operator.
+_OBSTACLES = NotApplicable, NotImplementedError
 
 
 class Generated(NamedTuple):
@@ -77,7 +81,7 @@ class Generator:
         self.pad_token_id = pad_token_id
         self._plain = PlainDecoding(model, backend)
         self.sharded = self._plain.sharded
-        self.autocast = backend.autocast
+        self.autocast = Precision(model, backend).of_steps
         self._answers_apart = False
         self._fast: FastDecoding | None = None
         self.memory: MemoryBudget | None = None
@@ -88,7 +92,7 @@ class Generator:
                 self.expect(lengths, labelled)
             elif backend.fixed_shapes:
                 raise NotApplicable("fast_decoding is off")
-        except NotApplicable as reason:
+        except _OBSTACLES as reason:
             self._fall_back(reason)
 
     @torch.no_grad()
@@ -147,7 +151,8 @@ class Generator:
     def _fall_back(self, reason: object) -> None:
         self._fast = None
         where = " on the host, from a copy of the weights" if self._backend.fixed_shapes else ""
-        self._log_once.info(f"The fast decoder falls back to model.generate{where}: {reason}.")
+        cause = str(reason).partition("\n")[0].rstrip(".")
+        self._log_once.info(f"The fast decoder falls back to model.generate{where}: {cause}.")
 
     @torch.no_grad()
     def generate(self, inputs: Inputs, languages: list[Language] | None = None, for_loss: bool = False) -> Generated:
@@ -196,7 +201,7 @@ class Generator:
         try:
             if self._fast is not None:
                 return self._tidied(self._fast.generate(inputs, settings, language, answered), settings, prompt)
-        except NotApplicable as reason:
+        except _OBSTACLES as reason:
             self._fall_back(reason)
         # Only a batch that was enlarged for the fast decoder is cut.
         if self.memory is None or size <= self.batch_size:

@@ -18,6 +18,7 @@ from ..models.wrappers import base_model, is_overridden, is_sharded
 from ..types import Inputs, Nested
 from ..upstream.patches import with_generation_config
 from .fast import SearchOutput
+from .precision import Precision
 from .settings import GenerationSettings
 from .sharded import with_root_gathered
 
@@ -62,7 +63,7 @@ class PlainDecoding:
         def generate() -> Nested:
             return cast(Model, model).generate(**inputs, **options)
 
-        with with_generation_config(base_model(model), config), self._backend.autocast():
+        with with_generation_config(base_model(model), config), Precision(model, self._backend).of_generate():
             output = with_root_gathered(model, generate) if self.sharded else generate()
         if not isinstance(output, Mapping):
             return SearchOutput(output)

@@ -6,7 +6,7 @@ from ..models import ModelAdapter, NotApplicable
 from ..models.eligibility import check_hooks_exist
 from ..models.wrappers import is_overridden
 from ..upstream.hooks import Feature
-from ..upstream.internals import has_accelerate_hook
+from ..upstream.internals import has_accelerate_hook, runs_hub_kernel
 from . import graphs
 from .fixed_processors import check_fixed_shapes
 from .plan import GenerationPlan
@@ -41,7 +41,8 @@ def _check_replayable(adapter: ModelAdapter) -> None:
     """Not a user's code, which a replay would skip, nor layers that may read the device."""
     check_hooks_exist(Feature.CUDA_GRAPHS)
     for module in (*adapter.model.get_decoder().modules(), *adapter.head.modules()):
-        if is_overridden(module, "forward") or has_accelerate_hook(module):
+        is_users = is_overridden(module, "forward") and not runs_hub_kernel(module)
+        if is_users or has_accelerate_hook(module):
             raise NotApplicable(f"{type(module).__name__} has a forward of its own")
 
 

@@ -81,6 +81,21 @@ def has_accelerate_hook(module: nn.Module) -> bool:
     return hasattr(module, "_hf_hook")
 
 
+def has_autocast_forward(model: nn.Module) -> bool:
+    """Whether accelerate has put mixed precision around this module's own ``forward``."""
+    return "_original_forward" in vars(model)
+
+
+def runs_hub_kernel(module: nn.Module) -> bool:
+    """Whether its ``forward`` is one from the Hub, which computes what its class's does."""
+    repository = vars(module).get("_kernel_repo")
+    if repository is None:
+        return False
+    # The mark stays when a user replaces the forward again.
+    layer = getattr(module.forward, "__qualname__", "").removesuffix(".forward")
+    return layer == getattr(repository, "layer_name", None)
+
+
 def innermost_function(function: Callable[..., object]) -> Callable[..., object]:
     """The function under every decorator and binding, such as accelerate's mixed-precision wrappers."""
     while True:
