@@ -118,7 +118,7 @@ class BatchScorer:
     ) -> Loss:
         """From whatever generating has left of a pass over the batch."""
         if generated.states is not None:
-            with torch.no_grad(), generator.autocast():
+            with self.objective.trying_lean(), torch.no_grad(), generator.autocast():
                 return Loss(*loss_of_states(generator.adapter, generated.states, smoothing_of(self.smoother)))
         if generated.encoded is not None:
             rows = None if fixed_shapes else generator.batch_size

@@ -66,11 +66,12 @@ class Distillation:
         given = own.for_loss(inputs)
         adapter = None if need_outputs else self.objective.lean_adapter(model, given, smoother)
         if adapter is not None:
-            real = real_positions(labels, targets)
-            soft = SoftTargets(self._logits_at(inputs, real), self.weight, self.temperature)
-            loss = Loss(*lean_loss(model, adapter, given, smoothing_of(smoother), len(real), soft))
-            count = max(len(real), 1)
-            return loss, {"ce_loss": soft.cross_entropy / count, "kl_loss": soft.divergence / count}
+            with self.objective.trying_lean():
+                real = real_positions(labels, targets)
+                soft = SoftTargets(self._logits_at(inputs, real), self.weight, self.temperature)
+                loss = Loss(*lean_loss(model, adapter, given, smoothing_of(smoother), len(real), soft))
+                count = max(len(real), 1)
+                return loss, {"ce_loss": soft.cross_entropy / count, "kl_loss": soft.divergence / count}
         plain = self.objective.mean_loss(model, inputs, smoother, True)
         # Masked rather than selected, so that XLA sees no new shape.
         ours, theirs = (

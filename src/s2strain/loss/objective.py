@@ -1,6 +1,7 @@
 """A batch's mean loss over its real target tokens, by the lean path or the plain one."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -63,7 +64,8 @@ class Objective:
         if labelled and not need_outputs:
             adapter = self.lean_adapter(model, inputs, smoother)
             if adapter is not None:
-                return Loss(*lean_loss(model, adapter, inputs, smoothing_of(smoother), targets))
+                with self.trying_lean():
+                    return Loss(*lean_loss(model, adapter, inputs, smoothing_of(smoother), targets))
         # The labels stay in even for smoothing: some models can make their decoder's input in no other way.
         outputs = model(**inputs)
         named = isinstance(outputs, Mapping)
@@ -120,5 +122,17 @@ class Objective:
                 raise NotApplicable("the label smoother is the user's own")
             return lean_adapter(model, inputs)
         except NotApplicable as reason:
-            self.log_once.info(f"The lean loss falls back to full logits: {reason}.")
+            self._report_fallback(str(reason))
             return None
+
+    @contextmanager
+    def trying_lean(self) -> Iterator[None]:
+        """If the device lacks an operator, the block ends there, and the lean loss is not tried again."""
+        try:
+            yield
+        except NotImplementedError as error:
+            self.obstacle = str(error).partition("\n")[0].rstrip(".")
+            self._report_fallback(self.obstacle)
+
+    def _report_fallback(self, reason: str) -> None:
+        self.log_once.info(f"The lean loss falls back to full logits: {reason}.")
