@@ -5,7 +5,9 @@ import math
 import pytest
 import torch
 import toys
+import transformers as hf
 from on_cuda import NEEDS_CUDA, use_devices
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import s2strain
 from s2strain.errors import DivergenceError
@@ -14,6 +16,8 @@ from s2strain.generation import causal, decoder
 pytestmark = NEEDS_CUDA
 ROWS = toys.rows(8)
 FP16 = {"use_cpu": False, "fp16": True}
+SOURCE_LENGTH = 10
+ENCODER_WIDTH = 56
 
 
 @pytest.fixture(autouse=True)
@@ -22,10 +26,10 @@ def one_device(monkeypatch):
     use_devices(1, monkeypatch)
 
 
-def overflowing_flan(side):
+def overflowing_flan():
     """As the real one, it has activations beyond float16's range."""
     net = toys.model("flan")
-    getattr(net, side).block[0].layer[-1].DenseReluDense.wo.weight.data *= 3e4
+    net.encoder.block[0].layer[-1].DenseReluDense.wo.weight.data *= 3e4
     return net
 
 
@@ -33,27 +37,67 @@ def share_alike(first, second):
     return sum(ours == theirs for ours, theirs in zip(first, second, strict=True)) / len(first)
 
 
-@pytest.mark.parametrize(
-    ("make", "options"),
-    [
-        (lambda: overflowing_flan("encoder"), {}),
-        (lambda: overflowing_flan("encoder"), {"fast_decoding": False}),
-        # `generate` passes by the forward of PEFT's wrapper, which is the one under autocast.
-        (lambda: toys.lora(overflowing_flan("decoder")), {}),
-        (lambda: toys.lora(overflowing_flan("decoder")), {"fast_decoding": False}),
-    ],
-)
-def test_flan_t5_in_fp16_gives_stocks_text(make, options, said):
+@pytest.mark.parametrize("fast", [True, False])
+def test_flan_t5_in_fp16_gives_stocks_text(fast, said):
     shared = {"predict_with_generate": True, "generation_max_length": 5, **FP16}
-    expected = toys.trimmed(toys.trainer(make(), stock=True, **shared).predict(ROWS).predictions)
-    output = toys.trainer(make(), **shared, **options).predict(ROWS)
+    expected = toys.trimmed(toys.trainer(overflowing_flan(), stock=True, **shared).predict(ROWS).predictions)
+    output = toys.trainer(overflowing_flan(), fast_decoding=fast, **shared).predict(ROWS)
     assert all(map(toys.text, expected)) and not said("fast decoder")
     assert share_alike(toys.trimmed(output.predictions), expected) >= 7 / 8
 
 
+class ProductTypes(TorchDispatchMode):
+    """Tells the head's and the encoder's products by their shapes, since hooks would turn the fast decoder off."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = set()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        if func.overloadpacket not in (torch.ops.aten.mm, torch.ops.aten.addmm, torch.ops.aten.bmm):
+            return result
+        if result.shape[-1] == len(toys.WORDS):
+            self.seen.add(("head", result.dtype))
+        if result.shape == (SOURCE_LENGTH, ENCODER_WIDTH):
+            self.seen.add(("encoder", result.dtype))
+        return result
+
+
+def model_and_row(family):
+    if family == "whisper":
+        net = toys.whisper(encoder_ffn_dim=ENCODER_WIDTH)
+        return net, {"input_features": torch.ones(4, 2 * SOURCE_LENGTH)}
+    sizes = {"t5": {"d_ff": ENCODER_WIDTH}, "bart": {"encoder_ffn_dim": ENCODER_WIDTH}}.get(family, {})
+    net = toys.model(family, layers=1, **sizes)
+    return net, {"input_ids": [5] * SOURCE_LENGTH, "attention_mask": [1] * SOURCE_LENGTH}
+
+
+@pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.parametrize("family", ["t5", "bart", "whisper", "llama", "gpt2"])
+def test_each_part_generates_in_stocks_precision(family, lora, said):
+    def precisions(**options):
+        net, row = model_and_row(family)
+        if lora:
+            changes = {"whisper": {"task_type": None}, "gpt2": {"target_modules": ["c_fc"], "fan_in_fan_out": True}}
+            net = toys.lora(net, **changes.get(family, {}))
+        options |= {"data_collator": hf.default_data_collator, "remove_unused_columns": False}
+        run = toys.trainer(net, use_cpu=False, bf16=True, predict_with_generate=True, **options)
+        with ProductTypes() as products:
+            run.predict([row], max_new_tokens=2)
+        return products.seen
+
+    expected = precisions(stock=True)
+    assert precisions() == precisions(fast_decoding=False) == expected
+    # `generate` passes by the forward of PEFT's wrapper, which is the one under autocast.
+    assert ("head", torch.float32 if lora else torch.bfloat16) in expected
+    assert (("encoder", torch.float32) in expected) == (family not in ("llama", "gpt2"))
+    assert not said("falls back to model.generate")
+
+
 @pytest.mark.parametrize("fast", [True, False])
 def test_a_predictor_in_fp16_keeps_its_encoder_in_float32(fast):
-    net = overflowing_flan("encoder")
+    net = overflowing_flan()
     expected = [toys.text(ids) for ids in toys.generated(net, ROWS, max_length=5)]
     seen = set()
     head = net.lm_head.forward

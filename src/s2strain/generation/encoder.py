@@ -81,6 +81,7 @@ class EncoderMemory:
     def __init__(self, adapter: ModelAdapter) -> None:
         self._adapter = adapter
         self._last: tuple[Options, ModelOutput] | None = None
+        self._last_had_autocast = False
         self.rows: Tensor | None = None
         """Which rows of the last call the next ones may be for, if not all."""
         self.keeps = False
@@ -111,7 +112,11 @@ class EncoderMemory:
         ignored = (*_WITHOUT_EFFECT, *self._adapter.encoder_ignores)
         key = {name: value for name, value in given.items() if name not in ignored}
         key = {name: value for name, value in key.items() if value is not None and value is not False}
-        if self._last is not None:
+        devices = {value.device.type for value in key.values() if isinstance(value, Tensor)}
+        has_autocast = any(map(torch.is_autocast_enabled, devices))
+        # Whisper detects the language under autocast, and then encodes without it.
+        is_too_coarse = self._last_had_autocast and not has_autocast
+        if self._last is not None and not is_too_coarse:
             known, output = self._last
             if self.rows is not None:
                 known, output = with_rows(self._last, self.rows, count_rows(known))
@@ -120,4 +125,5 @@ class EncoderMemory:
         fresh = encode()
         if isinstance(fresh, ModelOutput) and not self.keeps:
             self._last = key, _own_copy(fresh)
+            self._last_had_autocast = has_autocast
         return fresh

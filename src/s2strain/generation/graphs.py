@@ -89,7 +89,9 @@ class GraphRunner(StepRunner):
                 _captured(lambda: torch.zeros(1, device=self._device), self._device, None)
 
 
-def _captured(work: Callable[[], object], device: torch.device, last: torch.cuda.CUDAGraph | None) -> torch.cuda.CUDAGraph:
+def _captured(
+    work: Callable[[], object], device: torch.device, last: torch.cuda.CUDAGraph | None
+) -> torch.cuda.CUDAGraph:
     """In the memory of the ``last`` graph. Not through ``torch.cuda.graph``, which empties every cache each time."""
     graph = torch.cuda.CUDAGraph()
     # Named beforehand, since a graph that has failed does not tell its pool.
