@@ -1,4 +1,4 @@
-"""Need CUDA and no downloads. scripts/gpu runs them on a GPU, and scripts/test-cuda on the stand-in."""
+"""Need CUDA and no downloads. `scripts/gpu tests` runs them on a GPU, and scripts/test-cuda on the stand-in."""
 
 from types import MethodType
 
@@ -55,7 +55,8 @@ class LocalKernel:
         self.calls = 0
 
         def forward(layer, hidden):
-            self.calls += 1
+            # A read from the device, which no graph could hold.
+            self.calls += bool(hidden.isfinite().all())
             return replaced.forward(layer, hidden)
 
         forward.__module__ = "kernel_from_the_hub.layers"
@@ -71,16 +72,22 @@ def test_graphs_stay_on_for_a_model_with_the_hubs_kernels(family, monkeypatch, s
     kernels = pytest.importorskip("kernels")
     # Upstream turns them off under DataParallel.
     use_devices(1, monkeypatch)
-    net = toys.model(family).double()
     rows = toys.chats(8) if family == "llama" else ROWS[:8]
-    run = toys.trainer(net, use_cpu=False, predict_with_generate=True)
-    expected = run.predict(rows, max_new_tokens=12).predictions
+    options = {"use_cpu": False, "predict_with_generate": True, "max_steps": 1, "learning_rate": 0}
+    net = toys.model(family).double()
+    net.save_pretrained("model")
+    expected = toys.trainer(net, **options).predict(rows, max_new_tokens=12).predictions
     marked = {type(module) for module in net.modules() if hasattr(module, "kernel_layer_name")}
     local = {layer.kernel_layer_name: LocalKernel(layer) for layer in marked}
-    with kernels.use_kernel_mapping({name: {"cuda": own} for name, own in local.items()}, inherit_mapping=False):
-        kernels.kernelize(net, mode=kernels.Mode.INFERENCE)
+    monkeypatch.setenv("USE_HUB_KERNELS", "1")
+    monkeypatch.setattr("transformers.integrations.hub_kernels.register_kernel_mapping_transformers", lambda: None)
     replays = count_replays(monkeypatch)
-    assert run.predict(rows, max_new_tokens=12).predictions.tolist() == expected.tolist()
+    with kernels.use_kernel_mapping({name: {"cuda": own} for name, own in local.items()}, inherit_mapping=False):
+        net = type(net).from_pretrained("model")
+        run = toys.trainer(net, rows, **options)
+        # Upstream puts the kernels in place whenever a model on CUDA starts or stops training.
+        run.train()
+        assert run.predict(rows, max_new_tokens=12).predictions.tolist() == expected.tolist()
     assert local and all(kernel.calls for kernel in local.values())
     assert replays and not said("fast decoder")
 
