@@ -37,12 +37,17 @@ def test_an_fp16_step_is_unscaled_before_it_is_logged_or_taken(options):
     run, net = in_fp16(toys.model("bart"), 1024.0, max_steps=1, **options), toys.model("bart")
     run.train()
     loss = toys.token_mean_loss(net, ROWS)
-    assert toys.logged(run, "loss") == approx([loss.item()], rel=2e-3) != approx([loss.item()], rel=1e-7)
+    assert toys.logged(run, "loss") == approx([loss.item()], rel=2e-3)
+    # Under DataParallel upstream scales the loss, but applies no autocast.
+    is_rounded = toys.logged(run, "loss") != approx([loss.item()], rel=1e-6)
+    assert is_rounded == (run.args.n_gpu < 2)
     assert toys.logged(run, "grad_norm") == approx([toys.gradient_norm(net, loss)], rel=2e-2)
     assert_one_step_apart(net, run.model, 0.05, 0.05)
 
 
-def test_an_overflow_skips_the_step_and_a_resume_keeps_the_scale():
+def test_an_overflow_skips_the_step_and_a_resume_keeps_the_scale(monkeypatch):
+    # Nothing would overflow under DataParallel.
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: int(ON_GPU))
     options = {"lean_loss": False, "max_steps": 8, "save_strategy": "steps", "save_steps": 1}
     run = in_fp16(toys.model("bart"), 2.0**21, **options)
     run.train()
