@@ -118,7 +118,7 @@ def checkpoints(name):
         results[case] = {"tokens": run.state.tokens_seen, "eval_loss": toys.logged(run, "eval_loss")}
     stopped = trainer(name, f"checkpoints/{name}/resumed", callbacks=[Terminate()], **options)
     # All but the process's death, which `terminated` has.
-    with patch("s2strain.checkpoints.signals.StopSignal._die", side_effect=Stopped):
+    with patch("s2strain.runs.signals.StopSignal._die", side_effect=Stopped):
         try:
             stopped.train()
         except Stopped:
