@@ -307,7 +307,7 @@ def configs():
         jobs.create_mixture(), jobs.create_chat(), jobs.create_speech()
     torch.distributed.barrier()
     results = {}
-    with patch("accelerate.Accelerator.end_training"):
+    with patch("accelerate.PartialState.destroy_process_group"):
         for name in ("mixture", "chat", "speech"):
             flags = "--per_device_train_batch_size 2 --load_best_model_at_end false --output_dir"
             whole = project.train(f"{flags} {name}", config=f"{name}.yaml")

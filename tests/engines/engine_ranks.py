@@ -235,7 +235,7 @@ def recipe():
     flags = "--model_name_or_path t5 --dataset_name null --output_dir recipe --cache_dir cache --warmup_steps 0"
     flags += " --train_file pairs.jsonl --validation_file pairs.jsonl --test_file pairs.jsonl --max_target_length 16"
     flags += " --per_device_train_batch_size 2 --eval_steps 3 --save_steps 3 --dataloader_pin_memory false"
-    with patch("accelerate.Accelerator.end_training"):
+    with patch("accelerate.PartialState.destroy_process_group"):
         for more in ("", "--num_train_epochs 2", "--num_train_epochs 2 --do_train false"):
             main(["train", str(toys.ROOT / f"configs/{config}.yaml"), *flags.split(), *more.split()])
 
