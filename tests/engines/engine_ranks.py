@@ -118,7 +118,7 @@ def checkpoints(name):
         results[case] = {"tokens": run.state.tokens_seen, "eval_loss": toys.logged(run, "eval_loss")}
     stopped = trainer(name, f"checkpoints/{name}/resumed", callbacks=[Terminate()], **options)
     # All but the process's death, which `terminated` has.
-    with patch("s2strain.checkpoints.signals.StopSignal._die", side_effect=Stopped):
+    with patch("s2strain.runs.signals.StopSignal._die", side_effect=Stopped):
         try:
             stopped.train()
         except Stopped:
@@ -235,7 +235,7 @@ def recipe():
     flags = "--model_name_or_path t5 --dataset_name null --output_dir recipe --cache_dir cache --warmup_steps 0"
     flags += " --train_file pairs.jsonl --validation_file pairs.jsonl --test_file pairs.jsonl --max_target_length 16"
     flags += " --per_device_train_batch_size 2 --eval_steps 3 --save_steps 3 --dataloader_pin_memory false"
-    with patch("accelerate.Accelerator.end_training"):
+    with patch("accelerate.PartialState.destroy_process_group"):
         for more in ("", "--num_train_epochs 2", "--num_train_epochs 2 --do_train false"):
             main(["train", str(toys.ROOT / f"configs/{config}.yaml"), *flags.split(), *more.split()])
 
