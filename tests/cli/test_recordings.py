@@ -42,6 +42,8 @@ def made(tmp_path_factory):
         spellers.save_whisper(width=32)
         config = hf.GenerationConfig.from_pretrained("base")
         vars(config).update(max_initial_timestamp_index=5, return_timestamps=False)
+        # So that the untrained model writes text that can be compared.
+        config.suppress_tokens += [number for number, byte in enumerate(jobs.BYTES) if not byte.isascii()]
         config.save_pretrained("base")
         parts = [jobs.sound(4 * number, seconds=0.8) * (number != 2) for number in range(4)]
         jobs.write_clip("talk.flac", np.concatenate(parts))
@@ -223,7 +225,7 @@ def test_a_scripts_own_metric_gets_all_labels_of_a_long_recording():
     net, processor = load()
     jobs.write_table("long.csv", LONG[:2])
     rows = prepared("long.csv", "validation")
-    run = toys.trainer(net, processing_class=processor, data_collator=None, predict_with_generate=True)
+    run = toys.trainer(net, rows, processing_class=processor, data_collator=None, predict_with_generate=True)
     output = run.predict(rows, max_new_tokens=5)
     labels = processor.batch_decode(np.where(output.label_ids < 0, 256, output.label_ids), skip_special_tokens=True)
     assert labels == [" x" * 70, " a"]
@@ -295,7 +297,8 @@ def test_common_voice_as_it_is_downloaded():
 
 
 @pytest.mark.parametrize(
-    ("name", "lender"), [("rw", "sw"), ("Kinyarwanda", "sw"), ("fy-NL", "nl"), ("myv", "ru"), ("luo", "sw"), ("xx", "en")]
+    ("name", "lender"),
+    [("rw", "sw"), ("Kinyarwanda", "sw"), ("fy-NL", "nl"), ("myv", "ru"), ("luo", "sw"), ("xx", "en")],
 )
 def test_a_language_that_whisper_lacks_is_told_whose_token_to_borrow(name, lender):
     from transformers.models.whisper.tokenization_whisper import LANGUAGES

@@ -142,7 +142,9 @@ def test_whispers_normaliser_follows_the_language_and_is_kept_with_the_run():
 def test_one_run_counts_all_bad_clips():
     Path(PATHS[0]).write_bytes(Path(PATHS[0]).read_bytes()[:999])
     write_table("data/clips.csv", [*ROWS, *((f"gone{number}.wav", "a", "en") for number in range(6))])
-    with pytest.raises(SystemExit, match=r"7 rows cannot be used, among them: .*0.wav: the file is cut short.*gone0.*gone3"):
+    with pytest.raises(
+        SystemExit, match=r"7 rows cannot be used, among them: .*0.wav: the file is cut short.*gone0.*gone3"
+    ):
         s2strain("train speech.yaml")
 
 

@@ -107,16 +107,16 @@ def test_joined_mp3_files_are_read_on_past_their_tags():
     assert Clip("both.mp3").measure().seconds == approx(2, abs=0.15)
 
 
-@pytest.mark.parametrize(("container", "codec"), [("mp3", "libmp3lame"), ("adts", "aac")])
+@pytest.mark.parametrize(("container", "codec"), [("mp3", "libmp3lame"), ("adts", "aac"), ("flac", "flac")])
 def test_a_file_without_an_index_is_walked_once_for_all_its_segments(container, codec, monkeypatch):
     monkeypatch.setattr(audio_seeking, "_SECONDS_BETWEEN_LANDMARKS", 1)
     jobs.encode("long", sweep(16000, 6), 16000, container, codec)
     whole = Clip("long").samples(16000)
-    before = audio_seeking._landmarks.cache_info()
+    before = audio_seeking._known_landmarks.cache_info()
     for start in (5.25, 2.0, 3.5):
         part = Clip("long", start=start, end=start + 0.5).samples(16000)
         assert part == approx(whole[round(16000 * start) :][:8000], abs=0.01)
-    after = audio_seeking._landmarks.cache_info()
+    after = audio_seeking._known_landmarks.cache_info()
     assert (after.misses - before.misses, after.hits - before.hits) == (1, 2)
     with pytest.raises(InputError, match="shorter than"):
         heard({"audio": "long", "offset": 20})

@@ -12,8 +12,9 @@ if TYPE_CHECKING:
     from av import AudioStream, Packet
     from av.container import InputContainer
 
-# Bare rows of packets. FFmpeg finds a time in them by counting from the start, anew each time that they are opened.
-_WITHOUT_INDEX = ("mp3", "aac")
+# Bare rows of packets. FFmpeg finds a time in the first two by counting from the start, anew each time that they are
+# opened, and in FLAC by a search that can fail near silence.
+_WITHOUT_INDEX = ("mp3", "aac", "flac")
 _SECONDS_BETWEEN_LANDMARKS = 30
 
 
@@ -25,11 +26,10 @@ def open_container(file: str | bytes) -> "InputContainer":
     return av.open(source, "r", options={"protocol_whitelist": "file"}, metadata_errors="ignore")
 
 
-@lru_cache(maxsize=2**15)
-def _landmarks(path: str, version: tuple[int, int]) -> np.ndarray:
-    """Some packets' times, each with its place in the file. ``version`` changes with the file."""
+def _landmarks(file: str | bytes) -> np.ndarray:
+    """Some packets' times, each with its place in the file."""
     found = []
-    with open_container(path) as container:
+    with open_container(file) as container:
         stream = container.streams.audio[0]
         step = int(_SECONDS_BETWEEN_LANDMARKS / (stream.time_base or 1))
         due = 0
@@ -37,21 +37,29 @@ def _landmarks(path: str, version: tuple[int, int]) -> np.ndarray:
             if packet.pts is not None and packet.pos is not None and packet.pts >= due:
                 found.append((packet.pts, packet.pos))
                 due = packet.pts + step
-    return np.array(found, np.int64)
+    return np.array(found, np.int64).reshape(-1, 2)
+
+
+@lru_cache(maxsize=2**15)
+def _known_landmarks(path: str, version: tuple[int, int]) -> np.ndarray:
+    """``version`` changes with the file."""
+    return _landmarks(path)
 
 
 def packets_from(
     time: int, file: str | bytes, container: "InputContainer", stream: "AudioStream"
 ) -> Iterator["Packet[AudioStream]"]:
     """From about ``time`` on, which is in the stream's unit."""
-    is_far = time * (stream.time_base or 1) > _SECONDS_BETWEEN_LANDMARKS
-    if not (is_far and isinstance(file, str) and container.format.name in _WITHOUT_INDEX):
+    if container.format.name not in _WITHOUT_INDEX:
         container.seek(time, stream=stream)
         yield from container.demux(stream)
         return
-    status = os.stat(file)
-    landmarks = _landmarks(file, (status.st_size, status.st_ctime_ns))
-    now, place = landmarks[np.searchsorted(landmarks[:, 0], time, "right") - 1].tolist()
+    if isinstance(file, str):
+        status = os.stat(file)
+        landmarks = _known_landmarks(file, (status.st_size, status.st_ctime_ns))
+    else:
+        landmarks = _landmarks(file)
+    now, place = landmarks[max(np.searchsorted(landmarks[:, 0], time, "right") - 1, 0)].tolist()
     container.seek(place, unsupported_byte_offset=True)
     for packet in container.demux(stream):
         # After a jump to a byte, FFmpeg no longer knows the time.

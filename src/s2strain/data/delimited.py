@@ -71,7 +71,7 @@ def _records_below(header: Line, file: DataFile, reading: ReadingSettings) -> Re
     if header.delimiter not in _SELDOM_QUOTED:
         quoted = True
     elif quoted is None:
-        quoted = _is_quoted(file, header.delimiter, header.number, len(header.cells), header_text.startswith('"'))
+        quoted = _is_quoted(file, header, header_text.startswith('"'))
     if quoted:
         return _quoted(file, lines, header.number + 1, header.delimiter, spaced=f"{header.delimiter} " in header_text)
     return _plain(lines, header.number + 1, header.delimiter)
@@ -182,8 +182,11 @@ class _Quoting:
         return seen
 
 
-def _is_quoted(file: DataFile, delimiter: str, above: int, width: int, header_quoted: bool) -> bool:
-    """TSV has two conventions, so the file is read in both. ``width`` is 0 without a header."""
+def _is_quoted(file: DataFile, header: Line, header_quoted: bool) -> bool:
+    """TSV has two conventions, so the file is read in both."""
+    delimiter = header.delimiter
+    above = header.number
+    width = len(header.cells)
 
     def body() -> Iterator[str]:
         return islice(file.lines(), above, None)
@@ -197,7 +200,9 @@ def _is_quoted(file: DataFile, delimiter: str, above: int, width: int, header_qu
         if plain_fits:
             return False
         raise
-    if plain_fits and (seen.bare_quotes or seen.misfit):
+    is_common_voice = header.cells[:2] == ["client_id", "path"]
+    # Common Voice has one row on each line, and sentences that open a quotation and do not close it.
+    if plain_fits and (seen.bare_quotes or seen.misfit or (is_common_voice and seen.joins)):
         return False
     if not seen.misfit and (header_quoted or (seen.joins and not plain_fits)):
         if width > 2 and not header_quoted and _fits_without_quoting(body(), delimiter, width, least=2):

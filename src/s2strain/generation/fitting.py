@@ -62,8 +62,8 @@ def _give_way(model: nn.Module, train: object, inherited: Collection[str]) -> bo
     rules = [rule for rule in rules_of(config) if rule in inherited]
     changes = _lift_bans(model, train, [rule for rule in rules if rule in BANS])
     sample = list(_targets(model, prepared_rows(train, sampled=True)))
-    broken = [rule for rule in rules if 2 * sum(breaks(target, config, rule) for target in sample) > len(sample)]
-    dropped = [rule for rule in broken if rule not in BANS]
+    others = [rule for rule in rules if rule not in BANS]
+    dropped = [rule for rule in others if 2 * sum(breaks(target, config, rule) for target in sample) > len(sample)]
     if not set(_OF_LENGTH).isdisjoint(dropped):
         # It is there to favour the lengths that the base model was trained on.
         dropped += [name for name in ("length_penalty",) if name in inherited]

@@ -44,6 +44,21 @@ def drop_hub_kernels(model: nn.Module) -> None:
             del vars(module)["_kernels_device"]
 
 
+def close_capture_pool(device: torch.device, pool: tuple[int, int]) -> None:
+    """Up to torch 2.12 a failed capture leaves the allocator capturing, and it can then free no cached memory."""
+    names = vars(torch._C)
+    end = names.get("_cuda_endAllocateToPool") or names.get("_cuda_endAllocateCurrentStreamToPool")
+    release = names.get("_cuda_releasePool")
+    if end is None or release is None:
+        return
+    try:
+        end(device.index, pool)
+    except RuntimeError:
+        # torch has closed the pool itself, and a second release could abort the process.
+        return
+    release(device.index, pool)
+
+
 def onednn_linear(rows: Tensor, weight: Tensor) -> Tensor:
     """What torch's compiler calls for a linear layer on a CPU."""
     return torch.ops.mkldnn._linear_pointwise(rows.contiguous(), weight.contiguous(), None, "none", [], "")
@@ -65,6 +80,21 @@ def forward_hooks(module: nn.Module) -> list[Callable[..., object]]:
 def has_accelerate_hook(module: nn.Module) -> bool:
     """Such a hook may move the module's weights or inputs at each call."""
     return hasattr(module, "_hf_hook")
+
+
+def has_autocast_forward(model: nn.Module) -> bool:
+    """Whether accelerate has put mixed precision around this module's own ``forward``."""
+    return "_original_forward" in vars(model)
+
+
+def runs_hub_kernel(module: nn.Module) -> bool:
+    """Whether its ``forward`` is one from the Hub, which computes what its class's does."""
+    repository = vars(module).get("_kernel_repo")
+    if repository is None:
+        return False
+    # The mark stays when a user replaces the forward again.
+    layer = getattr(module.forward, "__qualname__", "").removesuffix(".forward")
+    return layer == getattr(repository, "layer_name", None)
 
 
 def innermost_function(function: Callable[..., object]) -> Callable[..., object]:
