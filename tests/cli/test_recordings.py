@@ -191,6 +191,11 @@ LONG.append(("shorter.flac", "d", "fr"))
 @pytest.mark.parametrize("options", [{}, {"num_beams": 2, "fast_decoding": False}])
 def test_long_recordings_give_what_stock_gives(options):
     net, processor = load()
+    # So that what it writes depends on every part of the sound.
+    torch.manual_seed(0)
+    for weight in net.parameters():
+        if weight.ndim > 1:
+            torch.nn.init.normal_(weight, std=0.5)
     predictor = Predictor(net, processor, max_new_tokens=9, **options)
     options = {"max_new_tokens": 9, "num_beams": options.get("num_beams", 1)}
     rows = [{"audio": name, "language": language} for name, _, language in LONG]

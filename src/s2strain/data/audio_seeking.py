@@ -59,7 +59,8 @@ def packets_from(
         landmarks = _known_landmarks(file, (status.st_size, status.st_ctime_ns))
     else:
         landmarks = _landmarks(file)
-    now, place = landmarks[max(np.searchsorted(landmarks[:, 0], time, "right") - 1, 0)].tolist()
+    passed = int(np.searchsorted(landmarks[:, 0], time, "right"))
+    now, place = landmarks[max(passed - 1, 0)].tolist()
     container.seek(place, unsupported_byte_offset=True)
     for packet in container.demux(stream):
         # After a jump to a byte, FFmpeg no longer knows the time.
