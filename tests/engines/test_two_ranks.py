@@ -17,7 +17,8 @@ import s2strain
 from s2strain.runs.integrity import find_flaw
 
 pytestmark = pytest.mark.engines
-ENGINES = ["ddp", "fsdp2", "zero1", "zero2", "zero3", "fsdp1"]
+# The slowest first, so that the others run beside it.
+ENGINES = ["zero3", "fsdp2", "fsdp1", "zero2", "zero1", "ddp"]
 SHARDED = ["fsdp2", "zero3", "fsdp1"]
 each_model = pytest.mark.parametrize("name", MODELS)
 
