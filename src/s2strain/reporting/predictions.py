@@ -28,6 +28,7 @@ class Prediction:
         n_best: Each of the ``num_return_sequences`` outputs, as a pair of its text and its score.
         truncated: The source was longer than ``max_source_length``.
         cut: The output reached the length limit.
+        skipped: Always false, since a recording of any length is transcribed.
         reasoning: What a chat model thought before it gave ``text``.
         segments: With ``return_timestamps``, the parts of ``text``. Each has its ``start`` and ``end``, in seconds from
             the start of the file, and its ``text``.
@@ -39,6 +40,7 @@ class Prediction:
     n_best: list[tuple[str, float | None]] = field(default_factory=list)
     truncated: bool = False
     cut: bool = False
+    skipped: bool = False
     reasoning: str = ""
     segments: list[Segment] | None = None
 
