@@ -196,13 +196,15 @@ def test_long_recordings_give_what_stock_gives(options):
     for weight in net.parameters():
         if weight.ndim > 1:
             torch.nn.init.normal_(weight, std=0.5)
+    # Stock's loop never ends if a random model writes <|0.00|> twice in a row.
+    net.generation_config.suppress_tokens.append(net.generation_config.no_timestamps_token_id + 1)
     predictor = Predictor(net, processor, max_new_tokens=9, **options)
     options = {"max_new_tokens": 9, "num_beams": options.get("num_beams", 1)}
     rows = [{"audio": name, "language": language} for name, _, language in LONG]
     expected = [text_by_stock(net, processor, name, language=language, **options) for name, _, language in LONG]
     assert predictor(rows) == expected and len(set(expected)) == 4
     (found,) = predictor.stream([soundfile.read("talk.flac")[0]], return_timestamps=True)
-    (segments,) = by_stock(net, processor, "talk.flac", **options)["segments"]
+    (segments,) = by_stock(net, processor, "talk.flac", task="transcribe", **options)["segments"]
     spoken = [own for own in segments if processor.decode(own["tokens"], skip_special_tokens=True).strip()]
     assert [own.end for own in found.segments] == approx([min(float(own["end"]), 3.2) for own in spoken])
     assert found.segments[-1].end > 2
