@@ -78,7 +78,9 @@ def main():
             transcript = record(path, minutes)
             seconds, wer, peak = in_new_process(transcribe, options.model, path, warm_up, transcript)
             samples, stock = in_new_process(stock_features, options.model, path)
-            print(f"| {minutes:g} | {seconds:.0f} | {wer:.1f} | {peak:,.0f} | {samples:,.0f} | {stock:,.0f} |", flush=True)
+            print(
+                f"| {minutes:g} | {seconds:.0f} | {wer:.1f} | {peak:,.0f} | {samples:,.0f} | {stock:,.0f} |", flush=True
+            )
 
 
 if __name__ == "__main__":

@@ -333,3 +333,23 @@ def test_ljspeech_as_it_is_downloaded():
     s2strain("predict out LJSpeech-1.1/metadata.csv --source_column 0 --max_new_tokens 2 --output new.jsonl")
     assert [json.loads(line)["source"] for line in lines("new.jsonl")] == [f"LJ001-000{number}" for number in range(3)]
     assert read("out/s2strain_run.json")["takes_audio"]
+
+
+def test_a_run_of_the_last_release_resumes_with_the_rows_that_it_began_with(said):
+    shutil.copytree(toys.ROOT / "tests/stored/0.2.0-speech", ".", dirs_exist_ok=True)
+    assert list(project.train("--output_dir killed", config="speech.yaml")) == [3, 4, 5, 6] and not said("again")
+    for key in ("loss", "eval_loss", "tokens_seen", "eval_rows"):
+        ours, theirs = ([line[key] for line in project.history(run) if key in line] for run in ("killed", "whole"))
+        assert theirs and ours == approx(theirs, rel=1e-3)
+
+
+def test_a_pointer_in_place_of_a_clip_is_named_by_each_command():
+    Path("talk.flac").write_text("version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12345\n")
+    cause = r"talk\.flac is a Git LFS pointer"
+    with pytest.raises(InputError, match=cause):
+        run_job({**KEYS, "train_file": "talk.jsonl", "language": "en"})
+    with pytest.raises(InputError, match=cause):
+        Predictor(*load())("talk.flac")
+    for name in ("talk.flac", "talk.jsonl"):
+        with pytest.raises(SystemExit, match=cause):
+            s2strain(f"predict base {name}")

@@ -1,0 +1,21 @@
+format: 1
+max_target_length: 24
+cache_dir: "cache"
+eval_steps: 2.0
+language: "en"
+learning_rate: 0.001
+logging_steps: 1.0
+max_steps: 6
+model_name_or_path: "base"
+per_device_train_batch_size: 2
+save_steps: 2.0
+train_file: "speech.jsonl"
+use_cpu: true
+validation_file: "speech.jsonl"
+output_dir: "killed"
+metrics: ["wer", "cer"]
+sortish_sampler: true
+predict_with_generate: true
+generation_max_length: 24
+eval_strategy: "steps"
+load_best_model_at_end: true

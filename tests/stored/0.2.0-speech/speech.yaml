@@ -1,0 +1,13 @@
+cache_dir: cache
+eval_steps: 2
+language: en
+learning_rate: 0.001
+logging_steps: 1
+max_steps: 6
+max_target_length: 24
+model_name_or_path: base
+per_device_train_batch_size: 2
+save_steps: 2
+train_file: speech.jsonl
+use_cpu: true
+validation_file: speech.jsonl
