@@ -104,6 +104,11 @@ class Seq2SeqTrainingArguments(transformers.Seq2SeqTrainingArguments):
     lean_loss: bool = _option(
         True, Effect.HARMLESS, "Compute the loss in chunks at real label positions, where the model allows it."
     )
+    pack_batches: bool = _option(
+        True,
+        Effect.HARMLESS,
+        "Compute on a batch's real tokens alone, where the model allows it. Only dropout's draws differ from stock's.",
+    )
     distill_weight: float = _option(
         0.5, Effect.TUNING, "With a teacher, the share of the loss that is the divergence from it.", Trait.ON_CARD
     )

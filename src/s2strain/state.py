@@ -24,7 +24,7 @@ _STORED = (
     "wandb_run_id",
 )
 # Where a file lacks one of these, it is not known.
-_OPTIONAL = ("corpus_tokens_seen", "run_id", "lineage", "best_criterion")
+_OPTIONAL = ("corpus_tokens_seen", "run_id", "lineage", "best_criterion", "packs_batches")
 
 
 class DataPosition(TypedDict):
@@ -64,6 +64,8 @@ class TrainerState(transformers.TrainerState):
     # The log key that `best_metric` is of, and whether it should rise.
     best_criterion: tuple[str, bool] | None = None
     wandb_run_id: str | None = None
+    # A run that began without packing goes on without, and so with the same draws of dropout.
+    packs_batches: bool = False
     # For `on_log`, whose signature has no place for a line's kind and an evaluation's prefix.
     line_being_logged: tuple[str, str] | None = None
 

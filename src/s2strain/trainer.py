@@ -50,6 +50,7 @@ from .models import adapter_for
 from .models.saving import ready_to_save, without_tied_keys
 from .models.token_layers import without_token_layers
 from .models.wrappers import Processor, find_tokenizer, is_sharded
+from .packing.packer import Packer
 from .reporting.console import metrics_table
 from .reporting.model_card import history_for_card
 from .reporting.records import rounded
@@ -506,7 +507,9 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
     def _new_objective(self) -> Objective:
         obstacle = preflight.lean_loss_obstacle(self.args, self.model)
         lean = self.args.lean_loss and not self._backend.fixed_shapes
-        return Objective(adapter_for(self.model).decoder_only, lean, obstacle, self._log_once)
+        packs = self.state.packs_batches if self.is_in_train else self.args.pack_batches
+        packer = Packer(packs and lean, self._log_once)
+        return Objective(adapter_for(self.model).decoder_only, lean, obstacle, self._log_once, packer)
 
     def _has_stock_loss(self) -> bool:
         return self.compute_loss_func is None and not self._overrides("compute_loss")
@@ -526,6 +529,7 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
         step = self._run.step
         function = self.compute_loss_func
         targets = step.known_target_tokens if step else None
+        self._objective.packer.known = step.known_extents(inputs) if step else None
         if function is not None:
             loss = self._objective.user_loss(function, model, inputs, num_items_in_batch)
         elif self._teacher is not None and model.training:

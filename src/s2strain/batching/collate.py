@@ -12,6 +12,7 @@ from transformers.trainer_pt_utils import find_batch_size
 
 from ..data import provenance
 from ..errors import InputError
+from ..packing.extents import Extents, extents_of
 from ..types import IGNORED, Collator, Inputs, Row
 from .row_order import marks_of_rows, order_in_batch
 
@@ -35,6 +36,7 @@ class Batch(UserDict[str, Any]):
     stats: BatchStats | None = None
     order: list[int] | None = None
     """If the collator reordered its rows, which of them each row of the batch is."""
+    extents: Extents | None = None
     row_tokens: list[int] | None = None
     """The real tokens of each row, in the order in which the collator got them."""
 
@@ -120,6 +122,7 @@ class Collate:
     Args:
         needs_targets: The model fails on a row without labels, as mBART does.
         reshape: Pads a batch further, for devices that compile each shape.
+        finds_extents: For packing on a device, which must not be asked for them.
         tracks_order: Notice a collator that sorts its rows, so that each result can be matched to its row.
     """
 
@@ -130,6 +133,7 @@ class Collate:
     reshape: Callable[[Inputs], Inputs] | None = None
     tracks_order: bool = False
     counts_each_row: bool = False
+    finds_extents: bool = False
 
     def __call__(self, rows: list[Row]) -> Inputs:
         if self.needs_targets and any(map(lacks_targets, rows)):
@@ -154,6 +158,8 @@ class Collate:
             )
         order = order_in_batch(given, inputs, pad)
         batch = Batch.of(inputs, stats, order)
+        if self.finds_extents:
+            batch.extents = extents_of(inputs, self.counter.decoder_only)
         if self.counts_each_row:
             batch.row_tokens = self.counter.count_each(inputs, order)
         if self.reshape is not None:

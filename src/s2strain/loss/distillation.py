@@ -11,10 +11,11 @@ from transformers.trainer_pt_utils import LabelSmoother
 from ..errors import InputError
 from ..models import NotApplicable, adapter_for
 from ..models.wrappers import is_sharded
+from ..packing.plan import BatchPlan
 from ..types import IGNORED, Inputs, Nested
 from ..upstream.patches import replacing_forward
 from .chunked import SoftTargets, softened
-from .lean import lean_adapter, lean_loss, real_positions, targets_of
+from .lean import following, lean_adapter, lean_loss, real_positions, states_at, targets_of
 from .objective import Loss, Objective, logits_of, smoothing_of
 
 
@@ -67,9 +68,10 @@ class Distillation:
         adapter = None if need_outputs else self.objective.lean_adapter(model, given, smoother)
         if adapter is not None:
             with self.objective.trying_lean():
-                real = real_positions(labels, targets)
-                soft = SoftTargets(self._logits_at(inputs, real), self.weight, self.temperature)
-                loss = Loss(*lean_loss(model, adapter, given, smoothing_of(smoother), len(real), soft))
+                plan = self.objective.packer.plan(adapter, given)
+                real = plan.labelled if plan else real_positions(labels, targets)
+                soft = SoftTargets(self._logits_at(inputs, real, plan), self.weight, self.temperature)
+                loss = Loss(*lean_loss(model, adapter, given, smoothing_of(smoother), len(real), soft, plan))
                 count = max(len(real), 1)
                 return loss, {"ce_loss": soft.cross_entropy / count, "kl_loss": soft.divergence / count}
         plain = self.objective.mean_loss(model, inputs, smoother, True)
@@ -89,23 +91,26 @@ class Distillation:
         with torch.no_grad(), self.precision():
             return self.teacher(**{**given, "use_cache": False})
 
-    def _logits_at(self, inputs: Inputs, real: Tensor) -> Callable[[slice, torch.dtype], Tensor]:
+    def _logits_at(
+        self, inputs: Inputs, real: Tensor, plan: BatchPlan | None
+    ) -> Callable[[slice, torch.dtype], Tensor]:
         """Where it can, from the teacher's last hidden states, so that its logits too exist a chunk at a time."""
         with suppress(NotApplicable):
             adapter = lean_adapter(self.teacher, adapter_for(self.teacher).in_own_precision(inputs))
             weight = adapter.head.weight.detach()
             bias = adapter.logits_bias
+            own = plan if plan and self.objective.packer.can_pack(adapter, plan) else None
             states = []
 
             def head(hidden: Tensor) -> Tensor:
-                states.append(hidden.flatten(0, 1).index_select(0, real))
+                states.append(states_at(hidden, real, own))
                 return hidden.new_empty(len(hidden), 0, len(weight))
 
             def product(rows: slice, dtype: torch.dtype) -> Tensor:
                 logits = states[0][rows].to(dtype) @ weight.to(dtype).T
                 return logits if bias is None else logits + bias
 
-            with replacing_forward(adapter.head, head):
+            with replacing_forward(adapter.head, head), following(adapter, own):
                 self._forward(inputs)
             return product
         logits = _logits(self._forward(inputs), inputs["labels"])

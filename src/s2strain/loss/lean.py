@@ -1,6 +1,8 @@
 """The loss without a batch x length x vocabulary tensor."""
 
 import sys
+from contextlib import AbstractContextManager, nullcontext
+from typing import cast
 from weakref import WeakKeyDictionary
 
 import torch
@@ -13,6 +15,8 @@ from ..models import LayeredAdapter, ModelAdapter, NotApplicable, adapter_for
 from ..models.eligibility import check_plain_forward
 from ..models.token_layers import plain_layer
 from ..models.wrappers import has_user_hooks, is_overridden, unwrap
+from ..packing.plan import BatchPlan
+from ..packing.stack import packed
 from ..types import IGNORED, Inputs
 from ..upstream.patches import replacing_forward
 from .chunked import SoftTargets, summed_cross_entropy
@@ -99,6 +103,15 @@ def real_positions(labels: Tensor, count: int | None) -> Tensor:
     return ignored.to(torch.uint8).argsort(stable=True)[:count]
 
 
+def following(adapter: ModelAdapter, plan: BatchPlan | None) -> AbstractContextManager[None]:
+    return packed(cast(LayeredAdapter, adapter), plan) if plan else nullcontext()
+
+
+def states_at(hidden: Tensor, real: Tensor, plan: BatchPlan | None) -> Tensor:
+    """Of the head's input. A packed batch has no others."""
+    return hidden[0] if plan else hidden.flatten(0, -2).index_select(0, real)
+
+
 def lean_loss(
     model: nn.Module,
     adapter: ModelAdapter,
@@ -106,6 +119,7 @@ def lean_loss(
     smoothing: float,
     targets: int | None,
     soft: SoftTargets | None = None,
+    plan: BatchPlan | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The mean smoothed and unsmoothed loss. ``targets`` is the number of real labels, if that is known.
 
@@ -113,23 +127,27 @@ def lean_loss(
     and inside mixed precision, and after whatever scaling the model applies.
     """
     labels = targets_of(adapter, inputs["labels"])
-    real = real_positions(labels, targets)
+    real = plan.labelled if plan else real_positions(labels, targets)
     losses: list[Tensor] = []
 
     def head(hidden: Tensor) -> Tensor:
-        if hidden.shape[:-1] != inputs["labels"].shape:
+        if plan is None and hidden.shape[:-1] != inputs["labels"].shape:
             raise InputError(
                 f"The labels have shape {tuple(inputs['labels'].shape)}, but the model predicts "
                 f"{tuple(hidden.shape[:-1])} tokens. A decoder-only model needs one label for each input token."
             )
         # Looked up inside the forward, where a wrapper may have put another tensor in its place.
         weight = adapter.head.weight
-        states = hidden.reshape(len(labels), -1).index_select(0, real)
+        states = states_at(hidden, real, plan)
         losses.extend(summed_cross_entropy(states, weight, adapter.logits_bias, labels[real], smoothing, soft))
         return hidden.new_empty(len(hidden), 0, len(weight))
 
     # DDP looks for unused parameters from what the module returns.
-    with unwrap(model).register_forward_hook(lambda *_: losses[0]), replacing_forward(adapter.head, head):
+    with (
+        unwrap(model).register_forward_hook(lambda *_: losses[0]),
+        replacing_forward(adapter.head, head),
+        following(adapter, plan),
+    ):
         loss = model(**{**adapter.without_labels(inputs), "use_cache": False})
     return loss / max(len(real), 1), losses[1] / max(len(real), 1)
 

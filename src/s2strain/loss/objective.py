@@ -13,6 +13,7 @@ from ..errors import InputError
 from ..logs import LogOnce
 from ..models import ModelAdapter, NotApplicable, adapter_for
 from ..models.wrappers import base_model, is_overridden
+from ..packing.packer import Packer
 from ..types import IGNORED, Inputs, Nested
 from ..upstream.hooks import Feature, missing_hook
 from .lean import lean_adapter, lean_loss
@@ -47,6 +48,7 @@ class Objective:
     lean: bool
     obstacle: str | None = None
     log_once: LogOnce = field(default_factory=LogOnce)
+    packer: Packer = field(default_factory=Packer)
 
     def __post_init__(self) -> None:
         self.obstacle = self.obstacle or missing_hook(Feature.LEAN_LOSS)
@@ -65,7 +67,10 @@ class Objective:
             adapter = self.lean_adapter(model, inputs, smoother)
             if adapter is not None:
                 with self.trying_lean():
-                    return Loss(*lean_loss(model, adapter, inputs, smoothing_of(smoother), targets))
+                    plan = self.packer.plan(adapter, inputs)
+                    return Loss(*lean_loss(model, adapter, inputs, smoothing_of(smoother), targets, plan=plan))
+        elif labelled and model.training:
+            self.packer.fall_back("your code asks for the model's outputs")
         # The labels stay in even for smoothing: some models can make their decoder's input in no other way.
         outputs = model(**inputs)
         named = isinstance(outputs, Mapping)
@@ -97,6 +102,7 @@ class Objective:
     ) -> Loss:
         """``compute_loss_func``, which gets the outputs of a forward without labels."""
         adapter = adapter_for(model)
+        self.packer.fall_back("compute_loss_func gets the model's outputs")
         outputs = model(**adapter.without_labels(adapter.for_loss(inputs)))
         return Loss(function(outputs, inputs.get("labels"), num_items_in_batch=count), None, outputs)
 
@@ -139,4 +145,5 @@ class Objective:
             self._report_fallback(self.obstacle)
 
     def _report_fallback(self, reason: str) -> None:
-        self.log_once.info(f"The lean loss falls back to full logits: {reason}.")
+        padded = " of padded batches" if self.packer.enabled else ""
+        self.log_once.info(f"The lean loss falls back to full logits{padded}: {reason}.")

@@ -6,21 +6,27 @@ from typing import TYPE_CHECKING, ClassVar, cast
 import torch
 from torch import Tensor, nn
 
-from .layered import Attention, FeedForward, Layer, LayeredAdapter, Sizes
+from .layered import Attention, FeedForward, Layer, LayeredAdapter, Sizes, Stack
 
 if TYPE_CHECKING:
     from transformers.models.bart.modeling_bart import BartAttention, BartDecoder, BartDecoderLayer
 
 
-def _attention(norm: nn.Module, attention: "BartAttention") -> Attention:
-    return Attention(norm, attention.q_proj, attention.k_proj, attention.v_proj, attention.out_proj, attention.scaling)
+def _attention(norm: nn.Module, own: "BartAttention", output_dropout: float) -> Attention:
+    parts = own.q_proj, own.k_proj, own.v_proj, own.out_proj
+    return Attention(norm, *parts, own.scaling, own.head_dim, False, (), own.dropout * own.training, output_dropout)
 
 
 def _layer(layer: "BartDecoderLayer") -> Layer:
+    rate = layer.dropout * layer.training
+    inner_rate = layer.activation_dropout * layer.training
+    cross = None
+    if hasattr(layer, "encoder_attn"):
+        cross = _attention(layer.encoder_attn_layer_norm, layer.encoder_attn, rate)
     return Layer(
-        _attention(layer.self_attn_layer_norm, layer.self_attn),
-        _attention(layer.encoder_attn_layer_norm, layer.encoder_attn),
-        FeedForward(layer.final_layer_norm, (layer.fc1,), layer.activation_fn, layer.fc2),
+        _attention(layer.self_attn_layer_norm, layer.self_attn, rate),
+        cross,
+        FeedForward(layer.final_layer_norm, (layer.fc1,), layer.activation_fn, layer.fc2, None, inner_rate, rate),
     )
 
 
@@ -35,7 +41,26 @@ class Bart(LayeredAdapter):
         return self.model.get_decoder()
 
     def find_layers(self) -> list[Layer]:
-        return [_layer(cast("BartDecoderLayer", layer)) for layer in self.decoder.layers]
+        return self.decoder_stack().layers
+
+    def decoder_stack(self) -> Stack:
+        return self._stack(self.decoder)
+
+    def encoder_stack(self) -> Stack:
+        return self._stack(self.model.get_encoder())
+
+    def _stack(self, module: "BartDecoder") -> Stack:
+        blocks = list(module.layers)
+        layers = [_layer(cast("BartDecoderLayer", block)) for block in blocks]
+        norm = module.get_submodule("layer_norm") if self.norm_first else None
+        return Stack(
+            module, blocks, layers, norm, module.dropout * module.training, 0, module.layerdrop * module.training
+        )
+
+    def embed_packed(self, stack: nn.Module, ids: Tensor, places: Tensor) -> Tensor:
+        # Positions count any padding at the left, as the model's own do.
+        positions = stack.get_submodule("embed_positions")(None, position_ids=places % ids.shape[1])[0]
+        return stack.get_submodule("layernorm_embedding")(super().embed_packed(stack, ids, places) + positions)
 
     def find_sizes(self) -> Sizes:
         config = self.model.config

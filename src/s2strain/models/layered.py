@@ -1,5 +1,6 @@
-"""An adapter that knows a decoder's layers, so that the fast decoder can step through them itself."""
+"""An adapter that knows a model's layers, so that the fast decoder and packing can go through them themselves."""
 
+import sys
 from abc import ABC, abstractmethod
 from functools import cached_property
 from typing import ClassVar, NamedTuple
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from .base import ModelAdapter
+from .base import ModelAdapter, NotApplicable
 
 
 class Attention(NamedTuple):
@@ -18,9 +19,12 @@ class Attention(NamedTuple):
     value: Module
     output: Module
     scale: float
+    head_size: int
     rotates: bool = False
     head_norms: tuple[Module, ...] = ()
     """For each head's queries and keys."""
+    weight_dropout: float = 0.0
+    output_dropout: float = 0.0
 
 
 class FeedForward(NamedTuple):
@@ -31,12 +35,31 @@ class FeedForward(NamedTuple):
     down: Module
     down_type: torch.dtype | None = None
     """What ``down`` must be given, if that may not be the model's type."""
+    inner_dropout: float = 0.0
+    output_dropout: float = 0.0
 
 
 class Layer(NamedTuple):
     self_attention: Attention
     cross_attention: Attention | None
     feed_forward: FeedForward
+
+
+class Stack(NamedTuple):
+    """An encoder or a decoder. Its rates, like those of its layers, are 0 unless it is training.
+
+    Args:
+        blocks: The modules of its ``layers``.
+        first_dropout, last_dropout: After the embeddings, and after ``final_norm``.
+    """
+
+    module: Module
+    blocks: list[Module]
+    layers: list[Layer]
+    final_norm: Module | None
+    first_dropout: float = 0.0
+    last_dropout: float = 0.0
+    layerdrop: float = 0.0
 
 
 class Sizes(NamedTuple):
@@ -71,6 +94,28 @@ class LayeredAdapter(ModelAdapter, ABC):
 
     @abstractmethod
     def find_sizes(self) -> Sizes: ...
+
+    @abstractmethod
+    def decoder_stack(self) -> Stack: ...
+
+    def encoder_stack(self) -> Stack:
+        raise NotApplicable("it has no encoder of a known layout")
+
+    @property
+    def window(self) -> int:
+        """Up to this length, every layer attends to all earlier tokens."""
+        return sys.maxsize
+
+    def embed_packed(self, stack: Module, ids: Tensor, places: Tensor) -> Tensor:
+        """The first layer's input, for the tokens at these ``places`` of the flattened ``ids``."""
+        return stack.get_submodule("embed_tokens")(ids.flatten().index_select(0, places))
+
+    def relative_bias(self, stack: Module, length: int) -> Tensor | None:
+        """What its self-attention adds to the scores, (1, heads, length, length)."""
+        return None
+
+    def rotations(self, length: int) -> Tensor | None:
+        return None
 
     def position_table(self, length: int) -> Tensor | None:
         """Absolute position embeddings, (length, width)."""

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .base import NotApplicable
-from .layered import Attention, FeedForward, Layer, LayeredAdapter, Sizes
+from .layered import Attention, FeedForward, Layer, LayeredAdapter, Sizes, Stack
 
 if TYPE_CHECKING:
     from transformers.models.llama.modeling_llama import LlamaDecoderLayer, LlamaModel
@@ -20,10 +20,10 @@ def _layer(layer: "LlamaDecoderLayer") -> Layer:
     # Some of SmolLM3's layers have no positions, and Qwen3 normalises each head.
     rotates = bool(getattr(own, "use_rope", True))
     head_norms = tuple(getattr(own, name) for name in ("q_norm", "k_norm") if hasattr(own, name))
+    parts = own.q_proj, own.k_proj, own.v_proj, own.o_proj
+    rate = own.attention_dropout * own.training
     return Layer(
-        Attention(
-            layer.input_layernorm, own.q_proj, own.k_proj, own.v_proj, own.o_proj, own.scaling, rotates, head_norms
-        ),
+        Attention(layer.input_layernorm, *parts, own.scaling, own.head_dim, rotates, head_norms, rate),
         None,
         FeedForward(layer.post_attention_layernorm, (mlp.gate_proj, mlp.up_proj), mlp.act_fn, mlp.down_proj),
     )
@@ -41,17 +41,20 @@ class Llama(LayeredAdapter):
 
     @property
     def window(self) -> int:
-        """Up to this length, every layer attends to all earlier tokens."""
         config = self.model.config
         if not getattr(config, "use_sliding_window", True):
             return sys.maxsize
         return getattr(config, "sliding_window", None) or sys.maxsize
 
     def find_layers(self) -> list[Layer]:
+        return self.decoder_stack().layers
+
+    def decoder_stack(self) -> Stack:
         if self.decoder.rotary_emb.rope_type in ("dynamic", "longrope"):
             raise NotApplicable("its rotary embeddings change with the length")
-        layers = self.decoder.layers[: self.model.config.num_hidden_layers]
-        return [_layer(cast("LlamaDecoderLayer", layer)) for layer in layers]
+        blocks = list(self.decoder.layers)[: self.model.config.num_hidden_layers]
+        layers = [_layer(cast("LlamaDecoderLayer", block)) for block in blocks]
+        return Stack(self.decoder, blocks, layers, self.decoder.norm)
 
     def find_sizes(self) -> Sizes:
         config = self.model.config

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ..upstream.hooks import Feature
 from ..upstream.internals import t5_distance_buckets
 from .eligibility import check_hooks_exist
-from .layered import Attention, FeedForward, Layer, LayeredAdapter, Sizes
+from .layered import Attention, FeedForward, Layer, LayeredAdapter, Sizes, Stack
 
 if TYPE_CHECKING:
     from transformers.models.t5 import modeling_t5 as t5
@@ -17,8 +17,26 @@ if TYPE_CHECKING:
     Block = tuple[t5.T5LayerSelfAttention, t5.T5LayerCrossAttention, t5.T5LayerFF]
 
 
-def _attention(norm: nn.Module, attention: "t5.T5Attention") -> Attention:
-    return Attention(norm, attention.q, attention.k, attention.v, attention.o, scale=1.0)
+def _rate(dropout: nn.Dropout) -> float:
+    return dropout.p * dropout.training
+
+
+def _attention(layer: "t5.T5LayerSelfAttention | t5.T5LayerCrossAttention", own: "t5.T5Attention") -> Attention:
+    rates = {"weight_dropout": own.dropout * own.training, "output_dropout": _rate(layer.dropout)}
+    return Attention(layer.layer_norm, own.q, own.k, own.v, own.o, 1.0, own.key_value_proj_dim, False, (), **rates)
+
+
+def _layer(block: nn.Module) -> Layer:
+    own, *cross, dense = cast("Block", tuple(cast(nn.ModuleList, block.layer)))
+    crossing = _attention(cross[0], cross[0].EncDecAttention) if cross else None
+    return Layer(_attention(own, own.SelfAttention), crossing, _feed_forward(dense))
+
+
+def _stack(module: "t5.T5Stack") -> Stack:
+    check_hooks_exist(Feature.T5_ADAPTER)
+    blocks = list(module.block)
+    rate = _rate(module.dropout)
+    return Stack(module, blocks, list(map(_layer, blocks)), module.final_layer_norm, rate, rate)
 
 
 def _feed_forward(layer: "t5.T5LayerFF") -> FeedForward:
@@ -26,7 +44,13 @@ def _feed_forward(layer: "t5.T5LayerFF") -> FeedForward:
     up = tuple(getattr(dense, name) for name in ("wi", "wi_0", "wi_1") if hasattr(dense, name))
     # In a float16 model the last layer stays in float32, or it would overflow.
     kept = getattr(dense.wo.weight, "dtype", None) == torch.float32
-    return FeedForward(layer.layer_norm, up, dense.act, dense.wo, torch.float32 if kept else None)
+    dtype = torch.float32 if kept else None
+    return FeedForward(layer.layer_norm, up, dense.act, dense.wo, dtype, _rate(dense.dropout), _rate(layer.dropout))
+
+
+def _first_attention(stack: nn.Module) -> "t5.T5Attention":
+    """It has the bias that all layers add."""
+    return cast("t5.T5Attention", stack.get_submodule("block.0.layer.0.SelfAttention"))
 
 
 class T5(LayeredAdapter):
@@ -39,26 +63,24 @@ class T5(LayeredAdapter):
     def decoder(self) -> "t5.T5Stack":
         return self.model.get_decoder()
 
-    def _blocks(self) -> list["Block"]:
-        return [cast("Block", tuple(cast(nn.ModuleList, block.layer))) for block in self.decoder.block]
-
     def find_layers(self) -> list[Layer]:
-        check_hooks_exist(Feature.T5_ADAPTER)
-        return [
-            Layer(
-                _attention(own.layer_norm, own.SelfAttention),
-                _attention(cross.layer_norm, cross.EncDecAttention),
-                _feed_forward(dense),
-            )
-            for own, cross, dense in self._blocks()
-        ]
+        return self.decoder_stack().layers
+
+    def decoder_stack(self) -> Stack:
+        return _stack(self.decoder)
+
+    def encoder_stack(self) -> Stack:
+        return _stack(self.model.get_encoder())
+
+    def relative_bias(self, stack: nn.Module, length: int) -> Tensor:
+        return _first_attention(stack).compute_bias(length, length)
 
     def find_sizes(self) -> Sizes:
         config = self.model.config
         return Sizes(config.num_heads, config.d_kv, config.d_ff, key_heads=config.num_heads)
 
     def distance_bias(self, length: int) -> Tensor:
-        attention = self._blocks()[0][0].SelfAttention
+        attention = _first_attention(self.decoder)
         buckets = t5_distance_buckets(attention, torch.arange(length))
         return attention.relative_attention_bias(buckets.to(self.model.device)).T
 

@@ -14,7 +14,7 @@ from ..batching.batcher import Batcher, BatchLimits
 from ..config.keys import Values
 from ..config.model import ModelUsage
 from ..errors import DivergenceError
-from ..logs import warn
+from ..logs import get_logger, warn
 from ..models.wrappers import base_model
 from ..runs import migrate
 from ..runs.archive import RunArchive
@@ -122,8 +122,12 @@ class TrainingRun:
         self.step = self.flops_per_input = None
         self.steps_per_epoch = steps_per_epoch if self.loader.sized else None
         if checkpoint is None:
+            state.packs_batches = self._args.pack_batches
             return start
         state.load_counters(checkpoint)
+        if self._args.pack_batches and not state.packs_batches:
+            get_logger().info("Batches keep their padding: the run began so.")
+        state.packs_batches = state.packs_batches and self._args.pack_batches
         state.log_history = migrate.with_kinds(state.log_history)
         start = self.loader.resume(state.data_position, start)
         resume.apply_intervals(state, self._args)

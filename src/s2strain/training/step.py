@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..backends import Backend
 from ..batching.collate import BatchStats
+from ..packing.extents import KnownExtents
 from ..types import Inputs
 
 T = TypeVar("T")
@@ -26,6 +27,7 @@ class MicroBatch(NamedTuple):
     """Its target tokens over those of the sampler's average batch."""
     corpus_tokens: Sequence[int] = ()
     """In a mixture, its real tokens from each corpus."""
+    extents: KnownExtents | None = None
 
 
 class StepTotals:
@@ -128,6 +130,11 @@ class OptimizerStep:
         if not self.labels_as_counted:
             return None
         return self.current.stats.target_tokens or None
+
+    def known_extents(self, inputs: Inputs) -> KnownExtents | None:
+        """``inputs`` are the current micro-batch, as they have reached the loss."""
+        known = self.current.extents
+        return known if known is not None and (self.labels_as_counted or known.describe(inputs)) else None
 
     @property
     def share(self) -> float | Tensor:

@@ -17,6 +17,7 @@ from ..batching.sampler import DistributedSortishSampler
 from ..batching.stream import SortishStream
 from ..errors import InputError
 from ..logs import warn
+from ..packing.extents import KnownExtents
 from ..state import DataPosition
 from ..types import Inputs, Loader, Rows
 from .step import MicroBatch, OptimizerStep, StepTotals, real_stats
@@ -182,7 +183,8 @@ class StepLoader:
             # A mean over no tokens is NaN even at weight zero, so give it some.
             inputs["labels"] = inputs["labels"].clamp(min=0)
         self._backend.shard(inputs)
-        return MicroBatch(inputs, stats, filler, weight, corpus_tokens)
+        extents = KnownExtents(batch.extents if isinstance(batch, Batch) else None, inputs)
+        return MicroBatch(inputs, stats, filler, weight, corpus_tokens, extents)
 
     def _corpus_tokens(self, batch: Inputs) -> list[int]:
         order = self._order
@@ -212,7 +214,7 @@ class StepLoader:
         if totals.batches == 0:
             return []
         if taken:
-            self._filler = MicroBatch(dict(taken[-1].inputs), taken[-1].stats, is_filler=True)
+            self._filler = MicroBatch(dict(taken[-1].inputs), taken[-1].stats, True, extents=taken[-1].extents)
         if self._filler is None:
             raise InputError("This rank's share of the training stream has no rows left: use fewer ranks.")
         if not self._is_shared(stream):

@@ -132,6 +132,7 @@ _OF_EVERY_TRAINER = (
     Hook("accelerate.state:PartialState", "_shared_state"),
     Hook("accelerate.accelerator", "_original_forward"),
     Hook(_MODULE, "_modules"),
+    Hook("torch:Tensor", "_version"),
 )
 HOOKS: dict[Feature, tuple[Hook, ...]] = {
     Feature.TRAINER: _OF_EVERY_TRAINER,

@@ -73,6 +73,10 @@ def scale_in_place(tensors: list[Tensor], factor: float) -> None:
     torch._foreach_mul_(tensors, factor)
 
 
+def changes_in_place(tensor: Tensor) -> int:
+    return tensor._version
+
+
 def forward_hooks(module: nn.Module) -> list[Callable[..., object]]:
     return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
 
