@@ -104,3 +104,11 @@ def test_plot_draws_the_interval_as_a_band():
     assert [title for title in bands if "chrf" in title] == [title for title in bands if bands[title]] == ["eval chrf"]
     corners = set(map(tuple, bands["eval chrf"][0].get_paths()[0].vertices.tolist()))
     assert corners == {(line["step"], line[f"eval_chrf_{end}"]) for line in logged for end in ("low", "high")}
+
+
+def test_a_row_that_was_skipped_is_left_out_for_every_system():
+    Path("gold.txt").write_text("a b c\nd e f\n")
+    Path("whole.txt").write_text("a b c\nx y z\n")
+    project.write_rows("part.jsonl", [{"prediction": "a b x"}, {"prediction": "", "skipped": True}])
+    scores = compare_systems(["whole.txt", "part.jsonl"], references="gold.txt", metrics=["wer"]).scores
+    assert [scores[name]["wer"].score for name in ("whole.txt", "part.jsonl")] == pytest.approx([0, 100 / 3])

@@ -106,6 +106,20 @@ def test_a_choice_of_dtype_and_of_generation_options():
     assert (load("half").dtype, config.num_beams, config.max_new_tokens) == (torch.bfloat16, 1, 3)
 
 
+def test_a_model_that_overflows_in_float16_is_refused():
+    net = toys.model("bart")
+    # Each is finite in float16, and their product is not.
+    for layer in (net.model.encoder.layers[0].fc1, net.model.encoder.layers[0].fc2):
+        layer.weight.data *= 3e4 / layer.weight.abs().max()
+    net.model.decoder.layers[0].fc1.weight.data = net.model.encoder.layers[0].fc1.weight.data.clone()
+    net.model.decoder.layers[0].fc2.weight.data = net.model.encoder.layers[0].fc2.weight.data.clone()
+    net.save_pretrained("loud")
+    toys.tokenizer().save_pretrained("loud")
+    with pytest.raises(ValueError, match="overflows in float16"):
+        export_model("loud", "half", dtype="float16")
+    assert not Path("half").exists() and load(export_model("loud", "half", dtype="bfloat16").folder).dtype.itemsize == 2
+
+
 def test_overwriting_replaces_the_model_and_keeps_other_files():
     load("model").save_pretrained("published", max_shard_size="4KB")
     Path("published/LICENSE").write_text("mine")

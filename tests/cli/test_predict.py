@@ -247,5 +247,5 @@ def test_a_multilingual_run_keeps_its_languages_through_predict_and_export(cls, 
     assert predict("de-fr sources.txt") == lines("de-fr/generated_predictions.txt") == into("fr_XX")
     assert predict("published sources.txt") == into("fr_XX")
     assert predict("published sources.txt --target_lang ro_RO") == into("ro_RO") != into("fr_XX")
-    with pytest.raises(SystemExit, match="no language code for 'ro_R'. Did you mean 'ro_RO'"):
+    with pytest.raises(SystemExit, match=r"no language code for 'ro_R'. Did you mean 'ro_RO'"):
         predict("published sources.txt --target_lang ro_R")

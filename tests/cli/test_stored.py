@@ -101,6 +101,21 @@ def test_runs_of_format_1_go_on(newer, said):
     assert [Predictor.from_pretrained(folder).source_prefix for folder in folders] == ["w30 ", "w30 ", "w9"]
 
 
+def test_a_checkpoint_of_format_1_keeps_its_prefix_if_the_run_went_on_with_another(newer):
+    """That release kept the first part's records in ``earlier-runs``, and none in a checkpoint."""
+    Path("finished/earlier-runs/1").mkdir(parents=True)
+    for name in ("s2strain_run.json", "s2strain_model.json"):
+        shutil.copy(f"finished/{name}", "finished/earlier-runs/1")
+    ended = Path("finished/earlier-runs/1/s2strain_model.json")
+    ended.write_text(json.dumps({**read(ended), "step": 3, "last_step": 3}))
+    record = Path("finished/s2strain_run.json")
+    record.write_text(record.read_text().replace('"w30 "', '"w9 "'))
+    assert [Predictor.from_pretrained(f"finished/checkpoint-{step}").source_prefix for step in (3, 6)] == [
+        "w30 ",
+        "w9 ",
+    ]
+
+
 def test_a_scripts_model_and_rows_of_format_1(newer):
     assert [Predictor.from_pretrained(name).source_prefix for name in ("script", "script/checkpoint-2")] == ["w31 "] * 2
     rows = datasets.load_from_disk("prepared")

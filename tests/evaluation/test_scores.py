@@ -71,6 +71,9 @@ def test_lists_by_name_follow_the_set_and_not_the_default_prefix():
         run.evaluate([{"input_ids": row["input_ids"]} for row in OTHER])
     run = copier(TextMetrics("bleu", references={"a": LONGER, "b": doubled}), {"a": DEV, "b": OTHER})
     assert run.evaluate("b")["eval_bleu"] == run.evaluate()["eval_b_bleu"] == doubled_bleu
+    run = copier(TextMetrics("bleu", references={"dev": LONGER}), {"dev": DEV, "noisy_dev": DEV[::-1]})
+    with pytest.raises(ValueError, match="references for dev, and none for eval_noisy_dev"):
+        run.evaluate()
 
 
 @pytest.mark.parametrize("kind", ["list", "arrow", "stream"])
@@ -265,6 +268,16 @@ def test_a_routers_loss_is_not_in_the_perplexity(smoothing):
     metrics = toys.trainer(net, label_smoothing_factor=smoothing).evaluate(DEV[:1])
     assert metrics["eval_perplexity"] == approx(math.exp(tokens_alone), rel=1e-4)
     assert smoothing or metrics["eval_loss"] > tokens_alone + 0.5
+
+
+def test_the_loss_of_a_spectrogram_gives_no_perplexity():
+    shape = (("layers", 1), ("attention_heads", 2), ("ffn_dim", 8))
+    sizes = {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in shape}
+    sizes |= {"speech_decoder_prenet_units": 8, "speech_decoder_postnet_units": 8, "use_guided_attention_loss": False}
+    net = hf.SpeechT5ForTextToSpeech(hf.SpeechT5Config(hidden_size=8, num_mel_bins=4, **sizes))
+    rows = [{"input_ids": torch.tensor([4, 5, 2]), "labels": torch.randn(6, 4)}] * 2
+    metrics = toys.trainer(net, data_collator=hf.default_data_collator).evaluate(rows)
+    assert math.isfinite(metrics["eval_loss"]) and "eval_perplexity" not in metrics
 
 
 def test_the_result_files_say_what_the_scores_depend_on():

@@ -8,7 +8,9 @@ from pytest import approx
 from rouge_score.rouge_scorer import RougeScorer
 
 from s2strain import TextMetrics
+from s2strain.config.data import CorpusSettings
 from s2strain.metrics import scorers
+from s2strain.metrics.normalizer import whisper_normalizer
 from s2strain.metrics.scorers import split_sentences
 
 PREDICTIONS = ["The ferry leaves at nine. Dr. Moss is on it.", "It rained all of the week.", "We sold the red boat"]
@@ -200,3 +202,11 @@ def test_bad_set_ups_are_named_before_the_first_step(metrics, options, message):
     with pytest.raises(ValueError, match=message):
         run.train()
     assert run.state.global_step == 0
+
+
+@pytest.mark.parametrize("language", ["hi", "en"])
+@pytest.mark.parametrize(("said", "meant"), [("कुली दान", "काला दिन"), ("ป่า ดี", "ป้า ดู"), ("かき はし", "かぎ ばし")])
+def test_normalising_merges_no_words(language, said, meant):
+    corpus = CorpusSettings.of({"split": "test", "prompt": {"language": language}})
+    metrics = TextMetrics("wer", normalize=whisper_normalizer(corpus, {}))
+    assert [metrics.score([text], [meant])["wer"] for text in (said, f"{meant}!")] == [100, 0]

@@ -256,3 +256,41 @@ def test_a_folder_may_have_any_name(name):
         s2strain(f"{SWEEP} {trials} --output_dir {name}")
     assert {path.name for path in Path(name).iterdir()} == {"study.db", "best.yaml", "trial-0", "trial-1"}
     assert len(train(config=f"{name}/best.yaml")) == 4 and not train(config=f"{name}/best.yaml")
+
+
+def test_a_config_json_of_the_users_is_not_lost():
+    Path("out").mkdir()
+    Path("out/config.json").write_text("mine")
+    with pytest.raises(SystemExit, match=r"config\.json is no model's"):
+        train(SHORT)
+    toys.trainer().save_model()
+    assert Path("out/earlier-runs/1/config.json").read_text() == "mine" and project.load().config.model_type == "t5"
+
+
+def test_a_readme_beside_no_model_is_not_taken_for_a_card():
+    Path("place").mkdir()
+    Path("place/README.md").write_text("mine")
+    with pytest.raises(SystemExit, match=r"README\.md is no part of the model there"):
+        s2strain("export model place --overwrite")
+    assert files("place") == {"README.md": b"mine"}
+
+
+def test_a_study_asks_for_no_syncs_where_there_are_none(monkeypatch):
+    study = pytest.importorskip("s2strain.jobs.study")
+
+    def level(folder):
+        Path(folder).mkdir()
+        with study.storage(Path(folder), has_locks=True).engine.connect() as connection:
+            return connection.exec_driver_sql("PRAGMA synchronous").scalar()
+
+    assert level("plain") > 0
+    monkeypatch.setattr(os, "fsync", failing(errno.EINVAL))
+    assert level("mounted") == 0
+
+
+def test_new_predictions_are_as_private_as_those_that_they_follow():
+    train(f"{SHORT} --test_file dev.jsonl")
+    Path("out/generated_predictions.txt").chmod(0o600)
+    train(f"{SHORT} --test_file train.jsonl")
+    assert len(project.lines("out/generated_predictions.txt")) == len(project.TRAIN)
+    assert Path("out/generated_predictions.txt").stat().st_mode & 0o777 == 0o600

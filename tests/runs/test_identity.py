@@ -81,6 +81,9 @@ def test_a_model_hands_its_settings_on(lora, said):
             [first["eval_loss"], first["eval_chrf"]]
         )
     assert said("From out: source_prefix 'w30 ', max_source_length 6")
+    assert run_job(bare, model_name_or_path="out", output_dir="null", source_prefix=None).scores["eval_loss"] == (
+        pytest.approx(first["eval_loss"])
+    )
     other = run_job(bare, model_name_or_path="out", output_dir="bare", source_prefix="").scores
     assert other["eval_loss"] != pytest.approx(first["eval_loss"])
 
@@ -146,7 +149,7 @@ def test_checkpoints_keep_their_prefix_when_the_run_changes_it():
     second = run_job("config.yaml", **longer, source_prefix="w31 ")
     assert first.scores["eval_loss"] < second.scores["eval_loss"] and second.step > 4
     assert [prefix_of(f"out{name}") for name in ("/checkpoint-4", "/checkpoint-6", "")] == ["w30 ", "w31 ", "w31 "]
-    with pytest.raises(ValueError, match="Steps 4 and 8 were trained with another source_prefix"):
+    with pytest.raises(ValueError, match="Steps 4 and 8 were trained with different values of source_prefix"):
         export_model("out", "mean", average="last:3")
     assert prefix_of(export_model("out", "mean", average="last:2").folder) == "w31 "
 
@@ -158,6 +161,8 @@ def test_a_script_that_trains_a_jobs_run_on_with_another_prefix():
     script(prepared("w31 "), True, max_steps=6, ignore_data_skip=True).save_model()
     loss = run_job("config.yaml", do_train=False).scores["eval_loss"]
     assert loss == pytest.approx(project.loss_of("out", jobs.with_prefix(project.DEV, "w31")))
+    export_model("out", "exported", do_eval=False)
+    assert "0.001" not in Path("exported/README.md").read_text()
     with pytest.raises(ValueError, match="A script has trained the model in out on with another source_prefix"):
         run_job("config.yaml", **SHORT, source_prefix="w30 ")
 
@@ -200,7 +205,10 @@ def test_an_unknown_prefix_is_not_an_empty_one(said):
         export_model(folder, f"{folder}-exported")
         assert prefix_of(f"{folder}-exported") == ""
     assert [read(f"{name}-exported/s2strain_model.json")["source_prefix"] for name in ("own", "none")] == [None, ""]
-    assert prefix_of("own", source_prefix="") == "" and len(said("It is not known whether")) == 1
+    assert prefix_of("own", source_prefix="") == ""
+    assert [line.split()[5] for line in said("It is not known whether")] == ["own", "own-exported"]
+    run_job("config.yaml", model_name_or_path="own", output_dir="next", max_steps=1)
+    assert len(said("It is not known whether own was")) == 2
 
 
 def test_a_script_with_another_evaluation_set_scores_its_checkpoints_again(said):
@@ -215,3 +223,25 @@ def test_a_script_with_another_evaluation_set_scores_its_checkpoints_again(said)
     assert best == second.state.best_global_step != first.state.best_global_step
     assert second.state.best_metric == pytest.approx(losses[best]) and read("out/metrics.json")["best"]["step"] == best
     assert project.fingerprint(dict(second.model.named_parameters())) == first.steps[best]
+
+
+def test_a_save_into_another_runs_folder_keeps_its_model_and_takes_none_of_its_facts():
+    run_job("config.yaml", **SHORT, source_prefix="w30 ")
+    theirs = saved()
+    export_model("out", "before", do_eval=False)
+    run = script(prepared("w31 "), output_dir="own")
+    run.save_model("out")
+    assert (saved("out/earlier-runs/1"), saved()) == (theirs, run.steps[4])
+    export_model("out", "after", do_eval=False)
+    assert prefix_of("after") == "w31 "
+    assert ["0.001" in Path(name, "README.md").read_text() for name in ("before", "after")] == [True, False]
+
+
+def test_a_model_in_memory_hands_on_the_prefix_that_it_last_trained_with(said):
+    run_job("config.yaml", **SHORT, source_prefix="w30 ")
+    run = script(prepared("w31 "), net=project.load(), output_dir="next")
+    assert prepared(net=run.model)["input_ids"] == prepared("w31 ")["input_ids"]
+    run.evaluate(prepared(net=run.model))
+    assert not said("The evaluation rows have the source_prefix")
+    run.evaluate(prepared("w30 "))
+    assert said("have the source_prefix 'w30 ', but the training rows have 'w31 '")

@@ -132,3 +132,15 @@ def test_trackers_get_the_rows_that_were_asked_for_and_a_callback_gets_five(coun
     rows = [{**row, "source": ROW} for row in toys.rows(9)]
     toys.trainer(report_to="tensorboard", callbacks=[own := Own()], log_samples=count, **GENERATE).evaluate(rows)
     assert len(own.samples) == 5 and b"".join(files().values()).count(ROW.encode()) == count
+
+
+def test_the_revision_of_an_adapter_on_the_hub_is_not_asked_of_its_base(hub, monkeypatch):
+    project.create()
+    train("--max_steps 1 --lora_r 2")
+    hub.sent += [(name, data) for name, data in files().items() if "/" not in name]
+    asked, load = [], hf.AutoConfig.from_pretrained
+    monkeypatch.setattr(
+        hf.AutoConfig, "from_pretrained", lambda name, **own: asked.append(own.get("revision")) or load(name)
+    )
+    theirs = s2strain.Predictor.from_pretrained(REPO, model_revision="v2")
+    assert asked[0] == "main" and theirs("w4 w5") == s2strain.Predictor.from_pretrained("out")("w4 w5")
