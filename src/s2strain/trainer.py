@@ -454,6 +454,7 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
         run = self._run
         self._backend.flush()
         run.watch(self.model, grad_norm, self.control, is_trial=self.hp_search_backend is not None)
+        self._reporter.packs_batches = self._objective.packer.has_packed
         logs = self.control.should_log and self.state.global_step > self._globalstep_last_logged
         if logs:
             self._reporter.close_window(self.state)

@@ -76,7 +76,10 @@ class Batcher:
         return LengthReader(self.args.length_column_name, exact, self.counter.decoder_only, collate)
 
     def collate(self, collate: Collator, buckets: Buckets | None, max_tokens: int | None = None) -> Collate:
-        return Collate(collate, self.counter, self.adapter.rotates_labels, max_tokens, buckets)
+        packs_on_device = self.args.pack_batches and self.args.device.type != "cpu" and not self.backend.fixed_shapes
+        return Collate(
+            collate, self.counter, self.adapter.rotates_labels, max_tokens, buckets, finds_extents=packs_on_device
+        )
 
     def buckets(self, lengths: Lengths | None, rows: int, max_tokens: int | None = None) -> Buckets | None:
         """``None`` unless the device compiles each shape."""

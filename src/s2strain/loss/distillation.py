@@ -68,7 +68,7 @@ class Distillation:
         adapter = None if need_outputs else self.objective.lean_adapter(model, given, smoother)
         if adapter is not None:
             with self.objective.trying_lean():
-                plan = self.objective.packer.plan(adapter, given)
+                plan = self.objective.packer.plan(model, adapter, given)
                 real = plan.labelled if plan else real_positions(labels, targets)
                 soft = SoftTargets(self._logits_at(inputs, real, plan), self.weight, self.temperature)
                 loss = Loss(*lean_loss(model, adapter, given, smoothing_of(smoother), len(real), soft, plan))
@@ -99,7 +99,7 @@ class Distillation:
             adapter = lean_adapter(self.teacher, adapter_for(self.teacher).in_own_precision(inputs))
             weight = adapter.head.weight.detach()
             bias = adapter.logits_bias
-            own = plan if plan and self.objective.packer.can_pack(adapter, plan) else None
+            own = plan if plan and self.objective.packer.can_pack(self.teacher, adapter, plan) else None
             states = []
 
             def head(hidden: Tensor) -> Tensor:

@@ -67,7 +67,7 @@ class Objective:
             adapter = self.lean_adapter(model, inputs, smoother)
             if adapter is not None:
                 with self.trying_lean():
-                    plan = self.packer.plan(adapter, inputs)
+                    plan = self.packer.plan(model, adapter, inputs)
                     return Loss(*lean_loss(model, adapter, inputs, smoothing_of(smoother), targets, plan=plan))
         elif labelled and model.training:
             self.packer.fall_back("your code asks for the model's outputs")

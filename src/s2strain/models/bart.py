@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, ClassVar, cast
 import torch
 from torch import Tensor, nn
 
-from .layered import Attention, FeedForward, Layer, LayeredAdapter, Sizes, Stack
+from .layered import Attention, FeedForward, Layer, LayeredAdapter, Sizes, Stack, rate_in
 
 if TYPE_CHECKING:
     from transformers.models.bart.modeling_bart import BartAttention, BartDecoder, BartDecoderLayer
@@ -14,12 +14,12 @@ if TYPE_CHECKING:
 
 def _attention(norm: nn.Module, own: "BartAttention", output_dropout: float) -> Attention:
     parts = own.q_proj, own.k_proj, own.v_proj, own.out_proj
-    return Attention(norm, *parts, own.scaling, own.head_dim, False, (), own.dropout * own.training, output_dropout)
+    return Attention(norm, *parts, own.scaling, own.head_dim, False, (), rate_in(own, "dropout"), output_dropout)
 
 
 def _layer(layer: "BartDecoderLayer") -> Layer:
-    rate = layer.dropout * layer.training
-    inner_rate = layer.activation_dropout * layer.training
+    rate = rate_in(layer, "dropout")
+    inner_rate = rate_in(layer, "activation_dropout")
     cross = None
     if hasattr(layer, "encoder_attn"):
         cross = _attention(layer.encoder_attn_layer_norm, layer.encoder_attn, rate)
@@ -53,9 +53,7 @@ class Bart(LayeredAdapter):
         blocks = list(module.layers)
         layers = [_layer(cast("BartDecoderLayer", block)) for block in blocks]
         norm = module.get_submodule("layer_norm") if self.norm_first else None
-        return Stack(
-            module, blocks, layers, norm, module.dropout * module.training, 0, module.layerdrop * module.training
-        )
+        return Stack(module, blocks, layers, norm, rate_in(module, "dropout"), 0, rate_in(module, "layerdrop"))
 
     def embed_packed(self, stack: nn.Module, ids: Tensor, places: Tensor) -> Tensor:
         # Positions count any padding at the left, as the model's own do.

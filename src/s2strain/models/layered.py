@@ -12,6 +12,13 @@ from torch.nn import Module
 from .base import ModelAdapter, NotApplicable
 
 
+def rate_in(module: Module, name: str) -> float:
+    """A rate of dropout, which is 0 unless the module is training."""
+    if not module.training:
+        return 0.0
+    return getattr(module, name, None) or 0.0
+
+
 class Attention(NamedTuple):
     norm: Module
     query: Module

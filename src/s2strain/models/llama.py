@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .base import NotApplicable
-from .layered import Attention, FeedForward, Layer, LayeredAdapter, Sizes, Stack
+from .layered import Attention, FeedForward, Layer, LayeredAdapter, Sizes, Stack, rate_in
 
 if TYPE_CHECKING:
     from transformers.models.llama.modeling_llama import LlamaDecoderLayer, LlamaModel
@@ -21,7 +21,7 @@ def _layer(layer: "LlamaDecoderLayer") -> Layer:
     rotates = bool(getattr(own, "use_rope", True))
     head_norms = tuple(getattr(own, name) for name in ("q_norm", "k_norm") if hasattr(own, name))
     parts = own.q_proj, own.k_proj, own.v_proj, own.o_proj
-    rate = own.attention_dropout * own.training
+    rate = rate_in(own, "attention_dropout")
     return Layer(
         Attention(layer.input_layernorm, *parts, own.scaling, own.head_dim, rotates, head_norms, rate),
         None,

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ..upstream.hooks import Feature
 from ..upstream.internals import t5_distance_buckets
 from .eligibility import check_hooks_exist
-from .layered import Attention, FeedForward, Layer, LayeredAdapter, Sizes, Stack
+from .layered import Attention, FeedForward, Layer, LayeredAdapter, Sizes, Stack, rate_in
 
 if TYPE_CHECKING:
     from transformers.models.t5 import modeling_t5 as t5
@@ -18,11 +18,11 @@ if TYPE_CHECKING:
 
 
 def _rate(dropout: nn.Dropout) -> float:
-    return dropout.p * dropout.training
+    return rate_in(dropout, "p")
 
 
 def _attention(layer: "t5.T5LayerSelfAttention | t5.T5LayerCrossAttention", own: "t5.T5Attention") -> Attention:
-    rates = {"weight_dropout": own.dropout * own.training, "output_dropout": _rate(layer.dropout)}
+    rates = {"weight_dropout": rate_in(own, "dropout"), "output_dropout": _rate(layer.dropout)}
     return Attention(layer.layer_norm, own.q, own.k, own.v, own.o, 1.0, own.key_value_proj_dim, False, (), **rates)
 
 

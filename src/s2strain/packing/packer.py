@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from weakref import WeakKeyDictionary
 
 import torch
 from accelerate.utils.memory import should_reduce_batch_size
@@ -12,9 +11,9 @@ from torch import Tensor, nn
 from ..logs import LogOnce
 from ..models import LayeredAdapter, ModelAdapter, NotApplicable
 from ..models.whisper import Whisper
-from ..models.wrappers import has_user_hooks, is_overridden
+from ..models.wrappers import adapts_each_row, has_user_hooks, is_overridden
 from ..types import IGNORED, Inputs
-from ..upstream.internals import forward_hooks
+from ..upstream.internals import forward_hooks, has_backward_hooks
 from .extents import Extents, KnownExtents, extents_of, has_plain_shapes
 from .plan import BatchPlan, plan_batch
 from .stack import packed
@@ -23,7 +22,6 @@ _PLAIN_INPUTS = {"input_ids", "attention_mask", "labels", "decoder_input_ids"}
 # Gathering tokens for attention costs a GPU more, beside its fast products.
 _LEAST_PADDING = {"cpu": 0.03}
 _LEAST_PADDING_ELSEWHERE = 0.15
-_faults: WeakKeyDictionary[nn.Module, str | None] = WeakKeyDictionary()
 
 
 @dataclass
@@ -33,13 +31,16 @@ class Packer:
     enabled: bool = False
     log_once: LogOnce = field(default_factory=LogOnce)
     known: KnownExtents | None = None
+    has_packed: bool = False
+    _faults: dict[nn.Module, str | None] = field(default_factory=dict)
 
-    def plan(self, adapter: ModelAdapter, inputs: Inputs) -> BatchPlan | None:
+    def plan(self, model: nn.Module, adapter: ModelAdapter, inputs: Inputs) -> BatchPlan | None:
         """``None`` for a batch that stays as it is."""
         # Whisper's clips all have one length, and an evaluation may have run the encoder already.
         if not self.enabled or isinstance(adapter, Whisper) or "encoder_outputs" in inputs:
             return None
         try:
+            _check_adapters(model)
             return self._plan(adapter, inputs)
         except NotApplicable as reason:
             self.fall_back(str(reason))
@@ -60,14 +61,16 @@ class Packer:
             return None
         if extents.target.lengths.max() > layered.window or _shares_encoder(layered):
             return None
-        _check_model(layered)
+        self._check_model(layered)
+        self.has_packed = self.has_packed or adapter.model.training
         return plan_batch(extents, device)
 
-    def can_pack(self, teacher: ModelAdapter, plan: BatchPlan) -> bool:
+    def can_pack(self, teacher: nn.Module, adapter: ModelAdapter, plan: BatchPlan) -> bool:
         """By the plan that was made for its student."""
         try:
-            layered = _layered(teacher)
-            _check_model(layered)
+            _check_adapters(teacher)
+            layered = _layered(adapter)
+            self._check_model(layered)
         except NotApplicable:
             return False
         return max(group.keys for group in plan.target.attention.groups) <= layered.window
@@ -77,8 +80,16 @@ class Packer:
         if inputs["labels"].device.type == "cpu" or not adapter.model.training:
             return extents_of(inputs, adapter.decoder_only)
         if self.known is None:
-            raise NotApplicable("your code may have changed them on the device")
+            raise NotApplicable("they come from a loader of your own, or your code has changed them")
         return self.known.extents
+
+    def _check_model(self, adapter: LayeredAdapter) -> None:
+        _check_modules(adapter)
+        if adapter.model not in self._faults:
+            self._faults[adapter.model] = _find_fault(adapter)
+        fault = self._faults[adapter.model]
+        if fault is not None:
+            raise NotApplicable(fault)
 
 
 def _layered(adapter: ModelAdapter) -> LayeredAdapter:
@@ -87,12 +98,9 @@ def _layered(adapter: ModelAdapter) -> LayeredAdapter:
     return adapter
 
 
-def _check_model(adapter: LayeredAdapter) -> None:
-    _check_modules(adapter)
-    if adapter.model not in _faults:
-        _faults[adapter.model] = _find_fault(adapter)
-    if _faults[adapter.model] is not None:
-        raise NotApplicable(_faults[adapter.model])
+def _check_adapters(model: nn.Module) -> None:
+    if adapts_each_row(model):
+        raise NotApplicable("the adapter treats each row in its own way")
 
 
 def _shares_encoder(adapter: LayeredAdapter) -> bool:
@@ -106,6 +114,8 @@ def _check_modules(adapter: LayeredAdapter) -> None:
     for name, module in model.named_modules():
         if forward_hooks(module) and (has_user_hooks(module) or hasattr(module, "neftune_noise_alpha")):
             raise NotApplicable(f"{name} has a forward hook")
+        if has_backward_hooks(module):
+            raise NotApplicable(f"{name or type(model).__name__} has a backward hook")
         is_known = type(module).__module__.startswith(("transformers.", "torch.nn.", "peft.", "bitsandbytes."))
         if module is model or (is_known and "forward" not in vars(module)) or next(module.children(), None) is None:
             continue
@@ -142,7 +152,8 @@ def _find_fault(adapter: LayeredAdapter) -> str | None:
     inputs = {key: value.to(model.device) for key, value in batch.items() if key != "labels"}
     try:
         plan = plan_batch(extents, model.device)
-        with _without_dropout(model):
+        # M2M100 draws numbers even without dropout, and a resumed run must draw the same as a whole one.
+        with _without_dropout(model), torch.random.fork_rng([]):
             wanted = model(**inputs, use_cache=False, return_dict=True).logits.flatten(0, 1)[plan.labelled].float()
             with packed(adapter, plan):
                 found = model(**inputs, use_cache=False, return_dict=True).logits[0].float()

@@ -71,6 +71,7 @@ class Reporter:
         self.folder = folder
         self.files = RunFiles(folder.path)
         self.is_training = False
+        self.packs_batches = False
         self._expected: tuple[LineKind, str] | None = None
         self.meter: ThroughputMeter | None = None
         self._window: tuple[LogLine, float] | None = None
@@ -145,7 +146,7 @@ class Reporter:
 
     def hint_at_padding(self, state: TrainerState, now: bool = False) -> None:
         due = now or state.global_step == self._first_step + _STEPS_BEFORE_HINT
-        if due and self.meter is not None and not self._args.sortish_sampler:
+        if due and self.meter is not None and not (self._args.sortish_sampler or self.packs_batches):
             share = padding_ratio(self.meter.total)
             if share > _PADDING_WORTH_A_HINT:
                 self._log_once.warn(

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..arguments import Seq2SeqTrainingArguments
 from ..backends import Backend
 from ..batching.batcher import BatchLimits
-from ..batching.collate import TokenCounter
+from ..batching.collate import Batch, TokenCounter
 from ..batching.lengths import sampled_checksum
 from ..batching.mixture import Mix, is_mixture
 from ..batching.mixture_sampler import MixtureSampler
@@ -183,7 +183,7 @@ class StepLoader:
             # A mean over no tokens is NaN even at weight zero, so give it some.
             inputs["labels"] = inputs["labels"].clamp(min=0)
         self._backend.shard(inputs)
-        extents = KnownExtents(batch.extents if isinstance(batch, Batch) else None, inputs)
+        extents = KnownExtents(batch.extents, inputs) if isinstance(batch, Batch) else None
         return MicroBatch(inputs, stats, filler, weight, corpus_tokens, extents)
 
     def _corpus_tokens(self, batch: Inputs) -> list[int]:

@@ -75,6 +75,7 @@ _GENERATION = "transformers.generation.utils:GenerationMixin"
 _TRACKERS = "transformers.integrations.integration_utils"
 _MODULE = "torch.nn.modules.module:Module"
 _FORWARD_HOOKS = (Hook(_MODULE, "_forward_hooks"), Hook(_MODULE, "_forward_pre_hooks"))
+_BACKWARD_HOOKS = (Hook(_MODULE, "_backward_hooks"), Hook(_MODULE, "_backward_pre_hooks"))
 
 
 def _override(name: str, parameters: str = "") -> Hook:
@@ -184,7 +185,7 @@ HOOKS: dict[Feature, tuple[Hook, ...]] = {
     Feature.T5_ADAPTER: (Hook("transformers.models.t5.modeling_t5:T5Attention", "_relative_position_bucket"),),
     Feature.CUDA_GRAPHS: (Hook("accelerate.hooks", "_hf_hook"),),
     Feature.SHARED_ENCODER: (Hook(_MODULE, "_call_impl", ""),),
-    Feature.LEAN_LOSS: _FORWARD_HOOKS,
+    Feature.LEAN_LOSS: (*_FORWARD_HOOKS, *_BACKWARD_HOOKS),
     Feature.ARROW_LENGTHS: (Hook("datasets.arrow_dataset:Dataset", "_indices"),),
     Feature.FUSED_SCALING: (Hook("torch", "_foreach_mul_"),),
 }
