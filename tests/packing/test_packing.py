@@ -133,9 +133,10 @@ def test_dropout_is_where_the_model_has_it(family, monkeypatch):
         return values * (1 + (rate if p is None else p)) if training else values
 
     rates = {"attention_dropout": 0.2, "activation_dropout": 0.3} if family != "t5" else {}
-    net = toys.model(family, dropout=0.1, attn_implementation="eager", **rates).train()
+    net = toys.model(family, dropout=0.1, **rates).train()
     net.set_attn_implementation("eager")
     monkeypatch.setattr(torch.nn.functional, "dropout", scaled)
+    monkeypatch.setattr("s2strain.packing.dropout._FEWEST_ELEMENTS", 10**9)
     batch = padded(rows_for(family, 4))
     run = toys.trainer(net)
     assert run.compute_loss(net, dict(batch)).item() == approx(net(**batch).loss.item(), rel=1e-5)

@@ -35,7 +35,7 @@ def test_a_micro_batch_adds_no_operator_and_no_read_to_stocks(family, monkeypatc
     # It is part of collating, before a batch goes to the device.
     monkeypatch.setattr(TokenCounter, "count", on_the_host)
     counts = {}
-    for name, options in {"stock": {}, "plain": {"lean_loss": False}, "lean": {}}.items():
+    for name, options in {"stock": {}, "plain": {"lean_loss": False}, "lean": {"pack_batches": False}}.items():
         one, two = (second_step(family, accumulation, name == "stock", **options) for accumulation in (1, 2))
         counts[name] = [*(two - one).tolist(), one[0].item()]
     (stock, stock_reads, stock_step), (plain, plain_reads, plain_step), (lean, lean_reads, _) = counts.values()
