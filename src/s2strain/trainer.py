@@ -47,9 +47,10 @@ from .loss.replicas import with_exact_loss
 from .metrics import TextMetrics
 from .metrics.scorers import EvaluateModule
 from .models import adapter_for
+from .models.renamed_weights import load_renamed
 from .models.saving import ready_to_save, without_tied_keys
 from .models.token_layers import without_token_layers
-from .models.wrappers import Processor, find_tokenizer, is_sharded
+from .models.wrappers import Processor, find_tokenizer, is_sharded, unwrap
 from .packing.packer import Packer
 from .reporting.console import metrics_table
 from .reporting.model_card import history_for_card
@@ -173,6 +174,7 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
             if len(getattr(teacher, "hf_device_map", ())) < 2:
                 self._move_model_to_device(teacher, args.device)
         self._objective = self._new_objective()
+        self._loading_from: Path | None = None
 
     @property
     def tokenizer(self) -> Processor | None:
@@ -868,6 +870,19 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
         with LOADING:
             super()._load_rng_state(checkpoint)
 
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
+        self._loading_from = Path(resume_from_checkpoint)
+        super()._load_from_checkpoint(resume_from_checkpoint, model)
+
+    def _load_best_model(self) -> None:
+        self._loading_from = Path(self.state.best_model_checkpoint or "")
+        super()._load_best_model()
+
     def _issue_warnings_after_load(self, load_result: _IncompatibleKeys) -> None:
         missing = without_tied_keys(self.model, load_result.missing_keys)
-        super()._issue_warnings_after_load(load_result._replace(missing_keys=missing))
+        unexpected = load_result.unexpected_keys
+        if missing and unexpected and self._loading_from is not None:
+            renamed = set(load_renamed(unwrap(self.model), self._loading_from, missing))
+            missing = [name for name in missing if name not in renamed]
+            unexpected = [] if renamed else unexpected
+        super()._issue_warnings_after_load(_IncompatibleKeys(missing, unexpected))

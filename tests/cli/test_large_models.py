@@ -102,3 +102,51 @@ def test_a_vision_tower_is_kept_as_it_is(family, keys):
     printed = []
     exec(jobs.snippet_of("plain"), {"print": printed.append})
     assert printed == [s2strain.Predictor.from_pretrained("out")("Your text goes here.")]
+
+
+def save_experts():
+    tokenizer = spellers.tokenizer("gemma")
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_local_experts": 2}
+    config = hf.MixtralConfig(vocab_size=len(tokenizer), num_attention_heads=2, num_key_value_heads=2, **sizes)
+    hf.MixtralForCausalLM(config).save_pretrained("base")
+    tokenizer.save_pretrained("base")
+
+
+@pytest.mark.parametrize("save", [save_experts, lambda: save_seer("gemma3")])
+def test_weights_that_are_saved_under_other_names_resume_and_can_be_the_best(save):
+    save()
+    keys = {**KEYS, "predict_with_generate": False, "max_steps": 3, "eval_steps": 1, "learning_rate": 0.1}
+    # So that the validation loss rises.
+    project.write_rows("other.jsonl", [{"source": "the cat", "target": "QWERTYUIOPASDFGHJKL"}])
+    keys["validation_file"] = "other.jsonl"
+    with project.watching() as whole:
+        s2strain.run_job(keys, output_dir="whole")
+    with project.watching(kill_at=3):
+        s2strain.run_job(keys)
+    with project.watching() as resumed:
+        assert s2strain.run_job(keys).step == 1
+    assert resumed == {3: whole[3]} and project.saved() == project.saved("whole/checkpoint-1")
+
+
+@pytest.mark.parametrize("name", ["qwen3", "llama3"])
+def test_an_adapter_with_a_whole_head_gains_tokens_and_keeps_its_shape(name):
+    spellers.save(name)
+    s2strain.run_job(KEYS, lora_r=2, lora_modules_to_save=["lm_head"])
+    further = {**KEYS, "model_name_or_path": "out", "output_dir": "next", "learning_rate": 0.0}
+    s2strain.run_job(further, new_tokens=["<new>"], lora_modules_to_save=["lm_head"])
+    before, after = (
+        s2strain.Predictor.from_pretrained(own).model.get_output_embeddings().weight for own in ("out", "next")
+    )
+    assert len(after) == len(before) + 1 and torch.equal(after[:-1], before)
+    with pytest.raises(s2strain.UserError, match="has norm, which the adapter in out does not train"):
+        s2strain.run_job(further, lora_modules_to_save=["norm"], output_dir="other")
+
+
+def test_an_end_token_that_pretraining_left_out_trains_although_it_pads():
+    spellers.save("qwen3")
+    net, tokenizer = hf.AutoModelForCausalLM.from_pretrained("base"), hf.AutoTokenizer.from_pretrained("base")
+    net.get_input_embeddings().weight.data[tokenizer.eos_token_id] = 0
+    net.save_pretrained("base")
+    s2strain.run_job(KEYS, lora_r=2)
+    (trained,) = project.read("out/adapter_config.json")["trainable_token_indices"].values()
+    assert tokenizer.eos_token_id in trained

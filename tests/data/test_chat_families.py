@@ -15,6 +15,8 @@ import s2strain
 from s2strain.data.columns import Columns
 from s2strain.data.formats.chat import ChatFormat, with_trained_part_marked
 from s2strain.data.row_format import Tally, TokenizerOptions
+from s2strain.models.chat_renderer import ChatRenderer
+from s2strain.reasoning import split_reasoning
 
 FUNCTION = {"name": "weather", "parameters": {"type": "object", "properties": {"days": {"type": "integer"}}}}
 TOOLS = [{"type": "function", "function": FUNCTION}]
@@ -126,3 +128,42 @@ def test_a_template_and_its_settings_are_saved_with_the_model_and_tools_reach_pr
     assert re.fullmatch(r"(?s)Mine .*weather.*</think>\n\n", tokenizer.decode(inputs.input_ids[0]))
     wanted = tokenizer.decode(net.generate(**inputs)[0, inputs.input_ids.shape[1] :], skip_special_tokens=True)
     assert s2strain.Predictor.from_pretrained("out")({"messages": [QUESTION], "tools": TOOLS}) == wanted.strip()
+
+
+def test_a_second_call_or_system_message_that_a_template_drops_is_refused():
+    twice = {**CALLING, "tool_calls": CALLING["tool_calls"] * 2}
+    assert rows_of("qwen3", {"messages": [QUESTION, twice], "tools": TOOLS})[2][0].count("weather") == 2
+    with pytest.raises(s2strain.UserError, match="several tool calls"):
+        rows_of("gpt-oss", {"messages": [QUESTION, twice], "tools": TOOLS})
+    tokenizer = spellers.tokenizer("r1")
+    tokenizer.chat_template = "{{ (messages | selectattr('role', 'eq', 'system') | list or [{}])[-1].content }}" + (
+        templates.R1.replace("'system' %}{{ m.content }}", "'system' %}")
+    )
+    renderer, once = ChatRenderer(tokenizer), turns("a", "b", "c", system="One.")
+    assert "One." in renderer.render(once, True)
+    with pytest.raises(s2strain.UserError, match="system message after its first"):
+        renderer.render([*once[:3], {"role": "system", "content": "Two."}, once[3]], True)
+
+
+def test_an_answer_may_mention_the_end_of_reasoning():
+    text = "Close it with </think> always"
+    assert rows_of("llama3", {"messages": turns("How?", text)})[2] == [f"{text}<|eot_id|>"]
+    assert split_reasoning(text) == ("", text) and split_reasoning("Hm.\n</think> So.") == ("Hm.", "So.")
+
+
+@pytest.mark.parametrize("family", ["gpt-oss", "qwen3"])
+def test_compare_scores_a_call_as_its_run_did(family, said):
+    spellers.save(family)
+    project.write_rows("rows.jsonl", [SPELLINGS[0], {"messages": [QUESTION, CALLING], "tools": TOOLS}])
+    keys = {"model_name_or_path": "base", "output_dir": "out", "cache_dir": "cache", "use_cpu": True, "max_steps": 1}
+    s2strain.run_job(keys, train_file="rows.jsonl", test_file="rows.jsonl", generation_max_length=4)
+    call = {
+        "gpt-oss": 'to=functions.weather commentary{"city": "Köln", "days": 2}',
+        "qwen3": "<tool_call>\n%s\n</tool_call>",
+    }
+    written = call[family].replace("%s", json.dumps(CALL, ensure_ascii=False))
+    project.write_rows("perfect.jsonl", [{"prediction": ANSWER["content"]}, {"prediction": written}])
+    for references in (None, "rows.jsonl"):
+        scores = s2strain.compare_systems(["out", "perfect.jsonl"], references, metrics="chrf").scores
+        assert scores["perfect.jsonl"]["chrf"].score == pytest.approx(100)
+    assert not said("unlike the labels") and not said("other references")

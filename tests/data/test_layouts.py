@@ -148,3 +148,58 @@ def test_a_run_holds_out_skips_bad_answers_and_hands_its_template_on(said):
     for row, source in (({"p": "b", "q": "a"}, "a: b"), ({"source": "c"}, "c")):
         predictor.predict_file(write("new.csv", [row]), "new.jsonl")
         assert project.read("new.jsonl")["source"] == source
+
+
+@FILES
+def test_a_label_of_zero_is_false_in_a_preference_set_and_elsewhere_unused(file):
+    judged, _ = examples(write(file, [{"prompt": "a", "completion": "b", "label": label} for label in (0, 1)]))
+    classed, source = examples(write(file, [{"source": "a", "target": "b", "label": label} for label in (0, 1)]))
+    assert [own.is_rejected for own in (*judged, *classed)] == [True, False, False, False]
+    assert list(source.unused) == ["label"]
+
+
+def test_a_lone_message_is_an_answer_and_two_system_messages_are_joined():
+    asked = [{"from": "system", "value": "Two."}, {"from": "human", "value": "a"}]
+    row = {"conversations": asked, "system": "One.", "chosen": {"from": "gpt", "value": "b"}}
+    (example,), _ = examples(write("a.jsonl", [row]))
+    assert (example.turns, example.references) == (turns("a", system="One.\n\nTwo."), ["b"])
+
+
+def test_an_answer_that_is_not_to_be_trained_is_not():
+    chat = turns("a", "b", "c", "d")
+    chat[3]["train"] = False
+    assert examples(write("a.jsonl", [{"messages": chat}]))[0][0].references == ["b"]
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"source": "a", "target": {"name": "b"}}, "store it as a string"),
+        ({"query": "a", "answers": "b", "tools": [{"name": "c"}]}, "no column 'target'"),
+    ],
+)
+def test_a_target_that_cannot_be_read_is_named(row, message):
+    with pytest.raises(s2strain.UserError, match=message):
+        examples(write("a.jsonl", [row]))
+
+
+def test_a_data_set_whose_messages_differ_in_their_keys():
+    chat = turns("a", "b")
+    chat[1]["reasoning_content"] = "c"
+    project.write_rows("set/train.jsonl", [{"messages": chat}, {"messages": turns("d", "007")}])
+    corpus = JobConfig.parse({"dataset_name": "set", "cache_dir": "cache"}).corpora("train")[""]
+    first, second = find_source(corpus).read()
+    assert (first.answer["reasoning"], first.references, second.references) == ("c", ["b"], ["007"])
+
+
+def test_a_run_is_not_scored_on_rows_that_it_trained_on_and_keeps_its_template():
+    spellers.save("t5")
+    write("a.jsonl", [{"question": f"a{n}", "passage": "b", "answer": "c"} for n in range(12)])
+    keys = {"model_name_or_path": "base", "train_file": "a.jsonl", "output_dir": "out", "cache_dir": "cache"}
+    keys |= {"source_template": "{passage} {question}", "use_cpu": True, "max_steps": 1, "generation_max_length": 3}
+    s2strain.run_job(keys, validation_size=3)
+    assert s2strain.run_job(keys, validation_size=2, do_train=False).scores["eval_rows"] == 2
+    with pytest.raises(s2strain.UserError, match="may have trained on the rows"):
+        s2strain.run_job(keys, validation_size=4, do_train=False)
+    with pytest.raises(s2strain.UserError, match="needs a column 'passage'"):
+        s2strain.Predictor.from_pretrained("out")({"question": "a", "context": "b"})

@@ -52,10 +52,10 @@ def text_of(value: object, column: str, where: str) -> str:
     if isinstance(value, bool):
         return str(value).lower()
     if not isinstance(value, str | int):
-        raise InputError(
-            f"{where}: {column!r} holds a {type(value).__name__}, not text. Each row must be an object of its own, "
-            'as pandas writes them with orient="records".'
-        )
+        cure = "To train on it as it is written, store it as a string."
+        if isinstance(value, dict) and all(str(key).isdigit() for key in value):
+            cure = 'Each row must be an object of its own, as pandas writes them with orient="records".'
+        raise InputError(f"{where}: {column!r} holds a {type(value).__name__}, not text. {cure}")
     text = str(value)
     if len(text) > MAX_ROW_CHARACTERS:
         raise too_large(where)

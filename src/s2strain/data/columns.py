@@ -17,6 +17,8 @@ from .example import Example
 from .fields import ANSWERS, BESIDE_A_CHAT, CHATS, CONTEXTS, INSTRUCTIONS, LABELS, Fields
 
 _KNOWN_SHAPES = 256
+# The answers that a preference set labels.
+_JUDGED = ("completion", "response")
 _SAY_SOMETHING = (*INSTRUCTIONS, *CONTEXTS, "system_prompt", "history", "tools")
 
 
@@ -135,8 +137,10 @@ class Columns:
             shape = tuple(nested)
             key = "lang"
         fields = self._fields(shape, where, key)
+        if fields.label is not None and fields.verdict(row) is None:
+            self.unused[fields.label] = None
         if self.audio is None or fields.source is None:
-            return self._with_answer(fields.example(row, where), shape, where)
+            return self._with_answer(fields.example(row, where), fields, shape, where)
         source = row[fields.source]
         if isinstance(source, str | int | None):
             source = text_of(source, fields.source, where)
@@ -147,9 +151,10 @@ class Columns:
             raise InputError(f"{where}: source_template needs columns, but this file is read line by line.")
         return Example(source, references) if self.audio is None else self.audio.example(source, references, {}, where)
 
-    def _with_answer(self, example: Example, names: tuple[str, ...], where: str) -> Example:
+    def _with_answer(self, example: Example, fields: Fields, names: tuple[str, ...], where: str) -> Example:
         """Only its cell shows whether a source is a conversation, which holds its own answer."""
-        if example.references is None and self.target_required:
+        lacks_column = not fields.targets and not fields.is_chat and not any(example.references or ())
+        if self.target_required and (example.references is None or (lacks_column and self._knows_layouts)):
             raise InputError(self.missing(names, "target", where))
         return example
 
@@ -160,7 +165,13 @@ class Columns:
         if self.template or self.source or not self.usual_template:
             return self.template
         wanted = template_columns(self.usual_template)
-        return self.usual_template if len(find_all(names, wanted, where)) == len(wanted) else None
+        lacking = [name for name in wanted if find(names, name, where) is None]
+        if lacking and len(lacking) < len(wanted):
+            raise InputError(
+                f"{where}: the model's source_template, {self.usual_template!r}, needs a column {lacking[0]!r}. Rename "
+                "one, or give source_template or source_column."
+            )
+        return None if lacking else self.usual_template
 
     def _fields(self, names: tuple[str, ...], where: str, key: str) -> Fields:
         if names not in self._shapes:
@@ -188,6 +199,7 @@ class Columns:
         free = [name for name in names if name not in fields.columns and name not in self._named("target")]
         is_instruction = source is not None and is_among(source, INSTRUCTIONS)
         others = {own: find_first(free, spellings, where) for own, spellings in BESIDE_A_CHAT.items()}
+        label = None if self.sources_only else find_first(free, LABELS, where)
         return replace(
             fields,
             contexts=find_all(free, CONTEXTS, where) if is_instruction else (),
@@ -195,7 +207,8 @@ class Columns:
             others={
                 own: name for own, name in others.items() if name and (is_chat or is_instruction or own == "tools")
             },
-            label=None if self.sources_only else find_first(free, LABELS, where),
+            label=label,
+            label_may_count=label is not None and (is_chat or any(is_among(name, _JUDGED) for name in targets)),
         )
 
     def _source(self, names: list[str], where: str) -> str | None:

@@ -25,6 +25,8 @@ BESIDE_A_CHAT = {
     "tools": ("tools", "functions"),
     "reasoning": ("reasoning_content", "thinking", "reasoning"),
 }
+_VERDICTS = {"true": True, "false": False}
+_COUNTED_VERDICTS = {"1": True, "1.0": True, "0": False, "0.0": False, "-1": False}
 _CHAT_AS_TEXT = re.compile(r'\s*\[\s*\{\s*"(?:role|from|content|value)"')
 
 
@@ -36,7 +38,8 @@ class Fields:
         source: ``None`` with a ``template``, whose columns are in ``filling`` by their names in it.
         contexts: Follow the source, if that is text.
         others: By the keys of ``BESIDE_A_CHAT``.
-        label: Says whether the answer is a good one.
+        label: Says whether the answer is a good one, if it is true or false.
+        label_may_count: It may be 1 or 0 too. In other layouts that is a class.
         is_chat: The source must be a conversation.
         needs_answer: A question at the end of one is then dropped.
         texts_only: Of its messages.
@@ -49,6 +52,7 @@ class Fields:
     contexts: Sequence[str] = ()
     others: Mapping[str, str] = field(default_factory=dict)
     label: str | None = None
+    label_may_count: bool = False
     is_chat: bool = False
     needs_answer: bool = True
     texts_only: bool = False
@@ -66,16 +70,23 @@ class Fields:
 
     def example(self, row: Row, where: str) -> Example:
         example = self._example(row, where)
-        if self.label is not None and str(row[self.label]).strip().lower() == "false":
+        if self.verdict(row) is False:
             return example._replace(references=example.references and [], answer=None, is_rejected=True)
         return example
+
+    def verdict(self, row: Row) -> bool | None:
+        """Whether the row's answer is labelled as a good one."""
+        if self.label is None:
+            return None
+        label = str(row[self.label]).strip().lower()
+        return _VERDICTS.get(label, _COUNTED_VERDICTS.get(label) if self.label_may_count else None)
 
     def _example(self, row: Row, where: str) -> Example:
         if self.source is not None and (self.is_chat or is_conversation(row[self.source])):
             return self._chat(self._messages(row, self.source, where), row, where)
         source = self._source(row, where)
         has_others = any(row[name] not in (None, "", "[]", []) for name in self.others.values())
-        if source.strip() and (has_others or (self.targets and is_conversation(row[self.targets[0]]))):
+        if source.strip() and (has_others or is_conversation(self._target(row))):
             return self._chat([*self._history(row, where), {"role": USER, "content": source}], row, where)
         return Example(source, self.references(row, where))
 
@@ -94,13 +105,16 @@ class Fields:
         return source
 
     def _messages(self, row: Row, name: str, where: str) -> list[Message]:
-        cell = row[name]
+        cell = _listed(row[name])
         # A table can hold a conversation only as JSON.
         if isinstance(cell, str) and _CHAT_AS_TEXT.match(cell):
             cell = _parsed(cell, name, where)
         if not isinstance(cell, list | tuple | None) and cell != "":
             raise InputError(f"{where}: {name!r} must be a list of messages, each with its role and content.")
         return read_messages(cell or (), where, self.texts_only)
+
+    def _target(self, row: Row) -> object:
+        return _listed(row[self.targets[0]]) if self.targets else None
 
     def _other(self, row: Row, key: str) -> object:
         return row[self.others[key]] if key in self.others else None
@@ -117,7 +131,7 @@ class Fields:
         return read_messages([{"role": role, "content": text} for pair in turns for role, text in pair], where)
 
     def _chat(self, turns: list[Message], row: Row, where: str) -> Example:
-        target = row[self.targets[0]] if self.targets else None
+        target = self._target(row)
         if is_conversation(target) and not ends_with_answer(turns):
             rest = self._messages(row, self.targets[0], where)
             # Some preference sets repeat the prompt there.
@@ -126,6 +140,8 @@ class Fields:
         system = text_of(self._other(row, "system"), "system", where)
         if system.strip() and turns and turns[0]["role"] != "system":
             turns = [{"role": "system", "content": system}, *turns]
+        elif turns and system.strip() not in turns[0]["content"] and not self.texts_only:
+            turns = [{**turns[0], "content": f"{system}\n\n{turns[0]['content']}"}, *turns[1:]]
         tools = read_tools(self._other(row, "tools"), where)
         if not self.targets or is_conversation(target) or ends_with_answer(turns):
             return Example.of_chat(*split_answer(turns, self.needs_answer), tools, where)
@@ -137,6 +153,12 @@ class Fields:
                 answer={"role": ASSISTANT, "content": references[0].strip(), "reasoning": reasoning}
             )
         return example
+
+
+def _listed(cell: object) -> object:
+    """Preference sets have a lone message as their answer."""
+    is_message = isinstance(cell, Mapping) and ({"role", "content"} <= {*cell} or {"from", "value"} <= {*cell})
+    return [cell] if is_message else cell
 
 
 def _parsed(text: str, column: str, where: str) -> object:

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 _LAYOUTS = {".json": "JSON", ".jsonl": "JSON", ".ndjson": "JSON", ".csv": "a table", ".tsv": "a table"}
+_JSON_TYPE = "arrow.json"
 _NESTED = ("translation", "messages")
 # Lines with a tag in them are text. These begin a document.
 _MARKUP = re.compile(r"(?i)<(?:\?xml|!doctype|html|tmx|xliff|mteval|srcset|refset|tstset|dataset|doc)\b")
@@ -182,8 +183,22 @@ def numbered_rows(rows: Iterable[object], name: str, columns: Columns, names: li
 
 def arrow_rows(batches: Iterable["pa.RecordBatch"]) -> Iterator[Row]:
     for batch in batches:
+        with_json = {column.name: column.type for column in batch.schema if _JSON_TYPE in str(column.type)}
         for row in batch.to_pylist():
-            yield {name: without_nulls(cell) if isinstance(cell, list) else cell for name, cell in row.items()}
+            cells = {name: without_nulls(cell) if isinstance(cell, list) else cell for name, cell in row.items()}
+            yield cells | {name: _with_json_parsed(cells[name], kind) for name, kind in with_json.items()}
+
+
+def _with_json_parsed(cell: object, kind: "pa.DataType") -> object:
+    """`datasets` stores as JSON whatever differs in its keys or its type from row to row."""
+    if isinstance(cell, list):
+        return [_with_json_parsed(item, kind.value_type) for item in cell]
+    if isinstance(cell, dict):
+        return {key: _with_json_parsed(item, kind.field(key).type) for key, item in cell.items()}
+    if isinstance(cell, str) and _JSON_TYPE in str(kind):
+        with suppress(ValueError):
+            return json.loads(cell)
+    return cell
 
 
 def _read_parquet(file: DataFile, columns: Columns) -> Examples:

@@ -70,6 +70,8 @@ def _message(given: object, where: str, texts_only: bool) -> Message:
         raise InputError(f"{where}: the weight must be 0 or 1, but is {reprlib.repr(weight)}.")
     if not texts_only:
         _add_other_parts(message, fields, where)
+    if not texts_only and False in (fields.get("train"), fields.get("training")):
+        message["weight"] = "0"
     return message
 
 

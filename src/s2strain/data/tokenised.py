@@ -25,7 +25,8 @@ from .token_ids import groups
 from .unknown import REPORTED
 
 # Part of the cache's key: raise it when the same input would give other rows.
-_CACHE_VERSION = 8
+_CACHE_VERSION = 10
+_SEVERAL = "with several targets, of which training takes the first"
 _ROWS_AT_ONCE = 1000
 _CHARACTERS_AT_ONCE = 2_000_000
 # Opening the file reads each block's header and the pages around it. Small blocks would bring in the whole file.
@@ -125,6 +126,7 @@ def usable_examples(source: RowSource, keep_all: bool, counts: Counter[str]) -> 
         elif not references:
             counts["skipped for an empty target"] += 1
         else:
+            counts[_SEVERAL] += len(references) > 1
             yield example._replace(references=references)
 
 

@@ -1,6 +1,7 @@
 """Compare systems whose predictions are in files or in runs' folders."""
 
 import re
+import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -118,7 +119,24 @@ def _scored_as(runs: list[StoredRun]) -> JobConfig:
 def _test_rows(run: StoredRun, reading: Options) -> list[Example] | None:
     corpus = corpora_of(run, "test")[UNNAMED]
     changes = {"reading": corpus.reading.updated(reading), "prompt": corpus.prompt.updated(reading)}
-    return examples_of(corpus.updated(changes), takes_audio(run))
+    examples = examples_of(corpus.updated(changes), takes_audio(run))
+    return examples and _with_calls_as_written(examples, [run])
+
+
+def _with_calls_as_written(examples: list[Example], runs: list[StoredRun]) -> list[Example]:
+    """A run scores a call of a tool as its template writes it."""
+    saved = [run.path for run in runs if layout.find(run.path, "tokenizer_config.json")]
+    if not saved or not any("tool_calls" in (example.answer or ()) for example in examples):
+        return examples
+    # These bring torch with them, which other comparisons do without.
+    from transformers import AutoTokenizer
+
+    from ..data.formats.chat import ChatFormat
+    from ..data.row_format import TokenizerOptions
+
+    options = TokenizerOptions("", sys.maxsize, sys.maxsize, None, keep_texts=True, keep_all=True)
+    chats = ChatFormat(AutoTokenizer.from_pretrained(saved[0]), options)
+    return [example._replace(references=chats.references(example)) for example in examples]
 
 
 def _listed(names: Name | Sequence[Name]) -> list[str]:
@@ -229,10 +247,10 @@ def _read_references(names: list[str], runs: list[StoredRun], prompt: PromptSett
         reading = (known.reading if known else ReadingSettings()).updated(keys)
         corpus = CorpusSettings(split="validation", file=names[0], reading=reading, prompt=prompt)
         try:
-            return _read_data_file(corpus, is_audio=False)
+            return _read_data_file(corpus, runs, is_audio=False)
         except InputError as error:
             with suppress(InputError):
-                return _read_data_file(corpus, is_audio=True)
+                return _read_data_file(corpus, runs, is_audio=True)
             raise error from None
     if is_data:
         raise InputError(f"{names[0]} is a data file, and must hold all the references: list them as target_column.")
@@ -242,13 +260,13 @@ def _read_references(names: list[str], runs: list[StoredRun], prompt: PromptSett
     return _References(names[0], [[stream.texts[row] for stream in streams] for row in range(count)])
 
 
-def _read_data_file(corpus: CorpusSettings, is_audio: bool) -> _References:
+def _read_data_file(corpus: CorpusSettings, runs: list[StoredRun], is_audio: bool) -> _References:
     source = find_source(corpus, is_audio)
     assert source is not None
     examples = [example for example in source.read() if example is not None]
     for remark in source.remarks.values():
         warn(remark)
-    return _of_examples(source.name, examples)
+    return _of_examples(source.name, _with_calls_as_written(examples, runs))
 
 
 def _common_count(systems: list[_System], references: _References) -> int:

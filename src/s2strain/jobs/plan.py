@@ -99,6 +99,7 @@ def _scoring(run: RunSnapshot, request: JobRequest) -> RerunPlan:
             f"{run.path} holds a run with {describe(changed, run, request)}. To score with that change, "
             "choose another output_dir, and name the model with model_name_or_path."
         )
+    _check_held_out(run, request)
     if run.finished is None:
         if not run.checkpoints:
             raise InputError(
@@ -109,6 +110,18 @@ def _scoring(run: RunSnapshot, request: JobRequest) -> RerunPlan:
     if _selection_changed(run, request):
         note = "Scoring the saved model. To choose another step's, run without do_train: false."
     return RerunPlan(False, run, note=note, warning=_check_saved_model(run, run.finished, request))
+
+
+def _check_held_out(run: RunSnapshot, request: JobRequest) -> None:
+    assert run.settings is not None
+    wanted = request.settings.config.files.validation_size
+    held = run.settings.config.files.validation_size
+    is_part = wanted is not None and held is not None and wanted <= held and (wanted < 1) == (held < 1)
+    if wanted is not None and not is_part:
+        raise InputError(
+            f"{run.path} holds a run with {describe(['validation_size'], run, request)}, so it may have trained on "
+            "the rows that would be scored. Name other rows as validation_file."
+        )
 
 
 def _finished(run: RunSnapshot, model: ModelRecord, request: JobRequest, consent: bool) -> RerunPlan:

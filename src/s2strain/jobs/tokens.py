@@ -39,7 +39,7 @@ class JobTokens:
             return TokenPlan(self.new)
         used = used_tokens(train)
         beyond = {token for token in used if token >= size}
-        added = used.intersection(tokenizer.added_tokens_decoder) - {tokenizer.pad_token_id, tokenizer.unk_token_id}
+        added = used.intersection(tokenizer.added_tokens_decoder) - {tokenizer.unk_token_id}
         return TokenPlan(self.new, sorted({*self.new, *beyond, *(self.foreign & used)}), sorted(added))
 
 

@@ -34,6 +34,7 @@ class ChatRenderer:
         self._tokenizer = tokenizer
         self._strict = strict
         self._drops_role: dict[str, bool] = {}
+        self._drops_later: dict[str, bool] = {}
 
     def render(self, turns: list[Message], asks: bool, where: str = "", tools: list[Options] | None = None) -> str:
         """``asks`` adds what the template has before an answer."""
@@ -94,6 +95,33 @@ class ChatRenderer:
             self._drops_role[role] = bool(text) and own["content"] not in text
         return self._drops_role[role]
 
+    def _drops_a_later(self, role: str) -> bool:
+        """Some templates keep one system message, or only one that comes first."""
+        if role not in self._drops_later:
+            first: Message = {"role": role, "content": "F1rst"}
+            later: Message = {"role": role, "content": "Lat3r"}
+            text = self.probe([first, QUESTION, _ANSWER, later, QUESTION], asks=True)
+            self._drops_later[role] = bool(text) and not (first["content"] in text and later["content"] in text)
+        return self._drops_later[role]
+
+    @cached_property
+    def _takes_several_calls(self) -> bool:
+        other = _CALL._replace(name="S3cond", id="b12345678")
+        text = self.probe([QUESTION, {**CALLING, "tool_calls": [_CALL, other]}])
+        return not text or (PROBE in text and other.name in text)
+
+    def _check_instructions(self, turns: list[Message], where: str) -> None:
+        for role in ("system", "developer"):
+            places = [place for place, turn in enumerate(turns) if turn["role"] == role and turn["content"]]
+            if not any(places) or not self._drops_a_later(role):
+                continue
+            text = self.probe(turns, asks=True)
+            if text and not all(turns[place]["content"].strip() in text for place in places):
+                raise InputError(
+                    f"{where} has a {role} message after its first message, and the model's chat template then leaves "
+                    "one out. Join them at the start, or name another template as chat_template."
+                )
+
     def _check(self, turns: list[Message], tools: list[Options] | None, where: str) -> None:
         if tools and not self._takes_tools:
             raise InputError(f"{where} has tools, which the model's chat template leaves out. {_OTHER_TEMPLATE}")
@@ -103,10 +131,17 @@ class ChatRenderer:
                 raise InputError(
                     f"{where} has tool calls, which the model's chat template leaves out. {_OTHER_TEMPLATE}"
                 )
+            if len(turn.get("tool_calls", ())) > 1 and not self._takes_several_calls:
+                raise InputError(
+                    f"{where}: an answer has several tool calls, and the model's chat template leaves some out. "
+                    "Give each a message of its own, or name another template as chat_template."
+                )
             if self._strict and role not in ("user", "assistant") and turn["content"] and self._drops(role):
                 raise InputError(
                     f"{where} has {role} messages, which the model's chat template leaves out. {_OTHER_TEMPLATE}"
                 )
+        if self._strict:
+            self._check_instructions(turns, where)
 
 
 def _spelt_call(call: ToolCall, arguments_as_text: bool) -> Options:

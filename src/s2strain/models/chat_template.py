@@ -115,11 +115,6 @@ class ChatTemplate:
                 f"{prompt.where}: an answer has text beside its tool calls, which the model's chat template leaves "
                 "out. Remove that text, or name another template as chat_template."
             )
-        if not all(call.name in text for call in answer["tool_calls"]):
-            raise InputError(
-                f"{prompt.where}: an answer has several tool calls, and the model's chat template leaves some out. "
-                "Give each a message of its own, or name another template as chat_template."
-            )
         return text
 
     def _with_reasoning(self, prompt: Prompt, reasoning: str, text: str, follows_prompt: bool) -> str:

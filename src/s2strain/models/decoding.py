@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from itertools import pairwise, zip_longest
 from typing import NamedTuple
 
 import numpy as np
@@ -101,8 +102,16 @@ class TextDecoder:
 
     def of_answer(self, text: str) -> Output:
         """From a chat's answer with its special tokens spelt out."""
+        # Labels have padding in the place of their prompt.
+        text = re.sub(f"^(?:{re.escape(self._tokenizer.pad_token or '')})+", "", text)
         reasoning, answer = self._layout.split(text) if self._layout else ("", text)
-        return Output(self._frame_pattern.sub("", answer).strip(), self._frame_pattern.sub("", reasoning).strip())
+        return Output(self._without_markers(answer), self._without_markers(reasoning))
+
+    def _without_markers(self, text: str) -> str:
+        """One between two words leaves a space, as in the header of a call."""
+        parts = [part for part in self._frame_pattern.split(text) if part]
+        gaps = (" " * (before[-1].isalnum() and after[0].isalnum()) for before, after in pairwise(parts))
+        return "".join(part + gap for part, gap in zip_longest(parts, gaps, fillvalue="")).strip()
 
     @cached_property
     def _frame_pattern(self) -> re.Pattern[str]:

@@ -2,6 +2,7 @@
 
 import copy
 import re
+import warnings
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import cast
@@ -111,15 +112,20 @@ def _cast(value: object, dtype: torch.dtype) -> object:
 
 def load_adapter(model: Model, settings: ModelSettings, folder: Path, tokens: Sequence[int]) -> nn.Module:
     """It gains those of ``tokens`` that it lacks."""
-    loaded = peft.PeftModel.from_pretrained(model, str(folder), is_trainable=True)
-    if any(weight.requires_grad and weight.dtype != torch.float32 for weight in loaded.parameters()):
+    has_grown = _has_grown(model, folder)
+    tied = _tied_modules(model)
+    size = vocabulary_size(model)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*ignore_mismatched_sizes")
+        loaded = peft.PeftModel.from_pretrained(
+            model, str(folder), is_trainable=True, ignore_mismatched_sizes=has_grown
+        )
+    # Or they were rounded to the base model's precision.
+    if has_grown or any(weight.requires_grad and weight.dtype != torch.float32 for weight in loaded.parameters()):
         _in_float32(loaded)
-        # They were rounded to the base model's precision.
-        peft.set_peft_model_state_dict(loaded, peft.load_peft_weights(str(folder), device="cpu"))
+        peft.set_peft_model_state_dict(loaded, _with_new_rows(loaded, folder))
     config = loaded.active_peft_config
-    rank = getattr(config, "r", None)
-    if settings.lora_r not in (None, rank):
-        raise InputError(f"lora_r is {settings.lora_r}, but the adapter in {folder} has rank {rank}. Drop that key.")
+    _check_shape(loaded, settings, folder, tied if len(_tokens_of(config)) > size // 2 else [])
     own = _tokens_of(config)
     if own.issuperset(tokens) or not isinstance(config, peft.LoraConfig):
         return loaded
@@ -131,6 +137,37 @@ def load_adapter(model: Model, settings: ModelSettings, folder: Path, tokens: Se
     _in_float32(widened)
     widened.load_state_dict(trained, strict=False)
     return widened
+
+
+def _has_grown(model: Model, folder: Path) -> bool:
+    """Since an adapter with whole embeddings or a whole head was saved."""
+    layers = tuple(f"{name}.weight" for name in _token_layer_names(model))
+    stored = peft.load_peft_weights(str(folder), device="cpu")
+    return any(name.endswith(layers) and len(weight) < vocabulary_size(model) for name, weight in stored.items())
+
+
+def _with_new_rows(loaded: peft.PeftModel, folder: Path) -> dict[str, Tensor]:
+    stored = peft.load_peft_weights(str(folder), device="cpu")
+    for name, own in peft.get_peft_model_state_dict(loaded, save_embedding_layers=False).items():
+        if name in stored and own.ndim and len(own) > len(stored[name]):
+            stored[name] = torch.cat([stored[name], own[len(stored[name]) :].to(stored[name])])
+    return stored
+
+
+def _check_shape(loaded: peft.PeftModel, settings: ModelSettings, folder: Path, tied: list[str]) -> None:
+    """An adapter keeps the shape that it began with. ``tied`` are the modules that it trains through their rows."""
+    config = loaded.active_peft_config
+    rank = getattr(config, "r", None)
+    if settings.lora_r not in (None, rank):
+        raise InputError(f"lora_r is {settings.lora_r}, but the adapter in {folder} has rank {rank}. Drop that key.")
+    whole = [path for path, module in loaded.named_modules() if isinstance(module, ModulesToSaveWrapper)]
+    whole += tied
+    for name in settings.lora_modules_to_save or ():
+        if not any(_is_named(path, [name]) for path in whole):
+            raise InputError(
+                f"lora_modules_to_save has {name}, which the adapter in {folder} does not train. Drop that key, or "
+                "export the adapter and start from the export."
+            )
 
 
 def _is_adapters(name: str) -> bool:

@@ -104,6 +104,8 @@ _OF_EVERY_TRAINER = (
     _override("_save_checkpoint", "model trial"),
     _override("_load_optimizer_and_scheduler", "checkpoint"),
     _override("_load_rng_state", "checkpoint"),
+    _override("_load_from_checkpoint", "resume_from_checkpoint model"),
+    _override("_load_best_model"),
     _override("_issue_warnings_after_load", "load_result"),
     # Public, but as silent if upstream stopped calling them.
     _override("set_initial_training_values", "args dataloader"),
@@ -123,7 +125,6 @@ _OF_EVERY_TRAINER = (
     # Called.
     Hook(_TRAINER, "_remove_unused_columns", "dataset description"),
     Hook(_TRAINER, "_get_collator_with_removed_columns", "data_collator description"),
-    Hook(_TRAINER, "_load_from_checkpoint", "resume_from_checkpoint"),
     # Read or set.
     Hook(_TRAINER, "_train_batch_size"),
     Hook(_TRAINER, "_globalstep_last_logged"),
