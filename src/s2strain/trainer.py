@@ -47,9 +47,11 @@ from .loss.replicas import with_exact_loss
 from .metrics import TextMetrics
 from .metrics.scorers import EvaluateModule
 from .models import adapter_for
+from .models.renamed_weights import load_renamed
 from .models.saving import ready_to_save, without_tied_keys
 from .models.token_layers import without_token_layers
-from .models.wrappers import Processor, find_tokenizer, is_sharded
+from .models.wrappers import Processor, find_tokenizer, is_sharded, unwrap
+from .packing.packer import Packer
 from .reporting.console import metrics_table
 from .reporting.model_card import history_for_card
 from .reporting.records import rounded
@@ -172,6 +174,7 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
             if len(getattr(teacher, "hf_device_map", ())) < 2:
                 self._move_model_to_device(teacher, args.device)
         self._objective = self._new_objective()
+        self._loading_from: Path | None = None
 
     @property
     def tokenizer(self) -> Processor | None:
@@ -453,6 +456,7 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
         run = self._run
         self._backend.flush()
         run.watch(self.model, grad_norm, self.control, is_trial=self.hp_search_backend is not None)
+        self._reporter.packs_batches = self._objective.packer.has_packed
         logs = self.control.should_log and self.state.global_step > self._globalstep_last_logged
         if logs:
             self._reporter.close_window(self.state)
@@ -506,7 +510,9 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
     def _new_objective(self) -> Objective:
         obstacle = preflight.lean_loss_obstacle(self.args, self.model)
         lean = self.args.lean_loss and not self._backend.fixed_shapes
-        return Objective(adapter_for(self.model).decoder_only, lean, obstacle, self._log_once)
+        packs = self.state.packs_batches if self.is_in_train else self.args.pack_batches
+        packer = Packer(packs and lean, self._log_once)
+        return Objective(adapter_for(self.model).decoder_only, lean, obstacle, self._log_once, packer)
 
     def _has_stock_loss(self) -> bool:
         return self.compute_loss_func is None and not self._overrides("compute_loss")
@@ -526,6 +532,7 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
         step = self._run.step
         function = self.compute_loss_func
         targets = step.known_target_tokens if step else None
+        self._objective.packer.known = step.known_extents(inputs) if step else None
         if function is not None:
             loss = self._objective.user_loss(function, model, inputs, num_items_in_batch)
         elif self._teacher is not None and model.training:
@@ -863,6 +870,19 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
         with LOADING:
             super()._load_rng_state(checkpoint)
 
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
+        self._loading_from = Path(resume_from_checkpoint)
+        super()._load_from_checkpoint(resume_from_checkpoint, model)
+
+    def _load_best_model(self) -> None:
+        self._loading_from = Path(self.state.best_model_checkpoint or "")
+        super()._load_best_model()
+
     def _issue_warnings_after_load(self, load_result: _IncompatibleKeys) -> None:
         missing = without_tied_keys(self.model, load_result.missing_keys)
-        super()._issue_warnings_after_load(load_result._replace(missing_keys=missing))
+        unexpected = load_result.unexpected_keys
+        if missing and unexpected and self._loading_from is not None:
+            renamed = set(load_renamed(unwrap(self.model), self._loading_from, missing))
+            missing = [name for name in missing if name not in renamed]
+            unexpected = [] if renamed else unexpected
+        super()._issue_warnings_after_load(_IncompatibleKeys(missing, unexpected))

@@ -75,6 +75,7 @@ _GENERATION = "transformers.generation.utils:GenerationMixin"
 _TRACKERS = "transformers.integrations.integration_utils"
 _MODULE = "torch.nn.modules.module:Module"
 _FORWARD_HOOKS = (Hook(_MODULE, "_forward_hooks"), Hook(_MODULE, "_forward_pre_hooks"))
+_BACKWARD_HOOKS = (Hook(_MODULE, "_backward_hooks"), Hook(_MODULE, "_backward_pre_hooks"))
 
 
 def _override(name: str, parameters: str = "") -> Hook:
@@ -103,6 +104,8 @@ _OF_EVERY_TRAINER = (
     _override("_save_checkpoint", "model trial"),
     _override("_load_optimizer_and_scheduler", "checkpoint"),
     _override("_load_rng_state", "checkpoint"),
+    _override("_load_from_checkpoint", "resume_from_checkpoint model"),
+    _override("_load_best_model"),
     _override("_issue_warnings_after_load", "load_result"),
     # Public, but as silent if upstream stopped calling them.
     _override("set_initial_training_values", "args dataloader"),
@@ -122,7 +125,6 @@ _OF_EVERY_TRAINER = (
     # Called.
     Hook(_TRAINER, "_remove_unused_columns", "dataset description"),
     Hook(_TRAINER, "_get_collator_with_removed_columns", "data_collator description"),
-    Hook(_TRAINER, "_load_from_checkpoint", "resume_from_checkpoint"),
     # Read or set.
     Hook(_TRAINER, "_train_batch_size"),
     Hook(_TRAINER, "_globalstep_last_logged"),
@@ -132,6 +134,7 @@ _OF_EVERY_TRAINER = (
     Hook("accelerate.state:PartialState", "_shared_state"),
     Hook("accelerate.accelerator", "_original_forward"),
     Hook(_MODULE, "_modules"),
+    Hook("torch:Tensor", "_version"),
 )
 HOOKS: dict[Feature, tuple[Hook, ...]] = {
     Feature.TRAINER: _OF_EVERY_TRAINER,
@@ -183,7 +186,7 @@ HOOKS: dict[Feature, tuple[Hook, ...]] = {
     Feature.T5_ADAPTER: (Hook("transformers.models.t5.modeling_t5:T5Attention", "_relative_position_bucket"),),
     Feature.CUDA_GRAPHS: (Hook("accelerate.hooks", "_hf_hook"),),
     Feature.SHARED_ENCODER: (Hook(_MODULE, "_call_impl", ""),),
-    Feature.LEAN_LOSS: _FORWARD_HOOKS,
+    Feature.LEAN_LOSS: (*_FORWARD_HOOKS, *_BACKWARD_HOOKS),
     Feature.ARROW_LENGTHS: (Hook("datasets.arrow_dataset:Dataset", "_indices"),),
     Feature.FUSED_SCALING: (Hook("torch", "_foreach_mul_"),),
 }
