@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from .inference.export.exporter import Export, export_model
     from .inference.predictor import Predictor
     from .inference.systems import compare_systems
+    from .jobs.check import DataCheck, check_data
     from .jobs.run import JobResult, run_job
     from .logs import get_logger
     from .metrics import TextMetrics
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 __version__ = "0.2.0"
 __all__ = [
     "Comparison",
+    "DataCheck",
     "DistributedSortishSampler",
     "Export",
     "JobResult",
@@ -38,6 +40,7 @@ __all__ = [
     "TextMetrics",
     "TrainerState",
     "UserError",
+    "check_data",
     "compare_systems",
     "export_model",
     "get_logger",
@@ -50,6 +53,7 @@ __all__ = [
 # Resolved on first use, so that `s2strain --help` does not wait for torch.
 _HOMES = {
     "Comparison": "metrics.comparison",
+    "DataCheck": "jobs.check",
     "DistributedSortishSampler": "batching.sampler",
     "Export": "inference.export.exporter",
     "JobResult": "jobs.run",
@@ -62,6 +66,7 @@ _HOMES = {
     "TextMetrics": "metrics",
     "TrainerState": "state",
     "UserError": "errors",
+    "check_data": "jobs.check",
     "compare_systems": "inference.systems",
     "export_model": "inference.export.exporter",
     "get_logger": "logs",

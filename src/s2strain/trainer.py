@@ -8,6 +8,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, cast
 
+import numpy as np
 import torch
 import transformers
 from accelerate.utils import send_to_device
@@ -36,6 +37,7 @@ from .evaluation.gathering import model_to_evaluate
 from .evaluation.means import MEAN, mean_scores, names_a_mean
 from .evaluation.schedule import EvalSet
 from .evaluation.scoring import ComputeMetrics, search_objective, timings
+from .evaluation.seen import SeenTokens
 from .evaluation.step import BatchScorer, LossFunction, StepOutput
 from .generation import fitting
 from .generation.settings import config_to_save, generation_config_over_models, merged_options, storable_options
@@ -45,7 +47,7 @@ from .loss.objective import Objective
 from .loss.precision import float32_logits
 from .loss.replicas import with_exact_loss
 from .metrics import TextMetrics
-from .metrics.scorers import EvaluateModule
+from .metrics.external import EvaluateModule
 from .models import adapter_for
 from .models.renamed_weights import load_renamed
 from .models.saving import ready_to_save, without_tied_keys
@@ -175,6 +177,7 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
                 self._move_model_to_device(teacher, args.device)
         self._objective = self._new_objective()
         self._loading_from: Path | None = None
+        self._seen = SeenTokens()
 
     @property
     def tokenizer(self) -> Processor | None:
@@ -662,7 +665,15 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
 
     def _eval_setup(self, gathered: bool = False) -> EvalSetup:
         how = self._overrides("prediction_step"), not self._has_stock_loss(), gathered
-        return EvalSetup(self._batcher(), self._generation_layers(), self.compute_metrics, self.eval_dataset, *how)
+        return EvalSetup(
+            self._batcher(), self._generation_layers(), self.compute_metrics, self.eval_dataset, self._seen_rows, *how
+        )
+
+    def _seen_rows(self, rows: Rows) -> np.ndarray | None:
+        """For each of them, whether it is trained on, if that can be known."""
+        batcher = self._batcher()
+        counter = batcher.counter
+        return self._seen.among(self.train_dataset, rows, batcher.tokenizer, counter.pad_token_id, counter.decoder_only)
 
     def evaluation_loop(
         self,

@@ -10,7 +10,14 @@ from ..inference.systems import compare_systems
 from ..runs.stored_run import StoredRun
 from .flags import read_flags
 
-_OWN = {"source_lang": str, "target_lang": str, "metrics": list[str] | None, "use_stemmer": bool, "shown_rows": int}
+_OWN = {
+    "source_lang": str,
+    "target_lang": str,
+    "metrics": list[str] | None,
+    "use_stemmer": bool,
+    "shown_rows": int,
+    "bleu_tokenizer": str,
+}
 
 
 def main(options: argparse.Namespace) -> None:

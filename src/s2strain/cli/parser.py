@@ -80,6 +80,10 @@ def _add_after_training(add_parser: AddParser) -> None:
         parser.set_defaults(flags=[])
         return parser
 
+    check = command("check", "find leaks, duplicates and other flaws in a config's data; loads no weights", _OVERRIDES)
+    check.add_argument("config", metavar="CONFIG", help="a YAML or JSON file")
+    check.add_argument("--json", metavar="FILE", help="also write the counts as JSON; - for standard output")
+
     others = (
         "The run's own settings are the defaults. After the arguments may come any option of generate, such as "
         "--do_sample --top_p 0.9; seed, autocast, base_model, tokenizer_name, model_revision, cache_dir and "
@@ -116,10 +120,11 @@ def _add_after_training(add_parser: AddParser) -> None:
     compare.add_argument("--json", metavar="FILE", help="also write the result as JSON; - for standard output")
     compare.add_argument("--markdown", metavar="FILE", help="likewise, as Markdown")
     flags = {
-        "metrics": ("NAME...", "of bleu, chrf, rouge, wer and cer; default: the first run's, or bleu and chrf"),
+        "metrics": ("NAME...", "as in a config; default: the first run's, or those that suit the data"),
+        "bleu_tokenizer": ("NAME", "one of sacreBLEU's; default: the first run's, or the language's"),
         "target_lang": ("CODE", "chooses the metrics' tokenisers"),
         "use_stemmer": ("BOOL", "for ROUGE; default: true"),
-        "shown_rows": ("N", "how many of the rows that gained and lost most; default: 3"),
+        "shown_rows": ("N", "how many of the rows that gained and lost most, or are worst; default: 3"),
     }
     _add_flags(compare, flags)
 
@@ -157,7 +162,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     for add in (_add_training, _add_after_training, _add_others):
         add(commands.add_parser)
     options, others = parser.parse_known_args(argv)
-    if options.command in ("predict", "compare", "export"):
+    if options.command in ("check", "predict", "compare", "export"):
         options.flags = [*options.flags, *others]
     elif others:
         parser.error(f"unrecognized arguments: {' '.join(others)}")

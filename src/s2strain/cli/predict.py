@@ -20,8 +20,8 @@ _NOT_SHOWN = {"do_sample": False, "source_prefix": ""}
 def main(options: argparse.Namespace) -> None:
     if options.flags and options.flags[0].lower().endswith(AUDIO_SUFFIXES):
         raise InputError('For several clips, put their pattern in quotes, as in "clips/*.wav", or list them in a file.')
-    given = read_flags(options.flags, {**model_flags(), "window": int})
-    reading = {key: given.pop(key) for key in (*ReadingSettings.names(), "window") if key in given}
+    given = read_flags(options.flags, {**model_flags(), "window": int, "keep_columns": list[str]})
+    reading = {key: given.pop(key) for key in (*ReadingSettings.names(), "window", "keep_columns") if key in given}
     with without_bars_in_logs(), redirect_stdout(sys.stderr):
         source = RunModel.find(options.run, {**given, "distributed": True})
         if current_rank() == 0:

@@ -202,6 +202,9 @@ class HeldOutSettings(Settings):
         return given
 
 
+FLAWS = ("leaked", "duplicate", "copy", "ratio")
+
+
 class FileSettings(DatasetSettings, HeldOutSettings):
     train_file: Annotated[
         Files,
@@ -220,6 +223,10 @@ class FileSettings(DatasetSettings, HeldOutSettings):
     ] = None
     validation_sets: Annotated[
         dict[str, dict[str, object]] | None, _scoring("As train_sets. Each is scored, and so is their mean.")
+    ] = None
+    filters: Annotated[
+        list[str] | None,
+        Key(f"Drop these kinds of rows from training: {', '.join(FLAWS)}.", Effect.READING, Trait.ON_CARD),
     ] = None
     demo_data: Annotated[bool, _reading("Use made-up travel bookings instead of files.")] = False
     max_train_samples: Annotated[

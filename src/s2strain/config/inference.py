@@ -14,6 +14,7 @@ class DecodingOptions(Settings):
     truncation: str | None = None
     batch_size: int | None = None
     seed: int | None = None
+    split_sentences: bool | None = None
     fast_decoding: bool | None = None
     cuda_graphs: bool | None = None
     distributed: bool | None = None
@@ -38,3 +39,4 @@ class ValidationOptions(Settings):
     validation_target_file: str | list[str] | None = None
     max_eval_samples: Annotated[int | None, AtLeastOne] = None
     metrics: list[str] | None = None
+    bleu_tokenizer: str | None = None

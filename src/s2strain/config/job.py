@@ -30,7 +30,14 @@ def _scoring(help: str, traits: Trait = Trait.NONE) -> Key:
 class ScoringSettings(Settings):
     metrics: Annotated[
         list[str] | None,
-        _scoring("Of bleu, chrf, rouge, wer and cer. Default: those that suit the data."),
+        _scoring(
+            "Of bleu, chrf, chrf++, ter, rouge, wer, cer and exact_match; a metric of evaluate; or module:function. "
+            "Default: those that suit the data."
+        ),
+    ] = None
+    bleu_tokenizer: Annotated[
+        str | None,
+        _scoring("One of sacreBLEU's, such as intl or flores200. Default: the language's.", Trait.DECIDES_SCORES),
     ] = None
     whisper_normalizer: Annotated[
         bool,

@@ -19,7 +19,7 @@ from ..vocabulary.probes import is_same_text
 from .row_format import RowFormat
 
 _SHOWN = 30
-_METRIC_NAMES = {"bleu": "BLEU", "chrf": "chrF", "rougeL": "ROUGE-L", "wer": "WER", "cer": "CER"}
+_METRIC_NAMES = {"bleu": "BLEU", "chrf": "chrF", "rougeL": "ROUGE-L", "ter": "TER", "wer": "WER", "cer": "CER"}
 # Labels say which token comes first, and a penalty makes a target only less likely.
 _NOT_SIMULATED = ("forced_bos_token_id", "repetition_penalty")
 
@@ -51,21 +51,34 @@ class Ceiling:
 
     def report(self, targets: Sequence[str], metrics: ConfigMetrics, name: str) -> None:
         """Says nothing if all of them come back."""
+        found = self._loss(targets, metrics, name)
+        if found is not None:
+            line, is_perfect = found
+            (get_logger().info if is_perfect else warn)(line)
+
+    def describe(self, targets: Sequence[str], metrics: ConfigMetrics, name: str) -> str:
+        found = self._loss(targets, metrics, name)
+        if found is not None:
+            return found[0]
+        wanted = [text for text in map(self._as_scored, targets) if text]
+        return f"{_would_score(*metrics.quick_score(wanted, wanted))}."
+
+    def _loss(self, targets: Sequence[str], metrics: ConfigMetrics, name: str) -> tuple[str, bool] | None:
+        """A line about what does not come back, and whether the score is perfect all the same."""
         wanted = [text for text in map(self._as_scored, targets) if text]
         outcomes = [self._outcome(text) for text in targets if self._as_scored(text)]
         causes = Counter(cause for _, cause in outcomes if cause is not None)
         if not causes:
-            return
+            return None
         cause, count = causes.most_common(1)[0]
         row = next(row for row, (_, own) in enumerate(outcomes) if own == cause)
-        score = metrics.main_score([text for text, _ in outcomes], wanted)
-        is_perfect = f"{score:.1f}" == f"{metrics.main_score(wanted, wanted):.1f}"
+        best = _would_score(*metrics.quick_score([text for text, _ in outcomes], wanted))
+        is_perfect = best == _would_score(*metrics.quick_score(wanted, wanted))
         line = (
-            f"A perfect model would score {_METRIC_NAMES.get(metrics.main_key, metrics.main_key)} {score:.1f}"
-            f"{', but' if is_perfect else ':'} {count:,} of {len(wanted):,} sampled targets of {name} {cause.what}. "
-            f"For example, {from_data(_difference(wanted[row], outcomes[row][0]))}. {cause.cure}"
+            f"{best}{', but' if is_perfect else ':'} {count:,} of {len(wanted):,} sampled targets of {name} "
+            f"{cause.what}. For example, {from_data(_difference(wanted[row], outcomes[row][0]))}. {cause.cure}"
         )
-        (get_logger().info if is_perfect else warn)(printable(line))
+        return printable(line), is_perfect
 
     def _as_scored(self, target: str) -> str:
         if target == SILENCE:
@@ -95,6 +108,10 @@ class Ceiling:
         if self.limit is not None and len(ids) > self.limit:
             cure = "generation_max_length sets that, within the model's positions."
             yield ids[: self.limit], _Cause(f"are longer than the {self.limit} tokens that are generated", cure)
+
+
+def _would_score(key: str, score: float) -> str:
+    return f"A perfect model would score {_METRIC_NAMES.get(key, key)} {score:.1f}"
 
 
 def _obeying(ids: list[int], config: GenerationConfig, rule: str) -> list[int]:

@@ -7,14 +7,17 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
+from ..config.checks import did_you_mean
 from ..config.choices import ROW_RULES
 from ..config.template import template_columns
 from ..errors import InputError
 from ..textfiles import Remarks
+from ..types import Row
 from .audio_columns import SPEECH_COLUMNS, AudioColumns
 from .cells import find, find_all, find_first, is_among, text_of
 from .example import Example
 from .fields import ANSWERS, BESIDE_A_CHAT, CHATS, CONTEXTS, INSTRUCTIONS, LABELS, Fields
+from .tools import as_json
 
 _KNOWN_SHAPES = 256
 # The answers that a preference set labels.
@@ -37,12 +40,15 @@ class Columns:
     """Is used where the rows have its columns."""
     usual_source: str | None = field(default=None, repr=False)
     """Is tried first, unless ``source`` is set."""
+    kept: tuple[str, ...] = field(default=(), repr=False)
+    """Are copied into each example."""
     sources_only: bool = field(default=False, repr=False)
     remarks: Remarks = field(default_factory=dict, repr=False, compare=False)
     unused: dict[str, None] = field(default_factory=dict, repr=False, compare=False)
     """The columns that were seen and not read, in their order."""
     headers: list[list[str]] = field(default_factory=list, repr=False, compare=False)
     """The first rows that were dropped from shards whose columns go by number."""
+    _kept_seen: set[str] = field(default_factory=set, repr=False, compare=False)
     _shapes: dict[tuple[str, ...], Fields] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @property
@@ -116,6 +122,7 @@ class Columns:
         if self._nested_in(names, where) is not None:
             return names
         chosen = self._fields(tuple(names), where, "column").columns
+        chosen += [name for name in find_all(names, self.kept, where) if name not in chosen]
         return [*chosen, *self.audio.find(names, where).values()] if self.audio else chosen
 
     def required(self, names: list[str], where: str) -> list[str]:
@@ -129,7 +136,20 @@ class Columns:
         """``names`` are all of the file's columns, if the row has only those that are needed."""
         if not isinstance(row, Mapping):
             raise InputError(f"{where}: expected an object with named fields, but found {reprlib.repr(row)[:40]}.")
-        shape = tuple(row if names is None else names)
+        example = self._example(row, tuple(row if names is None else names), where)
+        if not self.kept:
+            return example
+        found = {name: find(row, name, where) for name in self.kept}
+        self._kept_seen.update(name for name, own in found.items() if own is not None)
+        return example._replace(kept={name: None if own is None else as_json(row[own]) for name, own in found.items()})
+
+    def check_kept(self, name: str) -> None:
+        """After reading. A row of JSON may lack a key that others have."""
+        for wanted in self.kept:
+            if wanted not in self._kept_seen:
+                raise InputError(f"keep_columns: {name} has no column {wanted!r}.{did_you_mean(wanted, self.unused)}")
+
+    def _example(self, row: Row, shape: tuple[str, ...], where: str) -> Example:
         key = "column"
         nested = None if shape in self._shapes else row.get(self._nested_in(shape, where))
         if isinstance(nested, Mapping):
@@ -149,7 +169,11 @@ class Columns:
     def example_of_lines(self, source: str, references: list[str] | None, where: str) -> Example:
         if self.template:
             raise InputError(f"{where}: source_template needs columns, but this file is read line by line.")
-        return Example(source, references) if self.audio is None else self.audio.example(source, references, {}, where)
+        return (
+            Example(source, references, where=where)
+            if self.audio is None
+            else self.audio.example(source, references, {}, where)
+        )
 
     def _with_answer(self, example: Example, fields: Fields, names: tuple[str, ...], where: str) -> Example:
         """Only its cell shows whether a source is a conversation, which holds its own answer."""
@@ -273,7 +297,11 @@ class Columns:
         return filling
 
     def _note_unused(self, names: tuple[str, ...], fields: Fields, where: str) -> None:
-        read = {*fields.columns, *(self.audio.find(names, where).values() if self.audio else ())}
+        read = {
+            *fields.columns,
+            *find_all(names, self.kept, where),
+            *(self.audio.find(names, where).values() if self.audio else ()),
+        }
         unused = [name for name in names if name.strip() and name not in read]
         if len(self.unused) < _KNOWN_SHAPES:
             self.unused.update(dict.fromkeys(unused))

@@ -19,12 +19,13 @@ class Example(NamedTuple):
     clip: Clip | None = None
     """Of speech. ``source`` is then its file's name, as written."""
     where: str = ""
-    """For either, the row."""
     answer: Message | None = None
     """If it is more than its text, which is the reference."""
     tools: list[Options] | None = None
     is_rejected: bool = False
     """Its answer is labelled as a bad one, so it has no references."""
+    kept: Options | None = None
+    """The cells that are to be copied beside its prediction."""
 
     @classmethod
     def of_chat(cls, turns: list[Message], answer: Message | None, tools: list[Options], where: str) -> "Example":

@@ -88,7 +88,7 @@ class Fields:
         has_others = any(row[name] not in (None, "", "[]", []) for name in self.others.values())
         if source.strip() and (has_others or is_conversation(self._target(row))):
             return self._chat([*self._history(row, where), {"role": USER, "content": source}], row, where)
-        return Example(source, self.references(row, where))
+        return Example(source, self.references(row, where), where=where)
 
     def _source(self, row: Row, where: str) -> str:
         if self.source is not None and not self.contexts:

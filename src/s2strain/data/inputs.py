@@ -57,9 +57,11 @@ def open_sources(
         usual_source=usual.usual_source,
         usual_template=usual.usual_template,
         sources_only=True,
+        kept=usual.kept,
         row_rules=usual.row_rules,
     )
     if name == STANDARD_INPUT and as_typed:
+        columns.check_kept("standard input")
         yield InputRows(_typed_lines(corpus.reading.encoding), None, True)
     elif not is_pipe(name):
         yield _checked(input_files(name), corpus, columns, check, str)
@@ -105,6 +107,7 @@ def _checked(
                 check(example)
                 skipped = place - count
                 count += 1
+        columns.check_kept(paths[0])
     except InputError as error:
         raise InputError(reword(str(error))) from error
     if skipped:

@@ -62,6 +62,7 @@ class Tally:
     faults: list[str] = field(default_factory=list)
     """Of the first rows that cannot be used. They are collected so that one run finds them all."""
     faulty: int = 0
+    fingerprints: list[int] = field(default_factory=list)
     rows: int = 0
     """So far, if the format counts them."""
     warning: str | None = None

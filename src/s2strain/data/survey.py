@@ -10,9 +10,12 @@ from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple
 
-from ..files import replace_file
+import numpy as np
+
+from ..files import replace_file, replacing
 from ..vocabulary.spelling import SPACES
 from .example import Example
+from .fingerprints import FingerprintWriter
 from .messages import is_trained
 from .sources import RowSource
 from .tokenised import cache_path, usable_examples
@@ -30,12 +33,14 @@ class Survey(NamedTuple):
         characters: Of all targets.
         tags: Those of the tokens asked for that targets spell out, with their spacings as ``Needs`` has them.
         sources, targets: A sample of the rows, each up to a length.
+        rows: The fingerprints of all, in order.
     """
 
     characters: list[str]
     tags: dict[str, list[str]]
     sources: list[str]
     targets: list[str]
+    rows: np.ndarray
 
     @property
     def source_characters(self) -> list[str]:
@@ -43,25 +48,31 @@ class Survey(NamedTuple):
         return sorted(own for own, count in counts.items() if count >= _SHARE_OF_SOURCES * len(self.sources))
 
 
-def survey_of(source: RowSource, max_rows: int | None, tokens: Sequence[str], cache_dir: str | None) -> Survey:
-    path = cache_path(cache_dir, "survey", source.identity, max_rows, sorted(tokens)).with_suffix(".json")
-    with suppress(OSError, ValueError, TypeError):
-        return Survey(**json.loads(path.read_bytes()))
-    found = _survey(islice(usable_examples(source, False, Counter()), max_rows), tokens)
+def survey_of(
+    source: RowSource, max_rows: int | None, tokens: Sequence[str], cache_dir: str | None, keep_all: bool = False
+) -> Survey:
+    """``keep_all`` is for test data, whose rows need no target."""
+    path = cache_path(cache_dir, "survey", source.identity, max_rows, sorted(tokens), keep_all).with_suffix(".json")
+    with suppress(OSError, ValueError, TypeError, EOFError):
+        return Survey(**json.loads(path.read_bytes()), rows=np.load(path.with_suffix(".npy")))
+    found = _survey(islice(usable_examples(source, keep_all, Counter()), max_rows), tokens)
     # Where the cache cannot be written, tokenising says so.
     with suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        replace_file(path, [json.dumps(found._asdict())])
+        with replacing(path.with_suffix(".npy")) as draft, draft.open("wb") as file:
+            np.save(file, found.rows)
+        replace_file(path, [json.dumps({key: value for key, value in found._asdict().items() if key != "rows"})])
     return found
 
 
 def _survey(examples: Iterator[Example], tokens: Sequence[str]) -> Survey:
+    fingerprints = FingerprintWriter()
     characters: set[str] = set()
     tags: dict[str, set[str]] = defaultdict(set)
     finder = re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))))
     sample: list[tuple[str, str]] = []
     draws = random.Random(0)
     for count, example in enumerate(examples, 1):
+        fingerprints.add(example)
         for text in _targets(example):
             characters.update(unicodedata.normalize("NFC", text))
             if SPACES in text:
@@ -69,11 +80,12 @@ def _survey(examples: Iterator[Example], tokens: Sequence[str]) -> Survey:
             for match in finder.finditer(text) if tokens else ():
                 tags[match[0]].add(_spacing(text, match))
         place = count - 1 if count <= SAMPLED_ROWS else draws.randrange(count)
-        if place < SAMPLED_ROWS and example.references:
+        if place < SAMPLED_ROWS and example.references and example.is_usable:
             pair = example.source[:_SOURCE_CHARACTERS], example.references[0][:_TARGET_CHARACTERS]
             sample[place : place + 1] = [pair]
     spacings = {tag: sorted(own) for tag, own in tags.items()}
-    return Survey(sorted(characters), spacings, [pair[0] for pair in sample], [pair[1] for pair in sample])
+    sources = [source for source, _ in sample]
+    return Survey(sorted(characters), spacings, sources, [target for _, target in sample], fingerprints.rows())
 
 
 def _targets(example: Example) -> Iterator[str]:

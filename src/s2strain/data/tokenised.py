@@ -19,13 +19,14 @@ from ..files import locked, replace_file, replacing, writing
 from ..logs import get_logger, warn
 from .cells import listed_columns
 from .example import Example
+from .fingerprints import source_fingerprint
 from .row_format import RowFormat, Tally, size_of
 from .sources import RowSource
 from .token_ids import groups
 from .unknown import REPORTED
 
 # Part of the cache's key: raise it when the same input would give other rows.
-_CACHE_VERSION = 11
+_CACHE_VERSION = 12
 _SEVERAL = "with several targets, of which training takes the first"
 _ROWS_AT_ONCE = 1000
 _CHARACTERS_AT_ONCE = 2_000_000
@@ -47,6 +48,8 @@ class Tokenised(NamedTuple):
     dataset: datasets.Dataset
     checksum: int | None
     """Of the rows, whatever file they came from."""
+    fingerprints: list[int]
+    """Of their sources, if they are to be scored."""
 
 
 class _Notes(NamedTuple):
@@ -57,6 +60,7 @@ class _Notes(NamedTuple):
     warnings: list[str]
     passed_over: dict[str, int]
     unused_columns: list[str]
+    fingerprints: list[int]
 
 
 def cache_path(cache_dir: str | None, *identity: object) -> Path:
@@ -76,7 +80,7 @@ def load_tokenised(source: RowSource, row_format: RowFormat, cache_dir: str | No
     for warning in notes.warnings:
         warn(warning)
     REPORTED.add(dataset)
-    return Tokenised(dataset, notes.checksum)
+    return Tokenised(dataset, notes.checksum, notes.fingerprints)
 
 
 def _cached(path: Path, row_format: RowFormat) -> tuple[datasets.Dataset, _Notes] | None:
@@ -134,6 +138,7 @@ def usable_examples(source: RowSource, keep_all: bool, counts: Counter[str]) -> 
 def _batch(chunk: list[Example], row_format: RowFormat, tally: Tally) -> pa.RecordBatch:
     columns = dict(row_format.columns(chunk, tally))
     if row_format.options.keep_texts:
+        tally.fingerprints += map(source_fingerprint, chunk)
         columns["source"] = [example.source for example in chunk]
         references = [row_format.references(example) for example in chunk if example.references]
         if references:
@@ -182,5 +187,12 @@ def _write(source: RowSource, row_format: RowFormat, path: Path) -> _Notes:
         warnings.append(f"{source.name}: {tally.warning}")
     known = checksum if tally.has_checksum else None
     return _Notes(
-        dict(tally.counts), known, size, shares, list(filter(None, warnings)), tally.passed_over, [*source.unused]
+        dict(tally.counts),
+        known,
+        size,
+        shares,
+        list(filter(None, warnings)),
+        tally.passed_over,
+        [*source.unused],
+        tally.fingerprints,
     )

@@ -52,7 +52,7 @@ def _parsed(given: object, where: str, what: str) -> object:
     try:
         if isinstance(given, str):
             given = json.loads(given) if given.strip() else None
-        plain = _as_json(given)
+        plain = as_json(given)
         check_decoded(json.dumps(plain, ensure_ascii=False), where)
     except InputError:
         raise
@@ -61,16 +61,16 @@ def _parsed(given: object, where: str, what: str) -> object:
     return plain
 
 
-def _as_json(value: object) -> object:
+def as_json(value: object) -> object:
     """Here a number is one, where the readers keep it as text."""
     if isinstance(value, Number):
         return json.loads(value)
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, Mapping):
-        return {str(key): _as_json(item) for key, item in value.items()}
+        return {str(key): as_json(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return list(map(_as_json, value))
+        return list(map(as_json, value))
     return value
 
 

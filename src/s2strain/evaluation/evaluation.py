@@ -61,6 +61,7 @@ class EvalSetup:
 
     Args:
         layers: Generation options, from the weakest to the strongest.
+        seen_rows: Which rows of a data set are trained on.
         own_step: The user overrides ``prediction_step``, so it gets stock's layout.
         own_loss: The user has a loss of their own. As with ``own_step``, batches are no larger than they asked for.
         gathered: The model is a whole copy of a sharded one, which the user's code may still reach.
@@ -70,6 +71,7 @@ class EvalSetup:
     layers: tuple[Options, ...]
     compute_metrics: ComputeMetrics | None
     eval_dataset: Rows | dict[str, Rows] | None
+    seen_rows: Callable[[Rows], np.ndarray | None]
     own_step: bool
     own_loss: bool
     gathered: bool = False
@@ -334,7 +336,10 @@ class Evaluation:
         elif count == self.subset:
             # The stream may go on.
             size = None
+        seen = None if data is None else self.setup.seen_rows(data.raw)
         return EvalTexts(
+            seen=None if seen is None else seen[numbers],
+            decoder_only=self.batcher.adapter.decoder_only,
             tokenizer=self.batcher.tokenizer,
             data=data,
             result=result,
@@ -352,11 +357,27 @@ class Evaluation:
         loss = {}
         if result.loss_sum is not None:
             loss[f"{self.prefix}_loss"] = result.loss_sum / result.loss_terms
-        ours = scoring.prefixed(scoring.own_metrics(result), self.prefix)
+        ours = scoring.prefixed({**scoring.own_metrics(result), **self._about_texts()}, self.prefix)
         ours = {key: value for key, value in ours.items() if key not in users}
         self.added_keys = set(ours)
         # The loss comes first, and wins over a key of the user's.
         return {**loss, **users, **ours, **loss}
+
+    def _about_texts(self) -> LogLine:
+        texts = self.texts
+        assert texts is not None
+        found: LogLine = texts.describe_outputs() if self._generator is not None else {}
+        if texts.seen is None:
+            return found
+        seen = int(texts.seen.sum())
+        if seen:
+            line = f"{seen:,} of the {len(texts.seen):,} {self.prefix} rows are also training rows, which flatters the scores."
+            if seen < len(texts.seen) and self.generates:
+                line += (
+                    " The _unseen ones leave them out." if texts.references else " TextMetrics scores the others too."
+                )
+            self.log_once.warn(line)
+        return {**found, "seen_rows": seen}
 
     def check(self, options: Options) -> None:
         """Raise what would otherwise go wrong only in or after the loop."""

@@ -25,6 +25,7 @@ _BOOKKEEPING = (
     "_model_preparation_time",
     "_delta",
     "_unscored_rows",
+    "_unseen",
 )
 
 

@@ -11,7 +11,7 @@ from .results import Result, to_numpy
 from .step import Outcome
 
 
-def _are_ids(array: Nested) -> bool:
+def are_ids(array: Nested) -> bool:
     return isinstance(array, np.ndarray) and array.ndim == 2 and array.dtype.kind == "i"
 
 
@@ -26,12 +26,12 @@ def with_sequences(result: Result, outcome: Outcome, inputs: Inputs, generator: 
     generated = outcome.generated
 
     def decodable(ids: np.ndarray) -> np.ndarray:
-        if not _are_ids(ids):
+        if not are_ids(ids):
             return ids
         # A copy, as a view would keep the spare columns alive.
         return without_spare_columns(np.where(ids == IGNORED, pad, ids), pad, pad in settings.eos_tokens).copy()
 
-    answers = result.predictions if _are_ids(result.predictions) else None
+    answers = result.predictions if are_ids(result.predictions) else None
     if has_prompts and answers is not None:
         prompts = to_numpy(inputs["input_ids"]).repeat(max(len(answers) // len(inputs["input_ids"]), 1), 0)
         if np.array_equal(answers[:, : prompts.shape[1]], prompts):
@@ -44,7 +44,7 @@ def with_sequences(result: Result, outcome: Outcome, inputs: Inputs, generator: 
         limits = settings.limit if generated is None or generated.limits is None else generated.limits
         result = replace(result, lengths=lengths, cut=lengths >= limits)
     answered = generator.adapter.decoder_only and generated is not None and generated.answers_in_inputs
-    if answered and _are_ids(result.inputs) and np.shape(result.labels) == result.inputs.shape:
+    if answered and are_ids(result.inputs) and np.shape(result.labels) == result.inputs.shape:
         result = replace(result, prompts=np.where((result.labels != IGNORED).cumsum(1) == 0, result.inputs, pad))
     if generated is not None and generated.scores is not None:
         result = replace(result, scores=to_numpy(generated.scores))

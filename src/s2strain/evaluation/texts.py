@@ -8,11 +8,14 @@ import numpy as np
 from transformers import GenerationConfig, PreTrainedTokenizerBase
 
 from ..batching.lengths import is_arrow, sampled_checksum
-from ..metrics.references import Reference, own_references
+from ..metrics.outputs import describe_outputs
+from ..metrics.preparation import TextPreparation
+from ..metrics.references import Reference, own_references, texts_of
 from ..models.decoding import TextDecoder
-from ..types import LogLine, Nested, Rows, TextRecord
+from ..types import IGNORED, LogLine, Nested, Row, Rows, TextRecord
 from .results import Result
 from .schedule import EvalSet
+from .sequences import are_ids
 
 
 def _identity(rows: Rows) -> object:
@@ -43,6 +46,7 @@ class EvalTexts:
         row_numbers: Each evaluated row's place in the data set.
         eval_dataset: The trainer's.
         prefix: The evaluation's prefix, which ends in the name of its set.
+        seen: For each row, whether it is trained on.
         generation_config, names_language: As ``TextDecoder`` takes them.
     """
 
@@ -56,6 +60,8 @@ class EvalTexts:
     prefix: str
     generation_config: GenerationConfig | None = None
     names_language: bool = False
+    seen: np.ndarray | None = None
+    decoder_only: bool = False
     references: Sequence[Reference] | None = None
     scoring: LogLine = field(default_factory=dict)
 
@@ -106,6 +112,45 @@ class EvalTexts:
             table = self.data.raw.with_format("python", columns=[name]).select_columns(name)
             return table[self.row_numbers.tolist()][name]
         return [row.get(name) for row in self._texts_of_rows()]
+
+    def sources(self) -> list[str] | None:
+        """As they were given, or else decoded."""
+        if "source" in self.column_names():
+            return [str(text) for text in self.column("source")]
+        if self.tokenizer is None:
+            return None
+        ids = self.result.inputs if self.result.prompts is None else self.result.prompts
+        if ids is None and self.data is not None and not self.streamed:
+            ids = [self._prompt_of(self.data.indexed[row]) for row in self.row_numbers.tolist()]
+        if ids is None or np.asarray(ids[0]).dtype.kind != "i":
+            return None
+        return TextDecoder(self.tokenizer).texts(ids)
+
+    def _prompt_of(self, row: Row) -> np.ndarray:
+        ids = np.asarray(row.get("input_ids"))
+        if self.decoder_only and np.shape(row.get("labels")) == ids.shape:
+            return ids[(np.asarray(row["labels"]) != IGNORED).cumsum() == 0]
+        return ids
+
+    def describe_outputs(self) -> dict[str, float]:
+        result = self.result
+        generated = result.predictions if result.answers is None else result.answers
+        if self.tokenizer is None or not are_ids(generated) or len(generated) % len(self.row_numbers):
+            return {}
+        decoder = self.decoder(self.tokenizer)
+        known = len(self.tokenizer)
+
+        def decoded(ids: np.ndarray) -> list[str]:
+            # A model may have more rows than its tokenizer has tokens.
+            return decoder.texts(np.where(ids < known, ids, IGNORED))
+
+        references = None
+        if self.references is not None:
+            prepare = TextPreparation(None)
+            references = [next(map(prepare, texts_of(row)), "") for row in self.references]
+        elif are_ids(result.labels):
+            references = decoded(result.labels)
+        return describe_outputs(decoded(generated[:: len(generated) // len(self.row_numbers)]), references)
 
     def records(self, samples: int | None) -> Iterator[TextRecord]:
         """Source, prediction and reference of each row, or of the same few at every evaluation."""

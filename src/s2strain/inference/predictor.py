@@ -2,7 +2,7 @@
 
 import copy
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -18,6 +18,7 @@ from ..config.data import DEFAULT_MAX_SOURCE_LENGTH, END, MIDDLE, CorpusSettings
 from ..config.job import with_own_names
 from ..config.values import as_data
 from ..data.audio_columns import AudioColumns
+from ..data.example import Example
 from ..data.formats.choice import Format, choose_format
 from ..data.formats.speech import SpeechFormat
 from ..data.given import Input, as_examples, is_one
@@ -37,12 +38,13 @@ from ..models.kinds import Kind
 from ..models.token_layers import without_token_layers
 from ..models.whisper import Whisper
 from ..models.wrappers import TextProcessor, tokenizer_of
-from ..reporting.predictions import Prediction, Progress, as_text, write_lines, write_subtitles
+from ..reporting.predictions import OWN_KEYS, Prediction, Progress, as_text, write_lines, write_subtitles
 from ..runs.stored_run import StoredRun
 from ..types import Message, Options
 from .predicting import Predicting
 from .run_files import check_files, open_input, usual_columns
 from .run_model import RunModel, known_options
+from .sentences import BySentence, ShortOutputs
 from .unlabelled import UnlabelledRows
 
 _WINDOW_ROWS = 4096
@@ -70,6 +72,7 @@ class Predictor:
         autocast: The dtype of mixed precision.
         distributed: Share the work among a launcher's processes. Each must make the same calls, and gets the results
             for rank 0's texts.
+        split_sentences: Predict for each sentence of a source by itself, and join the outputs. Line breaks stay.
         generation: Options of ``generate``, over the model's generation config. Without a limit in either, outputs
             may have 256 tokens.
     """
@@ -86,6 +89,7 @@ class Predictor:
         seed: int = 42,
         autocast: torch.dtype | None = None,
         distributed: bool = False,
+        split_sentences: bool = False,
         fast_decoding: bool = True,
         cuda_graphs: bool = True,
         **generation: object,
@@ -120,6 +124,9 @@ class Predictor:
         self._processor = tokenizer
         self.row_format = self._format_with(self._options)
         self._rate = self.row_format.extractor.sampling_rate if isinstance(self.row_format, SpeechFormat) else None
+        if split_sentences and self._rate:
+            raise InputError("split_sentences is for text, and Whisper's sources are sound. Drop it.")
+        self.split_sentences = split_sentences
         self.batch_size = batch_size
         self._decoding: Options = {"fast": fast_decoding, "cuda_graphs": cuda_graphs}
         self._backend = inference_backend(adapter.model.device, autocast, distributed)
@@ -128,6 +135,7 @@ class Predictor:
         self.run: StoredRun | None = None
         self._columns = usual_columns(None, None)
         self._prompt = PromptSettings.of(spoken)
+        self._length_ratio: float | None = None
 
     @classmethod
     def from_pretrained(cls, path: str | Path, **options: object) -> "Predictor":
@@ -159,6 +167,7 @@ class Predictor:
         self._columns = usual_columns(source.saved.run, record)
         if record is None:
             return
+        self._length_ratio = record.length_ratio
         has_set_length = bool(record.max_target_length or record.row_rules == 1 or source.generation)
         self.row_format = self._format_with(
             replace(self._options, row_rules=record.row_rules, has_set_length=has_set_length)
@@ -182,6 +191,8 @@ class Predictor:
             return {**languages, **shown, **self._spoken}
         own = {"source_prefix": self.source_prefix, "max_source_length": self.max_source_length}
         own["truncation"] = self._options.truncation
+        if self.split_sentences:
+            own["split_sentences"] = True
         return {**languages, **own, **described}
 
     @overload
@@ -218,6 +229,7 @@ class Predictor:
         *,
         jsonl: bool = False,
         window: int | None = None,
+        keep_columns: str | Sequence[str] = (),
         **reading: object,
     ) -> int:
         """Writes one line for each row of a data file, and returns how many. "-" is standard input.
@@ -226,6 +238,7 @@ class Predictor:
             output: Is whole or absent, and never replaces an input or a file of the run. By default standard output.
                 A name that ends in ``.srt`` or ``.vtt`` gets the subtitles of one recording.
             jsonl: Write the source and the scores too, as for a name that ends in ``.jsonl``.
+            keep_columns: Of the input, to copy into JSON Lines.
             reading: The config keys that say how to read a file, such as ``source_column`` and ``encoding``.
         """
         _check_not_set_once(reading.keys() - {"source_lang", "target_lang"})
@@ -236,6 +249,7 @@ class Predictor:
             raise InputError(f"{output} is a name for subtitles. Drop jsonl, or name a .jsonl file.")
         if suffix:
             generation["return_timestamps"] = True
+        columns = replace(self._columns, kept=_checked_columns(keep_columns, as_json))
         several = (self._settings.config.num_return_sequences or 1) > 1
         if several and not as_json:
             self._log_once.warn("Text holds the first sequence for each row. For all of them, write a .jsonl file.")
@@ -246,7 +260,7 @@ class Predictor:
                 check_files(self.run, str(input), output)
                 keys = with_own_names({key: as_data(value) for key, value in reading.items()})
                 opened = open_input(
-                    self.run, str(input), window == 1, self._prompt, keys, self.row_format, self._columns, bool(suffix)
+                    self.run, str(input), window == 1, self._prompt, keys, self.row_format, columns, bool(suffix)
                 )
                 sources = stack.enter_context(opened)
                 file = stack.enter_context(open_output(output))
@@ -301,7 +315,7 @@ class Predictor:
         options = {**self._decoding, "batch_size": self.batch_size, "pad_token_id": self.tokenizer.pad_token_id}
         with _evaluating(self.model):
             generator = Generator(self.model, settings, backend, self._log_once, **options)
-        predict = Predicting(
+        predict: Callable[[list[Example]], list[Prediction]] = Predicting(
             row_format,
             UnlabelledRows(generator, backend, self._log_once),
             TextDecoder(self.tokenizer, settings.config),
@@ -309,12 +323,33 @@ class Predictor:
             progress.tally,
             lambda count: progress.advance(count * backend.world_size),
         )
+        short = ShortOutputs(None if self.split_sentences else self._length_ratio, self._prompt.source_lang)
+        if self.split_sentences:
+            if (settings.config.num_return_sequences or 1) > 1:
+                raise InputError("split_sentences gives one output for each row. Drop num_return_sequences.")
+            predict = BySentence(predict, self._prompt.source_lang)
         while sources := decided_by_rank_zero(backend, lambda: next(windows, None)):
             with _evaluating(self.model):
                 predictions = predict(sources)
+            predictions = [
+                replace(own, columns=row.kept) if row.kept else own
+                for own, row in zip(predictions, sources, strict=True)
+            ]
             progress.add(predictions)
+            short.add(predictions)
             yield predictions
         progress.warn_of_losses(self.max_source_length, settings.limit)
+        short.hint()
+
+
+def _checked_columns(names: str | Sequence[str], as_json: bool) -> tuple[str, ...]:
+    kept = (names,) if isinstance(names, str) else tuple(names or ())
+    if kept and not as_json:
+        raise InputError("keep_columns needs JSON Lines. Name a .jsonl output, or pass jsonl.")
+    for name in kept:
+        if name in OWN_KEYS:
+            raise InputError(f"keep_columns: the output has a key {name!r} of its own. Rename that column.")
+    return kept
 
 
 def _check_not_set_once(names: Iterable[str]) -> None:

@@ -1,16 +1,21 @@
 """A stored run's data files, found from the current folder."""
 
 from collections.abc import Iterable
+from glob import glob
 from itertools import islice
 from pathlib import Path
 
-from ..config.data import CorpusSettings, Files
-from ..config.job import SPLITS
+import numpy as np
+
+from ..config.data import CorpusSettings, Files, PromptSettings
+from ..config.job import SPLITS, UNNAMED
 from ..data.example import Example
+from ..data.fingerprints import are_among, as_asked, source_fingerprint
 from ..data.sources import find_source
 from ..errors import InputError
 from ..runs import layout
 from ..runs.stored_run import StoredRun
+from ..runs.trained_rows import read_trained_rows
 
 
 def listed(names: Files | Iterable[str]) -> list[str]:
@@ -56,6 +61,25 @@ def examples_of(corpus: CorpusSettings, is_audio: bool) -> list[Example] | None:
     if corpus.split != "test":
         examples = (own for own in examples if own.is_usable)
     return list(islice(examples, corpus.max_samples))
+
+
+def seen_by(
+    runs: Iterable[StoredRun], examples: list[Example], prompt: PromptSettings | None = None
+) -> np.ndarray | None:
+    """For each example, whether any of the runs has trained on it. ``prompt`` is by default that of their test data."""
+    seen = None
+    for run in runs:
+        trained = read_trained_rows(run.path)
+        if trained is not None:
+            own = np.fromiter(map(source_fingerprint, examples), np.uint64)
+            found = are_among(as_asked(own, prompt or corpora_of(run, "test")[UNNAMED].prompt), trained)
+            seen = found if seen is None else seen | found
+    return seen
+
+
+def files_of(corpus: CorpusSettings) -> list[str]:
+    """With patterns filled in."""
+    return [path for name in (*listed(corpus.file), *listed(corpus.target_file)) for path in (name, *glob(name))]
 
 
 def data_name(corpora: Iterable[CorpusSettings]) -> str | None:

@@ -20,13 +20,13 @@ from ..errors import InputError, UserError
 from ..logs import warn
 from ..metrics.comparison import Comparison
 from ..metrics.defaults import default_metrics
-from ..metrics.from_config import ConfigMetrics, with_chosen_metrics
+from ..metrics.from_config import ConfigMetrics, with_chosen_metrics, without_code
 from ..runs import layout
 from ..runs.stored_run import StoredRun
 from ..textfiles import DataFile
 from ..transcripts import SILENCE
 from ..types import Options
-from .run_data import corpora_of, corpus_with, data_name, examples_of, takes_audio
+from .run_data import corpora_of, corpus_with, data_name, examples_of, seen_by, takes_audio
 
 Name = str | Path
 _PREDICTED = re.compile(r'{"source": ".*", "prediction": "')
@@ -50,6 +50,7 @@ class _References:
     rows: list[list[str]]
     sources: list[str] | None = None
     spoken: bool = False
+    examples: list[Example] | None = None
 
 
 def compare_systems(
@@ -59,6 +60,7 @@ def compare_systems(
     metrics: str | Sequence[str] | None = None,
     target_lang: str | None = None,
     use_stemmer: bool | None = None,
+    bleu_tokenizer: str | None = None,
     shown_rows: int = 3,
     **reading: object,
 ) -> Comparison:
@@ -69,7 +71,8 @@ def compare_systems(
             folder, which stands for its test predictions.
         references: A text file for each reference, or one data file with sources and targets. By default the runs'
             test data.
-        metrics, target_lang, use_stemmer: By default the first run's, or else those of ``s2strain train``.
+        metrics, target_lang, use_stemmer, bleu_tokenizer: By default the first run's, or else those of ``s2strain train``.
+            A metric that is not built in is used only if you name it.
         reading: The config keys that say how to read the references, such as ``target_column`` and ``encoding``.
 
     Raises:
@@ -86,7 +89,7 @@ def compare_systems(
     _check_same_data(found, "sources")
     runs = [system.run for system in found if system.run is not None]
     reading = {key: as_data(value) for key, value in reading.items()}
-    given = {"target_lang": target_lang, "use_stemmer": use_stemmer}
+    given = {"target_lang": target_lang, "use_stemmer": use_stemmer, "bleu_tokenizer": bleu_tokenizer}
     config = _scored_as(runs).updated({key: value for key, value in given.items() if value is not None})
     if references:
         gold = _read_references(_listed(references), runs, config.prompt.updated(reading), reading)
@@ -101,10 +104,26 @@ def compare_systems(
     targets = [row[0] if row else "" for row in gold.rows[:count]]
     default = default_metrics((sources or [])[:count], targets, gold.spoken).names
     scoring = with_chosen_metrics(config, default).updated({"confidence": False})
-    if metrics:
-        scoring = scoring.updated({"metrics": _listed(metrics)})
+    scoring = scoring.updated({"metrics": _listed(metrics)}) if metrics else without_code(scoring, default)
     scorer = ConfigMetrics(scoring, config.corpora("test")[UNNAMED], runs[0].path if runs else None)
-    return scorer.compare(texts, gold.rows[:count], sources=sources and sources[:count], shown_rows=shown_rows)
+    scorer.sources_name_clips = gold.spoken
+    seen = _seen(runs, gold, count)
+    return scorer.compare(
+        texts, gold.rows[:count], sources=sources and sources[:count], shown_rows=shown_rows, seen=seen
+    )
+
+
+def _seen(runs: list[StoredRun], references: _References, count: int) -> list[bool] | None:
+    examples = references.examples
+    if examples is None and runs:
+        with suppress(UserError, OSError):
+            examples = _test_rows(runs[0], {})
+            if examples and checksums(examples)["sources"] != _test_scoring(runs[0]).get("checksums", {}).get(
+                "sources"
+            ):
+                return None
+    seen = seen_by(runs, examples[:count]) if examples and len(examples) >= count else None
+    return None if seen is None else seen.tolist()
 
 
 def _test_scoring(run: StoredRun) -> Options:
@@ -221,6 +240,7 @@ def _of_examples(name: str, examples: list[Example]) -> _References:
         [example.references or [] for example in examples],
         [example.source for example in examples],
         any(example.clip for example in examples),
+        examples,
     )
 
 

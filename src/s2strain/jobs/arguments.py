@@ -23,7 +23,7 @@ _RANGES: dict[str, tuple[int, float]] = {
     **dict.fromkeys(("seed", "data_seed"), (0, 2**32)),
     "gradient_accumulation_steps": (1, math.inf),
 }
-_OF_GENERATION = ["gen_len", "gen_limit_ratio"]
+_OF_GENERATION = ["gen_len", "gen_limit_ratio", "gen_empty_ratio"]
 
 
 def with_defaults(config: JobConfig, splits: Container[str], generation_limit: int | None) -> JobConfig:
@@ -102,6 +102,9 @@ def _deciding_metric(options: Values, metrics: TextMetrics, sets: list[str], tra
         return f"{MEAN}_{metric}" if named else given
     if named and metric in [f"{name}_{key}" for name in (MEAN, *named) for key in keys]:
         return given
+    if options["predict_with_generate"] and metrics.has_other_keys:
+        has_set = any(metric.startswith(f"{name}_") for name in (MEAN, *named))
+        return given if has_set or not named else f"{MEAN}_{metric}"
     # A run that had sets may be scored on one file.
     if not trains and not named and metric.endswith(tuple(f"_{key}" for key in keys)):
         return given

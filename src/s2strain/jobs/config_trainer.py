@@ -3,6 +3,7 @@
 from contextlib import ExitStack
 from typing import Any
 
+import numpy as np
 from torch import nn
 from transformers.trainer_utils import TrainOutput
 
@@ -13,6 +14,7 @@ from ..generation.settings import GenerationSettings
 from ..models.token_rows import mask_gradients, thawed_weights
 from ..models.wrappers import base_model, is_sharded
 from ..trainer import Seq2SeqTrainer
+from ..types import Rows
 from ..upstream.internals import explicit_generation_options
 from .setup import JobSetup
 
@@ -33,6 +35,9 @@ class ConfigTrainer(Seq2SeqTrainer):
         is_users = not setup.inherits_limit and any(name in self._generation_options() for name in names)
         if self.args.predict_with_generate and not is_users:
             self.args.generation_max_length = setup.generation_limit
+
+    def _seen_rows(self, rows: Rows) -> np.ndarray | None:
+        return self._setup.seen_rows(rows)
 
     def _has_our_rows(self) -> bool:
         return self._setup.config.row_rules > 1

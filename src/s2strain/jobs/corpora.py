@@ -43,12 +43,17 @@ class JobSources:
         if split not in self._surveys:
             corpora = (self.found[split, name] for name in self.names(split))
             tokens = self.tokens if split == "train" else ()
-            self._surveys[split] = [survey_of(rows, own.max_samples, tokens, own.cache_dir) for own, rows in corpora]
+            self._surveys[split] = [
+                survey_of(rows, own.max_samples, tokens, own.cache_dir, split == "test") for own, rows in corpora
+            ]
         return self._surveys[split]
 
-    def corpora(self, lengths: LengthSettings, model: ModelParts) -> Splits:
+    def corpora(self, lengths: LengthSettings, model: ModelParts, filtered: Mapping[str, RowSource]) -> Splits:
+        """``filtered`` take the place of the training rows."""
         corpora: Splits = {}
         for (split, name), (settings, source) in self.found.items():
+            if split == "train":
+                source = filtered.get(name, source)
             corpora.setdefault(split, {})[name] = Corpus.of(settings, source, lengths, model)
         return corpora
 

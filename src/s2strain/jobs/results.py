@@ -80,7 +80,10 @@ def _test(trainer: JobTrainer, setup: JobSetup) -> tuple[LogLine, LogLine]:
     found = {row: text if sources[row].strip() else "" for row, text in zip(heard, best, strict=True)}
     texts = [found.get(row, "") for row in range(len(data))]
     if list(found.values()) != best and any(references):
-        metrics |= {f"test_{key}": value for key, value in setup.metrics.score(texts, references).items()}
+        values, _ = setup.metrics.score_with_signatures(
+            texts, references, sources, setup.seen_rows(setup.datasets["test"][UNNAMED])
+        )
+        metrics |= {f"test_{key}": value for key, value in values.items()}
     trainer.log_metrics("test", metrics)
     if setup.args.should_save:
         _save_predictions(setup, "".join(f"{one_line(text)}\n" for text in texts))

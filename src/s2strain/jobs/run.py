@@ -23,6 +23,7 @@ from ..runs.model_files import foreign_config
 from ..runs.records import JobRecord, ModelRecord
 from ..runs.resuming import choose_checkpoint
 from ..runs.stored_run import StoredRun
+from ..runs.trained_rows import write_trained_rows
 from ..training.patience import should_stop
 from ..types import LogLine
 from ..upstream.internals import explicit_generation_options
@@ -149,6 +150,9 @@ def _train(setup: JobSetup, plan: RerunPlan) -> JobTrainer:
         is_temporary = plan.earlier is None or (earlier.config or {}).get("save_strategy") == "no"
         args.save_strategy = SaveStrategy.BEST
         args.save_total_limit = 1 if is_temporary else None
+    setup.findings.report()
+    # Before a fresh start moves the folder's own aside.
+    setup.trained_rows  # noqa: B018
     if setup.kind is Kind.CHAT:
         show_first_rows(setup)
     set_seed(args.seed)
@@ -195,3 +199,6 @@ def _store(setup: JobSetup, trainer: JobTrainer) -> None:
     if setup.args.should_save:
         folder.record.write(folder.path)
         save_config(storable(setup.config.values), folder.path / layout.CONFIG)
+        setup.findings.save_dropped(folder.path)
+        if setup.trained_rows is not None:
+            write_trained_rows(folder.path, setup.trained_rows)

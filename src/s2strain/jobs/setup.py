@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 
 import datasets
+import numpy as np
 import torch
 from torch import nn
 
@@ -18,6 +19,7 @@ from ..config.job import UNNAMED, JobConfig
 from ..config.keys import Trait, Values
 from ..config.model import ModelUsage
 from ..data.corpus import ModelParts, reference_length
+from ..data.fingerprints import are_among, as_asked
 from ..data.formats.chat import share_positions
 from ..data.formats.choice import positions
 from ..data.formats.speech import LANGUAGE, SpeechCollator
@@ -38,12 +40,15 @@ from ..models.loading import (
     set_languages,
 )
 from ..models.wrappers import tokenizer_of
+from ..runs.layout import run_folder_of
 from ..runs.records import weights_checksum
 from ..runs.run_folder import RunFolder
+from ..runs.trained_rows import read_trained_rows
 from ..types import Options
 from ..vocabulary.growth import Growth
 from .arguments import make_arguments, with_defaults
 from .corpora import JobSources, Splits, checksum_of, dataset_of, find_sources, rows_name_languages
+from .findings import Findings
 from .inheritance import trains
 from .precision import choose_precision
 from .tokens import JobTokens, add_new_languages, grow, tokens_to_look_for
@@ -65,6 +70,7 @@ class JobSetup:
     splits: Splits
     metrics: ConfigMetrics
     tokens: JobTokens
+    findings: Findings
 
     def __post_init__(self) -> None:
         self.backend = choose_backend(self.args, nullcontext)
@@ -80,7 +86,32 @@ class JobSetup:
         dtype, in_4bit, _ = self.precision
         name = None if dtype == torch.float32 else str(dtype).removeprefix("torch.")
         loading = {"model_dtype": name, "load_in_4bit": in_4bit} if self.spec.is_adapter else {}
-        return self.config.usage.updated(loading)
+        return self.config.usage.updated({**loading, "length_ratio": self._length_ratio})
+
+    @cached_property
+    def _length_ratio(self) -> float | None:
+        return self.findings.length_ratio()
+
+    @cached_property
+    def trained_rows(self) -> np.ndarray | None:
+        """The sorted fingerprints of all that the model has trained on, in this run or the one that it began with."""
+        folders = [run_folder_of(Path(self.config.model.model_name_or_path))]
+        named = self.config.values.get("resume_from_checkpoint")
+        if isinstance(named, str):
+            folders.append(run_folder_of(Path(named)))
+        elif self.config.inherited.choices is not None:
+            folders.append(self.folder.path)
+        earlier = [rows for rows in map(read_trained_rows, folders) if rows is not None]
+        return self.findings.trained_rows(earlier) if earlier or self.has_training_data else None
+
+    def seen_rows(self, rows: object) -> np.ndarray | None:
+        """For each row of one of ``datasets``, whether the model has trained on it."""
+        for split in ("validation", "test"):
+            for name, corpus in self.splits.get(split, {}).items():
+                if self.datasets[split][name] is rows and self.trained_rows is not None:
+                    own = as_asked(np.array(corpus.rows.fingerprints, np.uint64), corpus.settings.prompt)
+                    return are_among(own, self.trained_rows)
+        return None
 
     @cached_property
     def datasets(self) -> dict[str, dict[str, datasets.Dataset]]:
@@ -204,7 +235,9 @@ def set_up_job(config: JobConfig, stand_in: Path | None = None) -> JobSetup:
     if begins:
         tokens = grow(config, spec, kind, growth, sources.surveys("train"))
         set_languages(model.processor, spec, spec.model_name_or_path)
-    return JobSetup(config, spec, args, model, sources, sources.corpora(config.lengths, model), metrics, tokens)
+    findings = Findings(sources, config.files.filters or ())
+    splits = sources.corpora(config.lengths, model, findings.filtered())
+    return JobSetup(config, spec, args, model, sources, splits, metrics, tokens, findings)
 
 
 def _model_spec(config: JobConfig, stand_in: Path | None) -> ModelSpec:
@@ -262,5 +295,5 @@ def _metrics(config: JobConfig, model: ModelParts) -> ConfigMetrics:
     metrics = ConfigMetrics(scoring, config.corpora("test")[UNNAMED], spellings)
     for name, own in config.corpora("validation").items():
         if name != UNNAMED:
-            metrics.by_prefix[f"eval_{name}"] = ConfigMetrics(scoring, own, spellings)
+            metrics.by_prefix[f"eval_{name}"] = metrics.for_corpus(own)
     return metrics

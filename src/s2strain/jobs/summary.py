@@ -7,9 +7,11 @@ from ..data.formats.chat import with_trained_part_marked
 from ..escaping import printable
 from ..evaluation.means import MEAN
 from ..logs import console_is_uploaded, from_data, get_logger, say
+from ..metrics.scored import UNSEEN
 from ..reporting.console import show
 from ..reporting.trackers import Samples
 from ..runs.criterion import Criterion
+from ..runs.history import evaluations_by_step
 from ..runs.records import ModelRecord
 from ..types import LogLine
 from .setup import JobSetup
@@ -46,7 +48,19 @@ def show_validation(trainer: JobTrainer, setup: JobSetup, metrics: LogLine, step
     say("")
     for name in names:
         scores = [own[f"eval_{name}"] for own in (untrained, metrics) if f"eval_{name}" in own]
-        say(f"{name:<{width}}{' -> '.join(show(score, setup.args.metric_digits) for score in scores)}")
+        line = f"{name:<{width}}{' -> '.join(show(score, setup.args.metric_digits) for score in scores)}"
+        if f"eval_{name}{UNSEEN}" in metrics:
+            line += f"  ({show(metrics[f'eval_{name}{UNSEEN}'], setup.args.metric_digits)} on the unseen rows)"
+        say(line)
+    for name in sets:
+        prefix = f"eval_{name}" if name else "eval"
+        seen = metrics.get(f"{prefix}_seen_rows")
+        if seen:
+            say(
+                printable(
+                    f"{seen:,} of the {metrics[f'{prefix}_rows']:,} rows of {name or 'validation'} were trained on."
+                )
+            )
 
 
 def _show_samples(sets: list[Samples]) -> None:
@@ -60,10 +74,26 @@ def _show_samples(sets: list[Samples]) -> None:
 
 def show_model(setup: JobSetup, saved: ModelRecord) -> None:
     say(f"\nThe model in {printable(str(setup.folder.path))} is that of step {saved.step} {_why_saved(setup, saved)}.")
+    _compare_with_start(setup, saved)
     if saved.spent_patience:
         say(
             f"The run stopped early, at step {saved.last_step}, after {saved.spent_patience} evaluation(s) "
             "without a new best. To go on, raise early_stopping_patience."
+        )
+
+
+def _compare_with_start(setup: JobSetup, saved: ModelRecord) -> None:
+    run = setup.folder.stored()
+    criterion = Criterion.of(setup.args)
+    if criterion is None or not saved.step:
+        return
+    scores = {step: line for step, line in evaluations_by_step(run.history).items() if step in (0, saved.step)}
+    before, after = (scores.get(step, {}).get(criterion.key) for step in (0, saved.step))
+    if None not in (before, after) and before != after and criterion.best_step(scores, scores) == 0:
+        digits = setup.args.metric_digits
+        say(
+            f"It scores worse than the untouched model: {criterion.name} {show(after, digits)} against "
+            f"{show(before, digits)}. Try a lower learning_rate, and look at the data with `s2strain check`."
         )
 
 

@@ -120,7 +120,7 @@ class JobTrainer(ConfigTrainer):
             has_changed = self.scoring_keys_changed
         else:
             # A record lacks the keys that were added since, which were off.
-            has_changed = any(record.validation.get(key, False) != value for key, value in today.items())
+            has_changed = any((record.validation.get(key) or False) != (value or False) for key, value in today.items())
         criterion = Criterion.of(self.args)
         logged = record.comparable_evaluations(history)
         lacks_metric = criterion is not None and any(criterion.key not in logged.get(step, {}) for step in weights)

@@ -1,6 +1,6 @@
 """Intervals and paired tests by resampling rows, with sacreBLEU's seed, draws and test statistic."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +15,16 @@ class RowStatistics(NamedTuple):
 
     rows: np.ndarray
     scores_of: Callable[[np.ndarray], dict[str, float]]
+
+    @classmethod
+    def of_means(cls, by_row: Mapping[str, np.ndarray]) -> "RowStatistics":
+        """For scores that are the mean of the rows' own."""
+        columns = list(by_row.values())
+        rows = np.column_stack([*columns, np.ones(len(columns[0]))])
+        return cls(rows, lambda totals: dict(zip(by_row, (totals[:-1] / totals[-1]).tolist(), strict=True)))
+
+    def of_rows(self, chosen: np.ndarray) -> "RowStatistics":
+        return self._replace(rows=self.rows[chosen])
 
     @property
     def scores(self) -> dict[str, float]:

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from .named import NAMES
 from .scorers import ROUGE_KEYS, UnicodeWords, target_language
-from .text import NAMES
 
 _COMPARED_ROWS = 256
 _BLEU_ORDER = 4
@@ -40,7 +40,8 @@ def default_metrics(
 
 def with_deciding(metrics: Sequence[str], deciding: str | None) -> list[str]:
     """With the metric behind a key such as ``eval_news_rougeL``."""
-    key = (deciding or "").rpartition("_")[2]
+    key = next((key for key in (*NAMES, *ROUGE_KEYS) if f"_{deciding}".endswith(f"_{key}")), "")
     name = "rouge" if key in ROUGE_KEYS else key
-    is_missing = name in NAMES and name not in map(str.lower, metrics)
+    is_own = any(f"_{deciding}".endswith(f"_{own.rpartition(':')[2]}") for own in metrics)
+    is_missing = name and not is_own and name not in map(str.lower, metrics)
     return [*metrics, name] if is_missing else list(metrics)

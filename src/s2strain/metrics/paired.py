@@ -1,43 +1,106 @@
 """Compare systems with the first, on the same rows."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from . import bootstrap
+from . import bootstrap, weak_spots
 from .bootstrap import RowStatistics
-from .comparison import Estimate, RowChange
+from .comparison import Comparison, Estimate, RowChange, WeakRow
 from .direction import lower_is_better
+from .scored import UNSEEN, Scored
 
 
-def estimates(systems: Mapping[str, list[RowStatistics]]) -> dict[str, dict[str, Estimate]]:
-    found: dict[str, dict[str, Estimate]] = {}
-    baseline: dict[str, tuple[float, np.ndarray]] = {}
-    for name, metrics in systems.items():
-        scores = {key: score for metric in metrics for key, score in metric.scores.items()}
-        resamples = bootstrap.resampled(metrics)
-        found[name] = {}
-        for key, score in scores.items():
-            estimate = Estimate(score, *bootstrap.interval(resamples[key]))
-            if key in baseline:
-                baseline_score, baseline_resamples = baseline[key]
-                difference = score - baseline_score
-                p_value = bootstrap.p_value(baseline_resamples, resamples[key], difference)
-                estimate = replace(estimate, difference=difference, p_value=p_value)
-            found[name][key] = estimate
-        baseline = baseline or {key: (score, resamples[key]) for key, score in scores.items()}
-    return found
+@dataclass
+class Contest:
+    """The texts are those that were given, for all rows. ``references`` has each row's first."""
+
+    scored: Mapping[str, Scored]
+    predictions: Mapping[str, Sequence[str]]
+    references: Sequence[str]
+    sources: Sequence[str] | None
+
+    def __post_init__(self) -> None:
+        self._baseline = next(iter(self.scored))
+        self._first = self.scored[self._baseline]
+
+    def result(self, main_key: str, shown_rows: int, seen: np.ndarray | None, sources_are_text: bool) -> Comparison:
+        first = self._first
+        keys = [key for metric in first.statistics for key in metric.scores]
+        if keys and main_key not in keys:
+            main_key = keys[0]
+        signatures = {
+            name: own.signature + (f"|{bootstrap.SIGNATURE}" if own.statistics else "")
+            for name, own in first.results.items()
+        }
+        comparison = Comparison(self._scores(seen), {}, {}, main_key, signatures, len(first.kept))
+        if seen is not None:
+            comparison = replace(comparison, seen_rows=int(seen[first.kept].sum()))
+        if not keys:
+            return comparison
+        if len(self.scored) == 1:
+            measured = self.sources if self.sources and sources_are_text else self.references
+            return replace(
+                comparison,
+                worst=self._worst(main_key, shown_rows),
+                by_length=weak_spots.by_length(first.statistics, [measured[row] for row in first.kept]),
+                length_of="source" if measured is self.sources else "reference",
+            )
+        for name in list(self.scored)[1:]:
+            comparison.gained[name], comparison.lost[name] = self._gained_and_lost(name, main_key, shown_rows)
+        return comparison
+
+    def _scores(self, seen: np.ndarray | None) -> dict[str, dict[str, Estimate]]:
+        scores = _estimates(self.scored)
+        others = {name: own.without(seen) for name, own in self.scored.items()}
+        for name, own in _estimates({name: own for name, own in others.items() if own}).items():
+            scores[name] |= {key + UNSEEN: estimate for key, estimate in own.items()}
+        return scores
+
+    def _statistics(self, name: str, key: str) -> RowStatistics:
+        return next(metric for metric in self.scored[name].statistics if key in metric.scores)
+
+    def _source(self, row: int) -> str | None:
+        return self.sources[row] if self.sources else None
+
+    def _worst(self, key: str, count: int) -> list[WeakRow]:
+        found = []
+        for place, effect in weak_spots.worst_rows(self._statistics(self._baseline, key), key, count):
+            row = self._first.kept[place]
+            prediction = self.predictions[self._baseline][row]
+            found.append(WeakRow(row + 1, effect, self._source(row), self.references[row], prediction))
+        return found
+
+    def _gained_and_lost(self, name: str, key: str, count: int) -> tuple[list[RowChange], list[RowChange]]:
+        effects = bootstrap.effects_of_rows(self._statistics(self._baseline, key), self._statistics(name, key), key)
+
+        def describe(place: int) -> RowChange:
+            row = self._first.kept[place]
+            texts = self.references[row], self.predictions[self._baseline][row], self.predictions[name][row]
+            return RowChange(row + 1, float(effects[place]), self._source(row), *texts)
+
+        def most(gains: np.ndarray) -> list[RowChange]:
+            places = np.argsort(-gains, kind="stable")[:count].tolist()
+            return [describe(place) for place in places if gains[place] > 0]
+
+        gains = -effects if lower_is_better(key) else effects
+        return most(gains), most(-gains)
 
 
-def gained_and_lost(
-    baseline: RowStatistics, system: RowStatistics, key: str, count: int, describe: Callable[[int, float], RowChange]
-) -> tuple[list[RowChange], list[RowChange]]:
-    effects = bootstrap.effects_of_rows(baseline, system, key)
+def _estimates(systems: Mapping[str, Scored]) -> dict[str, dict[str, Estimate]]:
+    resamples = {name: bootstrap.resampled(own.statistics) for name, own in systems.items()}
+    baseline = next(iter(systems), "")
 
-    def most(gains: np.ndarray) -> list[RowChange]:
-        rows = np.argsort(-gains, kind="stable")[:count].tolist()
-        return [describe(row, float(effects[row])) for row in rows if gains[row] > 0]
+    def estimate(name: str, key: str) -> Estimate:
+        score = systems[name].values[key]
+        own = resamples[name].get(key)
+        found = Estimate(score, None, None) if own is None else Estimate(score, *bootstrap.interval(own))
+        if name == baseline or key not in systems[baseline].values:
+            return found
+        difference = score - systems[baseline].values[key]
+        theirs = resamples[baseline].get(key)
+        p_value = None if own is None or theirs is None else bootstrap.p_value(theirs, own, difference)
+        return replace(found, difference=difference, p_value=p_value)
 
-    gains = -effects if lower_is_better(key) else effects
-    return most(gains), most(-gains)
+    return {name: {key: estimate(name, key) for key in own.values} for name, own in systems.items()}

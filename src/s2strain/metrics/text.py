@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
-from functools import partial
 from typing import TYPE_CHECKING, cast
 
 import numpy as np
@@ -11,10 +10,12 @@ from ..errors import InputError
 from ..logs import LogOnce
 from ..types import Nested
 from . import bootstrap, paired, scorers
-from .comparison import Comparison, RowChange
+from .comparison import Comparison
 from .direction import lower_is_better
+from .named import NAMES, Metric, scorer_for
 from .preparation import TextPreparation
 from .references import ChosenReferences, GivenReferences, Reference, ReferenceChooser, check_count, texts_of
+from .scored import UNSEEN, Scored
 
 if TYPE_CHECKING:
     from transformers import EvalPrediction, PreTrainedTokenizerBase
@@ -22,8 +23,6 @@ if TYPE_CHECKING:
     from ..evaluation.texts import EvalTexts
     from ..models.decoding import TextDecoder
 
-Metric = str | scorers.EvaluateModule
-NAMES = ("bleu", "chrf", "rouge", "wer", "cer")
 _SEVERAL_KEYS = {"rouge": scorers.ROUGE_KEYS}
 ROWS_BEING_SCORED: ContextVar["EvalTexts | None"] = ContextVar("rows being scored", default=None)
 """Set while s2strain's trainer calls ``compute_metrics``, which may hand ``TextMetrics`` a prediction of its own."""
@@ -33,13 +32,16 @@ class TextMetrics:
     """Scores generated text: ``compute_metrics=TextMetrics("bleu", "chrf")``.
 
     Args:
-        metrics: Any of "bleu", "chrf", "rouge", "wer" and "cer", or metrics from ``evaluate.load``.
+        metrics: Any of "bleu", "chrf", "chrf++", "ter", "rouge", "wer", "cer" and "exact_match"; a metric of
+            ``evaluate``, or its name or folder; a function of ``predictions``, ``references`` and, if it has that
+            parameter, ``sources``; or "module:function".
         tokenizer: By default the trainer's.
         references: The raw references: the name of a column, a list with one entry for each row, or a dict of such
             lists by the set's name in ``eval_dataset`` or by ``metric_key_prefix``. An entry is a string or several. By
             default the column "references", "reference" or "target" if there is one, and else the decoded labels. A
             plain list is one set's: the trainer's ``eval_dataset`` if it fits that, or else the first that is scored.
         target_lang: Chooses the tokenisers of BLEU and ROUGE. A script without spaces is recognised without it.
+        bleu_tokenizer: One of sacreBLEU's, such as "intl" or "flores200", in place of the language's.
         use_stemmer: Stem English words for ROUGE, as transformers' summarisation example does.
         normalize: Applied to predictions and references before scoring.
         confidence: Add each score's 95% bootstrap interval, as in ``bleu_low`` and ``bleu_high``.
@@ -54,6 +56,7 @@ class TextMetrics:
         use_stemmer: bool = False,
         normalize: Callable[[str], str] | None = None,
         confidence: bool = False,
+        bleu_tokenizer: str | None = None,
     ) -> None:
         chosen: list[Metric] = []
         for given in metrics:
@@ -63,7 +66,14 @@ class TextMetrics:
                 chosen.append(cast(Metric, given))
         if not chosen:
             raise InputError(f"Name at least one metric: {', '.join(NAMES)}.")
-        self._scorers = dict(_named_scorer(metric, use_stemmer) for metric in chosen)
+        if bleu_tokenizer is not None:
+            scorers.check_bleu_tokenizer(bleu_tokenizer)
+        self._scorers: dict[str, scorers.Scorer] = {}
+        for metric in chosen:
+            scorer = scorer_for(metric, use_stemmer, bleu_tokenizer)
+            known = self._scorers.setdefault(scorer.name, scorer)
+            if known is not scorer and not (known.is_built_in and scorer.is_built_in):
+                raise InputError(f"Two metrics are called {scorer.name}. Drop or rename one.")
         self.tokenizer = tokenizer
         self.references = references
         self.target_lang = target_lang
@@ -73,17 +83,29 @@ class TextMetrics:
         first = next(iter(self._scorers))
         self.main_key: str = "rougeL" if first == "rouge" else first
         self.greater_is_better = not lower_is_better(self.main_key)
+        self.sources_name_clips = False
         self._drops_times = True
         self._log_once = LogOnce()
         self._chooser = ReferenceChooser(self._log_once)
 
-    def score(self, predictions: Sequence[str], references: Sequence[Reference]) -> dict[str, float]:
+    @property
+    def needs_sources(self) -> bool:
+        return any(scorer.needs_sources for scorer in self._scorers.values())
+
+    @property
+    def has_other_keys(self) -> bool:
+        """Than ``keys``. Those of other people's metrics show only once they have run."""
+        return not all(scorer.is_built_in for scorer in self._scorers.values())
+
+    def score(
+        self, predictions: Sequence[str], references: Sequence[Reference], sources: Sequence[str] | None = None
+    ) -> dict[str, float]:
         """Score texts directly. A row has one reference or several.
 
         Rows with only blank references are left out, and counted as ``unscored_rows``. For a clip in which nothing
         is said, give ``"<|nospeech|>"``. Marks of time, such as ``<|1.20|>``, do not count.
         """
-        return self.score_with_signatures(predictions, references)[0]
+        return self.score_with_signatures(predictions, references, sources)[0]
 
     def compare(
         self,
@@ -92,12 +114,14 @@ class TextMetrics:
         *,
         sources: Sequence[str] | None = None,
         shown_rows: int = 3,
+        seen: Sequence[bool] | None = None,
     ) -> Comparison:
         """Each system's scores with their intervals, and a paired bootstrap test of each against the first.
 
         Args:
             systems: Each one's name with its predictions.
-            sources: Shown with the ``shown_rows`` rows that gained most, and those that lost most.
+            sources: Shown with the ``shown_rows`` rows that gained most and that lost most, or a lone system's worst.
+            seen: For each row, whether it was trained on. The others are then also scored by themselves.
         """
         if not isinstance(systems, Mapping) or not systems or any(isinstance(own, str) for own in systems.values()):
             raise InputError("Give the systems as a dict of lists of texts: {'base': [...], 'new': [...]}.")
@@ -110,60 +134,59 @@ class TextMetrics:
         if sources is not None:
             sources = list(sources)
             _check_texts("sources", sources, len(references))
-        scored = {name: self._score_rows(own, references) for name, own in texts.items()}
-        first, *others = scored
-        scores, kept = scored[first]
-        if not kept:
+        if seen is not None and len(seen) != len(references):
+            raise InputError(f"seen has {len(seen):,} rows, but the references have {len(references):,}.")
+        scored = {name: self._score_rows(own, references, sources) for name, own in texts.items()}
+        if not next(iter(scored.values())).kept:
             raise InputError("No row has a reference, so there is nothing to score.")
-        for name, result in scores.items():
-            if result.statistics is None:
-                raise InputError(f"{name} gives no figures for each row to resample. Use {', '.join(NAMES)}.")
-        statistics = {name: _statistics(own) for name, (own, _) in scored.items()}
-
-        def describe(name: str, place: int, effect: float) -> RowChange:
-            row = kept[place]
-            reference = texts_of(references[row])[0]
-            source = sources[row] if sources else None
-            return RowChange(row + 1, effect, source, reference, texts[first][row], texts[name][row])
-
-        gained = {}
-        lost = {}
-        for name in others:
-            gained[name], lost[name] = paired.gained_and_lost(
-                statistics[first][0], statistics[name][0], self.main_key, shown_rows, partial(describe, name)
-            )
-        signatures = {name: f"{own.signature}|{bootstrap.SIGNATURE}" for name, own in scores.items()}
-        return Comparison(paired.estimates(statistics), gained, lost, self.main_key, signatures, len(kept))
+        contest = paired.Contest(scored, texts, [next(iter(texts_of(row)), "") for row in references], sources)
+        marks = None if seen is None else np.asarray(seen, bool)
+        return contest.result(self.main_key, shown_rows, marks, not self.sources_name_clips)
 
     def _score_rows(
-        self, predictions: Sequence[str], references: Sequence[Reference], names: Sequence[str] = ()
-    ) -> tuple[dict[str, scorers.MetricResult], list[int]]:
-        """The scores of each metric, or of those named, and the rows that have a reference."""
+        self, predictions: Sequence[str], references: Sequence[Reference], sources: Sequence[str] | None = None
+    ) -> Scored:
+        chosen = list(self._scorers.values())
+        for scorer in chosen:
+            if scorer.needs_sources and sources is None:
+                raise InputError(f"The metric {scorer.name} needs the sources, and these rows have none.")
         prepare = TextPreparation(self.normalize, self._drops_times)
         every = [prepare.references(texts_of(row)) for row in references]
         kept = [number for number, row in enumerate(every) if row]
-        texts = [prepare(text) for text, row in zip(predictions, every, strict=True) if row]
         rows = [every[number] for number in kept]
+        texts = scorers.ScoredTexts(
+            [prepare(predictions[row]) for row in kept],
+            rows,
+            scorers.target_language(self.target_lang, rows),
+            None if sources is None else [sources[row] for row in kept],
+        )
         found = {}
-        if rows:
-            language = scorers.target_language(self.target_lang, rows)
-            for name in names or self._scorers:
-                result = self._scorers[name](texts, rows, language)
-                found[name] = result._replace(signature=result.signature + prepare.signature)
+        for scorer in chosen if rows else ():
+            result = scorer.function(texts)
+            found[scorer.name] = result._replace(signature=result.signature + prepare.signature)
         unscored = len(references) - len(rows)
         if unscored:
             self._log_once.warn(f"{unscored} of {len(references)} rows have no reference, and are not scored.")
-        return found, kept
+        return Scored(chosen, texts, kept, found)
 
     def score_with_signatures(
-        self, predictions: Sequence[str], references: Sequence[Reference]
+        self,
+        predictions: Sequence[str],
+        references: Sequence[Reference],
+        sources: Sequence[str] | None = None,
+        seen: np.ndarray | None = None,
     ) -> tuple[dict[str, float], dict[str, str]]:
         if len(predictions) != len(references) or not len(predictions):
             raise InputError(f"There are {len(predictions)} predictions and {len(references)} references.")
-        scores, kept = self._score_rows(predictions, references)
-        values = {key: value for own in scores.values() for key, value in own.values.items()}
+        if sources is not None:
+            _check_texts("sources", sources, len(references))
+        scored = self._score_rows(list(predictions), references, sources and list(sources))
+        values = dict(scored.values)
+        unseen = scored.without(seen)
+        if unseen is not None:
+            values |= {key + UNSEEN: value for key, value in unseen.values.items()}
         signatures = {}
-        for name, own in scores.items():
+        for name, own in scored.results.items():
             signatures[name] = own.signature
             if self.confidence and own.statistics is None:
                 self._log_once.warn(f"{name} gives no figures for each row to resample, so it gets no interval.")
@@ -171,10 +194,9 @@ class TextMetrics:
                 signatures[name] += f"|{bootstrap.SIGNATURE}"
             self._log_once.info(signatures[name])
         if self.confidence:
-            for key, resamples in bootstrap.resampled(_statistics(scores)).items():
-                values[f"{key}_low"], values[f"{key}_high"] = bootstrap.interval(resamples)
-        if len(kept) < len(references):
-            values["unscored_rows"] = len(references) - len(kept)
+            values |= scored.intervals()
+        if len(scored.kept) < len(references):
+            values["unscored_rows"] = len(references) - len(scored.kept)
         return values, signatures
 
     def __call__(self, prediction: "EvalPrediction") -> dict[str, float]:
@@ -205,9 +227,15 @@ class TextMetrics:
         each, rest = divmod(len(ids), len(references.rows))
         if not rest:
             ids = ids[::each]
-        values, signatures = self.score_with_signatures(decode(ids), references.rows)
+        sources = None
+        if self.needs_sources and texts is not None:
+            sources = texts.sources()
+        elif self.needs_sources and prediction.inputs is not None:
+            sources = decode(_rows_of(prediction.inputs))
+        values, signatures = self.score_with_signatures(decode(ids), references.rows, sources, texts and texts.seen)
         if texts is not None:
             texts.references = references.rows
+            texts.scoring["scores"] = [key for key in values if not key.endswith(("_low", "_high", "unscored_rows"))]
             texts.scoring["references"] = references.origin
             texts.scoring.setdefault("signatures", {}).update(signatures)
         return values
@@ -247,28 +275,9 @@ def _check_texts(name: str, texts: Sequence[object], rows: int) -> None:
             raise InputError(f"{name}, row {row}: expected text, but found {text!r}.")
 
 
-def _statistics(scores: Mapping[str, scorers.MetricResult]) -> list[bootstrap.RowStatistics]:
-    return [own.statistics for own in scores.values() if own.statistics is not None]
-
-
 def _rows_of(ids: Nested) -> Nested:
     """``eval_do_concat_batches=False`` gives a list of batches."""
     in_batches = isinstance(ids, list) and ids and np.ndim(ids[0]) > 1
     if in_batches:
         return [row for batch in ids for row in batch]
     return ids
-
-
-def _named_scorer(metric: Metric, use_stemmer: bool) -> tuple[str, scorers.MetricFunction]:
-    if not isinstance(metric, str) and hasattr(metric, "compute"):
-        return metric.name, scorers.from_evaluate(metric)
-    name = str(metric).lower()
-    if name in ("wer", "cer"):
-        return name, scorers.error_rate(name)
-    if name == "bleu":
-        return name, scorers.bleu
-    if name == "chrf":
-        return name, scorers.chrf
-    if name == "rouge":
-        return name, partial(scorers.rouge, use_stemmer=use_stemmer)
-    raise InputError(f"Unknown metric {metric!r}. Choose from {', '.join(NAMES)}, or pass evaluate.load(...).")

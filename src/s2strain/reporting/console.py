@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import Sized
+from collections.abc import Iterator, Sized
 
 from tqdm import tqdm
 from transformers import PrinterCallback, ProgressCallback, TrainerControl
@@ -11,6 +11,7 @@ from transformers.trainer_utils import has_length
 from ..arguments import Seq2SeqTrainingArguments as Arguments
 from ..escaping import printable
 from ..logs import fitted, say
+from ..metrics.outputs import EMPTY, LENGTH, OF_OUTPUTS
 from ..runs.history import KIND, LineKind, guess_kind
 from ..state import TrainerState
 from ..training.throughput import CORPUS_TOKENS, THROUGHPUT_KEYS
@@ -19,6 +20,7 @@ from .records import FLOS_SERIES, deciding_key, interval_of, is_end_of_interval,
 
 _NEVER_SHOWN = {"total_flos", FLOS_SERIES, "epoch", "step"}
 _ROUTINE = {"loss", "learning_rate", "grad_norm", "xla_compilations", *THROUGHPUT_KEYS, *_NEVER_SHOWN}
+_USUAL_LENGTH = 0.8
 _LEFT_TO_THE_FILES = ("_runtime", "_per_second", "_preparation_time", "_perplexity", "tokens_seen")
 
 
@@ -150,7 +152,8 @@ class Console(ProgressCallback, PrinterCallback):
         cells = [f"{printable(prefix):<{self._name_width}}", f"step {state.global_step:>{len(str(state.max_steps))}}"]
         # The loss comes last: it widens as it falls, and would push the other columns along.
         for key, value in sorted(logs.items(), key=lambda item: item[0] == f"{prefix}_loss"):
-            dull = key in _NEVER_SHOWN or key.endswith((*_LEFT_TO_THE_FILES, "_gen_limit_ratio"))
+            dull = key in _NEVER_SHOWN or key.endswith((*_LEFT_TO_THE_FILES, *OF_OUTPUTS))
+            dull = dull or (key == f"{prefix}_seen_rows" and not value)
             dull = dull or (key == f"{prefix}_rows" and args.eval_subset_size is None)
             if key == deciding or not (dull or is_end_of_interval(key, logs)):
                 cells.append(f"{printable(key.removeprefix(f'{prefix}_'))} {show(value, digits):<{digits + 2}}")
@@ -160,10 +163,18 @@ class Console(ProgressCallback, PrinterCallback):
         line = f"{cells[0]} {cells[1]}  {' '.join(cells[2:])}"
         if getattr(state, "best_evaluation", None) == {**logs, "step": state.global_step, KIND: LineKind.EVALUATION}:
             line += " * best"
-        share = logs.get(f"{prefix}_gen_limit_ratio")
+        faults = ", ".join(_faults_of_outputs(prefix, logs))
+        return f"{line} ({faults})" if faults else line.rstrip()
+
+
+def _faults_of_outputs(prefix: str, logs: LogLine) -> Iterator[str]:
+    for key, word in (("gen_limit_ratio", "cut"), (EMPTY, "empty")):
+        share = logs.get(f"{prefix}_{key}")
         if share:
-            line += f" ({100 * share:.2g}% cut)" if share < 0.995 else " (all cut)"
-        return line.rstrip()
+            yield f"{100 * share:.2g}% {word}" if share < 0.995 else f"all {word}"
+    ratio = logs.get(f"{prefix}_{LENGTH}")
+    if ratio and not _USUAL_LENGTH <= ratio <= 1 / _USUAL_LENGTH:
+        yield f"{ratio:.2f}x the references' length"
 
 
 def _closing_line(logs: LogLine, state: TrainerState, digits: int) -> str:

@@ -1,10 +1,11 @@
 """The log as upstream's model card should see it, since that makes a column of every key."""
 
+from ..metrics.outputs import OF_OUTPUTS
 from ..runs.history import KIND, LineKind
 from ..state import TrainerState
 from ..types import LogLine
 
-_NO_SCORES = ("_runtime", "_per_second", "_preparation_time", "_rows", "_gen_limit_ratio")
+_NO_SCORES = ("_runtime", "_per_second", "_preparation_time", "_rows", *OF_OUTPUTS)
 
 
 def history_for_card(state: TrainerState, holds_best: bool) -> list[LogLine]:

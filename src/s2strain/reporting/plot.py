@@ -18,7 +18,9 @@ if TYPE_CHECKING:
 
 _AXES = {"tokens": ("tokens_seen", "tokens seen"), "steps": ("step", "optimizer steps"), "flos": (FLOS_SERIES, "FLOPs")}
 _TRAINING = {"loss": "training loss", "tokens_per_second": "tokens per second"}
-_NOT_DRAWN = ("_runtime", "_per_second", "_preparation_time", "_perplexity", "_gen_limit_ratio", "_rows")
+from ..metrics.outputs import OF_OUTPUTS
+
+_NOT_DRAWN = ("_runtime", "_per_second", "_preparation_time", "_perplexity", "_rows", *OF_OUTPUTS)
 Curves = dict[str, list[tuple[float, ...]]]
 """A point is x and y, and then the ends of its interval if it has one."""
 

@@ -14,6 +14,7 @@ from ..transcripts import Segment, with_times
 from .subtitles import subtitles
 
 _SECONDS_BETWEEN_LINES = 60
+OWN_KEYS = ("prediction", "score", "reasoning", "segments", "n_best", "truncated", "cut", "skipped")
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Prediction:
         reasoning: What a chat model thought before it gave ``text``.
         segments: With ``return_timestamps``, the parts of ``text``. Each has its ``start`` and ``end``, in seconds from
             the start of the file, and its ``text``.
+        columns: The cells of its row that ``keep_columns`` names.
     """
 
     source: str
@@ -43,6 +45,7 @@ class Prediction:
     skipped: bool = False
     reasoning: str = ""
     segments: list[Segment] | None = None
+    columns: dict[str, object] = field(default_factory=dict)
 
 
 def as_text(prediction: Prediction) -> str:
@@ -59,6 +62,7 @@ def as_line(prediction: Prediction, as_json: bool, with_n_best: bool) -> str:
         row["segments"] = [segment._asdict() for segment in prediction.segments]
     if with_n_best:
         row["n_best"] = [{"prediction": text, "score": score} for text, score in prediction.n_best]
+    row = prediction.columns | row
     return to_json(row | {name: True for name in ("truncated", "cut") if getattr(prediction, name)})
 
 

@@ -20,6 +20,9 @@ ALL_RESULTS = "all_results.json"
 TRAINER_STATE = "trainer_state.json"
 COUNTERS = "s2strain_state.json"
 CARD = "README.md"
+# The number is its format's.
+TRAINED_ROWS = "s2strain_rows_1.npy"
+DROPPED_ROWS = "dropped_rows.jsonl"
 
 # Groups of files, as patterns.
 WEIGHTS = (
@@ -40,7 +43,7 @@ VOCABULARIES = (
 BESIDE_WEIGHTS = (*MODEL_CONFIGS, *VOCABULARIES)
 SCORES = (TEST_PREDICTIONS, "eval_results.json", "test_results.json", "predict_results.json")
 TRAINING_RESULTS = ("train_results.json", ALL_RESULTS, TRAINER_STATE, COUNTERS)
-LOGS = (HISTORY, METRICS, f"{PREDICTIONS}/*-step-*.jsonl", "curves.png")
+LOGS = (HISTORY, METRICS, TRAINED_ROWS, DROPPED_ROWS, f"{PREDICTIONS}/*-step-*.jsonl", "curves.png")
 
 
 def find(folder: Path, *patterns: str) -> list[Path]:

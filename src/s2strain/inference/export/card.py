@@ -12,6 +12,7 @@ from ...config.data import PromptSettings
 from ...config.keys import Trait, Values
 from ...escaping import markdown_table, markdown_text, to_json
 from ...key_table import with_trait
+from ...metrics.scored import UNSEEN
 from ...models.kinds import Kind
 from ...types import Options
 from .snippet import snippet
@@ -32,6 +33,16 @@ class SplitScores(NamedTuple):
     signatures: list[str]
     name: str = ""
     """Of the set, if there are several."""
+    seen_rows: int = 0
+
+    def rows_of(self, key: str) -> str:
+        rows = self.rows and self.rows - self.seen_rows * key.endswith(UNSEEN)
+        return f"{rows:,}" if rows else ""
+
+
+def _leak(scores: SplitScores) -> str:
+    others = " The unseen scores leave them out." * any(key.endswith(UNSEEN) for key in scores.values)
+    return f"The model was trained on {scores.seen_rows:,} of the {scores.rows:,} rows of {scores.data}.{others}"
 
 
 @dataclass(frozen=True)
@@ -115,12 +126,13 @@ class Card:
             parts += ["## Corpora", markdown_table(["corpus", *keys], rows)]
         if self.scores:
             rows = [
-                [own.split, own.data, f"{own.rows:,}" if own.rows else "", key, shown(value)]
+                [own.split, own.data, own.rows_of(key), key, shown(value)]
                 for own in self.scores
                 for key, value in own.values.items()
             ]
             signatures = dict.fromkeys(signature for own in self.scores for signature in own.signatures)
             parts += ["## Scores", markdown_table(["split", "data", "rows", "metric", "score"], rows)]
+            parts += [markdown_text(_leak(own)) for own in self.scores if own.seen_rows]
             parts.append("\n".join(f"- {markdown_text(signature)}" for signature in signatures))
         training = {key: self.config[key] for key in with_trait(Trait.ON_CARD) if self.config.get(key) is not None}
         teacher = self.config.get("teacher")

@@ -4,6 +4,7 @@ import copy
 from dataclasses import dataclass
 from statistics import fmean
 
+import numpy as np
 from torch import nn
 
 from ...config.data import CorpusSettings, PromptSettings
@@ -14,16 +15,17 @@ from ...errors import UserError
 from ...evaluation.means import MEAN
 from ...logs import warn
 from ...metrics.defaults import default_metrics
-from ...metrics.from_config import ConfigMetrics, with_chosen_metrics
+from ...metrics.from_config import ConfigMetrics, with_chosen_metrics, without_code
+from ...metrics.named import NAMES
 from ...metrics.scorers import ROUGE_KEYS
-from ...metrics.text import NAMES, TextMetrics
+from ...metrics.text import TextMetrics
 from ...models import adapter_for
 from ...models.loading import set_languages
 from ...models.wrappers import TextProcessor, tokenizer_of
 from ...runs.stored_run import StoredRun
 from ...types import Options
 from ..predictor import Predictor
-from ..run_data import corpora_of, data_name, examples_of
+from ..run_data import corpora_of, data_name, examples_of, seen_by
 from .card import SplitScores
 
 
@@ -34,14 +36,15 @@ def stored_scores(run: StoredRun, step: int) -> list[SplitScores]:
         results = run.results(file)
         for name, corpus in corpora_of(run, split).items():
             prefix = f"{file}_{name}" if name else file
-            signatures = results.get(f"{prefix}_scoring", {}).get("signatures", {})
-            named = ((key, results.get(f"{prefix}_{key}")) for key in (*NAMES, *ROUGE_KEYS))
+            scoring = results.get(f"{prefix}_scoring", {})
+            signatures = scoring.get("signatures", {})
+            named = ((key, results.get(f"{prefix}_{key}")) for key in scoring.get("scores", (*NAMES, *ROUGE_KEYS)))
             values = {key: value for key, value in named if value is not None}
             if values and signatures and results.get("step") == step:
                 data = data_name([corpus]) or split
-                found.append(
-                    SplitScores(split, data, results.get(f"{prefix}_rows"), values, [*signatures.values()], name)
-                )
+                rows = results.get(f"{prefix}_rows")
+                seen = results.get(f"{prefix}_seen_rows", 0)
+                found.append(SplitScores(split, data, rows, values, [*signatures.values()], name, seen))
     return found
 
 
@@ -50,7 +53,8 @@ def validation_scores(scores: list[SplitScores]) -> dict[str, float]:
     sets = {own.name: own.values for own in scores if own.split == "validation"}
     if not sets or UNNAMED in sets:
         return sets.get(UNNAMED, {})
-    means = {f"{MEAN}_{key}": fmean(own[key] for own in sets.values()) for key in next(iter(sets.values()))}
+    shared = [key for key in next(iter(sets.values())) if all(key in own for own in sets.values())]
+    means = {f"{MEAN}_{key}": fmean(own[key] for own in sets.values()) for key in shared}
     return means | {f"{name}_{key}": value for name, own in sets.items() for key, value in own.items()}
 
 
@@ -77,6 +81,7 @@ class Validation:
     corpus: CorpusSettings
     rows: list[Example]
     metrics: TextMetrics
+    seen: np.ndarray | None
 
     @property
     def data(self) -> str:
@@ -101,9 +106,11 @@ class Validation:
             targets = [(row.references or [""])[0] for row in rows]
             default = default_metrics([row.source for row in rows], targets, takes_audio).names
             scoring = with_chosen_metrics(run.config, default).updated({"confidence": False})
-            if given.get("metrics"):
-                scoring = scoring.updated({"metrics": ValidationOptions.of(given).metrics})
-            found.append(cls(name, corpus, rows, ConfigMetrics(scoring, corpus, run.path)))
+            named = ValidationOptions.of(given)
+            scoring = scoring.updated({"metrics": named.metrics}) if named.metrics else without_code(scoring, default)
+            scoring = scoring.updated({"bleu_tokenizer": named.bleu_tokenizer or scoring.bleu_tokenizer})
+            metrics = ConfigMetrics(scoring, corpus, run.path)
+            found.append(cls(name, corpus, rows, metrics, seen_by([run], rows, corpus.prompt)))
         return found
 
     def score(self, model: nn.Module, processor: TextProcessor, arguments: Options) -> SplitScores:
@@ -120,5 +127,8 @@ class Validation:
         predictor = Predictor(model, processor, **arguments)
         texts = [each.text for each in predictor.stream(self.rows)]
         references = [predictor.row_format.references(row) for row in self.rows]
-        values, signatures = self.metrics.score_with_signatures(texts, references)
-        return SplitScores("validation", self.data, len(texts), values, list(signatures.values()), self.name)
+        values, signatures = self.metrics.score_with_signatures(
+            texts, references, [row.source for row in self.rows], self.seen
+        )
+        seen = 0 if self.seen is None else int(self.seen.sum())
+        return SplitScores("validation", self.data, len(texts), values, list(signatures.values()), self.name, seen)
