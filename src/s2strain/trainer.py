@@ -533,6 +533,8 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
         function = self.compute_loss_func
         targets = step.known_target_tokens if step else None
         self._objective.packer.known = step.known_extents(inputs) if step else None
+        if return_outputs and model.training:
+            self._objective.packer.fall_back("your code asks for the model's outputs")
         if function is not None:
             loss = self._objective.user_loss(function, model, inputs, num_items_in_batch)
         elif self._teacher is not None and model.training:

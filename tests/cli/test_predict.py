@@ -130,7 +130,8 @@ def test_json_lines_have_upstreams_n_best_and_scores():
     net, rows = load(), list(map(json.loads, lines("new.jsonl")))
     assert [row["source"] for row in rows] == SOURCES
     for row in rows[:5]:
-        inputs = toys.tokenizer()("w30 " + row["source"], truncation=True, max_length=6, return_tensors="pt")
+        ids = toys.tokenizer()("w30 " + row["source"]).input_ids
+        inputs = {"input_ids": torch.tensor([ids[:3] + ids[3:][-3:]])}
         own = net.generate(
             **inputs, num_beams=3, num_return_sequences=3, output_scores=True, return_dict_in_generate=True
         )
@@ -200,7 +201,7 @@ def test_the_predictor_takes_strings_lists_and_endless_streams():
     with pytest.raises(ValueError, match="Row 2: expected text, but found NoneType"):
         predictor(["w5", None])
     with pytest.raises(ValueError, match="found a mapping"):
-        predictor({"source": "w5"})
+        predictor({"source": ["w5"]})
     with pytest.raises(ValueError, match="source_prefix is set when the predictor is made"):
         predictor("w5", source_prefix="")
 

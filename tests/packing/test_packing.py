@@ -1,5 +1,7 @@
 """A packed batch has the loss and the gradients of the padded one."""
 
+import functools
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +10,7 @@ import transformers as hf
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from pytest import approx
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import s2strain
 from s2strain.packing import packer, plan
@@ -215,6 +218,49 @@ def test_a_mask_of_ones_own_is_obeyed(change, plans):
         batch[change] = (torch.arange(batch["labels"].shape[1]) != 1).expand_as(batch["labels"]).long()
     assert toys.trainer(net).compute_loss(net, dict(batch)).item() == approx(net(**batch).loss.item(), rel=1e-5)
     assert not plans()
+
+
+def test_a_forward_that_is_patched_on_its_class_is_called(monkeypatch, plans):
+    net = toys.model("bart").train()
+    forward = type(net.model.encoder).forward
+
+    @functools.wraps(forward)
+    def noisy(self, input_ids, **options):
+        return forward(self, input_ids=input_ids.clamp(max=20) if self.training else input_ids, **options)
+
+    monkeypatch.setattr(type(net.model.encoder), "forward", noisy)
+    assert toys.trainer(net).compute_loss(net, padded(ROWS)).item() == approx(net(**padded(ROWS)).loss.item(), rel=1e-5)
+    assert not plans()
+
+
+def test_an_attention_function_of_ones_own_is_called(monkeypatch, said):
+    def local(module, query, key, value, mask, **options):
+        return ALL_ATTENTION_FUNCTIONS["sdpa"](module, query, key, value * (1 + (key.shape[2] > 12)), mask, **options)
+
+    monkeypatch.setitem(ALL_ATTENTION_FUNCTIONS, "local", local)
+    net, rows = toys.model("llama"), toys.chats(4)
+    net.set_attn_implementation("local")
+    run = toys.trainer(net, predict_with_generate=True, generation_max_length=3)
+    assert run.compute_loss(net, padded(rows)).item() == approx(net(**padded(rows)).loss.item(), rel=1e-5)
+    run.predict(rows)
+    assert len(said("its attention, local, is a function of your own")) == 2
+
+
+def test_adalora_keeps_its_regulariser():
+    peft = pytest.importorskip("peft")
+    net = peft.get_peft_model(toys.model("llama"), peft.AdaLoraConfig(total_step=4, target_modules=["q_proj"]))
+    batch = padded(toys.chats(4))
+    assert toys.trainer(net).compute_loss(net, dict(batch)).item() == approx(net(**batch).loss.item(), rel=1e-5)
+
+
+@pytest.mark.parametrize("family", ["t5", "llama"])
+def test_neftune_adds_the_same_noise(family, plans):
+    watches = [Gradients(), Gradients()]
+    for packs, watch in zip((False, True), watches, strict=True):
+        options = {"neftune_noise_alpha": 5, "pack_batches": packs, "callbacks": [watch]}
+        toys.trainer(toys.model(family), rows_for(family, 8), max_steps=1, **options).train()
+    assert plans()
+    assert_close(watches[1].found, watches[0].found)
 
 
 def test_a_subclass_sees_the_padded_batch(plans, said):

@@ -194,10 +194,11 @@ def test_upstream_calls_every_override_in_a_real_run(monkeypatch):
     for name in OVERRIDES:
         monkeypatch.setattr(s2strain.Seq2SeqTrainer, name, recording(name, vars(s2strain.Seq2SeqTrainer)[name]))
     rows, options = toys.rows(8), {"eval_strategy": "epoch", "save_strategy": "epoch", "compute_metrics": lambda _: {}}
+    options["load_best_model_at_end"] = True
     for steps, resume in ((1, None), (2, True)):
         toys.trainer(None, rows, rows, max_steps=steps, **options).train(resume)
     called_by_users = {"predict", "hyperparameter_search", "log_metrics", "save_metrics", "push_to_hub"}
-    called_by_users.add("create_model_card")
+    called_by_users |= {"create_model_card", "save_state"}
     assert set(OVERRIDES) - called == called_by_users
 
 

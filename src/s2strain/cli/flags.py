@@ -11,7 +11,11 @@ from ..config.values import KeyTypes, types_of
 
 def read_flags(flags: list[str], types: Mapping[str, object]) -> Values:
     aliases = {**job_aliases(), "per_device_eval_batch_size": "batch_size"}
-    return KeyTypes({**types_of(ReadingSettings), **types}, aliases).read_flags(flags)
+    given = KeyTypes({**types_of(ReadingSettings), **types}, aliases).read_flags(flags)
+    # Unset, the run's would be used.
+    if given.get("source_prefix", "") is None:
+        given["source_prefix"] = ""
+    return given
 
 
 def model_flags() -> dict[str, object]:

@@ -14,7 +14,7 @@ from ..errors import InputError
 from ..models import LayeredAdapter, ModelAdapter, NotApplicable, adapter_for
 from ..models.eligibility import check_plain_forward
 from ..models.token_layers import plain_layer
-from ..models.wrappers import has_user_hooks, is_overridden, unwrap
+from ..models.wrappers import adds_to_loss, has_user_hooks, is_overridden, unwrap
 from ..packing.plan import BatchPlan
 from ..packing.stack import packed
 from ..types import IGNORED, Inputs
@@ -31,6 +31,8 @@ def lean_adapter(model: nn.Module, inputs: Inputs) -> ModelAdapter:
     if not adapter.can_generate:
         raise NotApplicable(f"it does not know {type(adapter.model).__name__}")
     check_plain_forward(model)
+    if adds_to_loss(model):
+        raise NotApplicable("the adapter adds to the loss")
     head = plain_layer(adapter.head)
     if type(head) is not nn.Linear or head.bias is not None or is_overridden(head, "forward") or has_user_hooks(head):
         raise NotApplicable("lm_head is wrapped, hooked or has a bias")

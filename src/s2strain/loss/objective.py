@@ -12,7 +12,7 @@ from transformers.trainer_pt_utils import LabelSmoother
 from ..errors import InputError
 from ..logs import LogOnce
 from ..models import ModelAdapter, NotApplicable, adapter_for
-from ..models.wrappers import base_model, is_overridden
+from ..models.wrappers import adds_to_loss, base_model, is_overridden
 from ..packing.packer import Packer
 from ..types import IGNORED, Inputs, Nested
 from ..upstream.hooks import Feature, missing_hook
@@ -69,8 +69,6 @@ class Objective:
                 with self.trying_lean():
                     plan = self.packer.plan(model, adapter, inputs)
                     return Loss(*lean_loss(model, adapter, inputs, smoothing_of(smoother), targets, plan=plan))
-        elif labelled and model.training:
-            self.packer.fall_back("your code asks for the model's outputs")
         # The labels stay in even for smoothing: some models can make their decoder's input in no other way.
         outputs = model(**inputs)
         named = isinstance(outputs, Mapping)
@@ -93,7 +91,8 @@ class Objective:
         # Such as a spectrogram.
         if isinstance(labels, Tensor) and labels.is_floating_point():
             return None
-        if any(name.endswith("_loss") for name in outputs) or is_overridden(base_model(model), "forward"):
+        has_other_terms = any(name.endswith("_loss") for name in outputs) or adds_to_loss(model)
+        if has_other_terms or is_overridden(base_model(model), "forward"):
             return self.unsmoothed(outputs, labels)
         return outputs.get("loss")
 

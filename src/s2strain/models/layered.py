@@ -115,7 +115,8 @@ class LayeredAdapter(ModelAdapter, ABC):
 
     def embed_packed(self, stack: Module, ids: Tensor, places: Tensor) -> Tensor:
         """The first layer's input, for the tokens at these ``places`` of the flattened ``ids``."""
-        return stack.get_submodule("embed_tokens")(ids.flatten().index_select(0, places))
+        # Of the whole batch, since NEFTune scales its noise by the width.
+        return stack.get_submodule("embed_tokens")(ids).flatten(0, 1).index_select(0, places)
 
     def relative_bias(self, stack: Module, length: int) -> Tensor | None:
         """What its self-attention adds to the scores, (1, heads, length, length)."""

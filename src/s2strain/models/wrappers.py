@@ -1,6 +1,7 @@
 """What lies around a model, and whether a user has changed what it computes."""
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import cast
 
 import torch
@@ -16,6 +17,7 @@ TextProcessor = PreTrainedTokenizerBase | ProcessorMixin
 """A tokenizer, or what holds one."""
 # Their hooks and wrappers leave a model's arithmetic alone at evaluation, or live in the modules that we call.
 _UPSTREAM = ("transformers.", "torch.", "peft.", "accelerate.", "deepspeed.", "s2strain.")
+_THEIR_HELPERS = ("bitsandbytes.", "kernels.", "huggingface_hub.", "contextlib.", "typing_extensions.")
 
 
 def unwrap(model: nn.Module) -> nn.Module:
@@ -60,6 +62,20 @@ def is_overridden(module: nn.Module, method: str) -> bool:
 
 def has_user_hooks(module: nn.Module) -> bool:
     return not all(_is_upstream(hook) for hook in forward_hooks(module))
+
+
+def adds_to_loss(model: nn.Module) -> bool:
+    """Whether PEFT's method has a ``forward`` of its own, as AdaLoRA has for its regulariser."""
+    wrapper = unwrap(model)
+    return hasattr(wrapper, "active_peft_config") and "forward" in vars(type(wrapper.base_model))
+
+
+@lru_cache(maxsize=256)
+def is_patched(function: Callable[..., object]) -> bool:
+    """Whether it, or any decorator around it, was written outside the libraries, whatever name it has taken on."""
+    home = getattr(function, "__globals__", {}).get("__name__", "contextlib")
+    inner = getattr(function, "__wrapped__", None)
+    return not f"{home}.".startswith((*_UPSTREAM, *_THEIR_HELPERS)) or (inner is not None and is_patched(inner))
 
 
 def adapts_each_row(model: nn.Module) -> bool:

@@ -10,10 +10,11 @@ from torch import Tensor, nn
 
 from ..logs import LogOnce
 from ..models import LayeredAdapter, ModelAdapter, NotApplicable
+from ..models.eligibility import check_plain_attention
 from ..models.whisper import Whisper
-from ..models.wrappers import adapts_each_row, has_user_hooks, is_overridden
+from ..models.wrappers import adapts_each_row, has_user_hooks, is_overridden, is_patched
 from ..types import IGNORED, Inputs
-from ..upstream.internals import forward_hooks, has_backward_hooks
+from ..upstream.internals import has_backward_hooks
 from .extents import Extents, KnownExtents, extents_of, has_plain_shapes
 from .plan import BatchPlan, plan_batch
 from .stack import packed
@@ -85,6 +86,7 @@ class Packer:
 
     def _check_model(self, adapter: LayeredAdapter) -> None:
         _check_modules(adapter)
+        check_plain_attention(adapter)
         if adapter.model not in self._faults:
             self._faults[adapter.model] = _find_fault(adapter)
         fault = self._faults[adapter.model]
@@ -112,19 +114,20 @@ def _check_modules(adapter: LayeredAdapter) -> None:
     """At every batch, since a callback may add a hook at any time."""
     model = adapter.model
     for name, module in model.named_modules():
-        if forward_hooks(module) and (has_user_hooks(module) or hasattr(module, "neftune_noise_alpha")):
+        if has_user_hooks(module):
             raise NotApplicable(f"{name} has a forward hook")
         if has_backward_hooks(module):
             raise NotApplicable(f"{name or type(model).__name__} has a backward hook")
-        is_known = type(module).__module__.startswith(("transformers.", "torch.nn.", "peft.", "bitsandbytes."))
-        if module is model or (is_known and "forward" not in vars(module)) or next(module.children(), None) is None:
-            continue
-        if not is_known or is_overridden(module, "forward"):
-            raise NotApplicable(f"{name} is wrapped, or its forward is overridden")
+        # The others are called as they are.
+        is_bypassed = isinstance(module, nn.Dropout) or next(module.children(), None) is not None
+        if is_bypassed and (is_patched(type(module).forward) or is_overridden(module, "forward")):
+            raise NotApplicable(f"{name or type(model).__name__} is wrapped, or its forward is overridden")
 
 
 def _made_up_batch(adapter: LayeredAdapter) -> dict[str, Tensor]:
-    ids = torch.randint(adapter.head.weight.shape[0], (2, 5), generator=torch.Generator().manual_seed(0))
+    # Marian may have two vocabularies.
+    size = min(adapter.head.weight.shape[0], adapter.model.config.vocab_size)
+    ids = torch.randint(size, (2, 5), generator=torch.Generator().manual_seed(0))
     mask = torch.tensor([[1, 1, 1, 1, 1], [1, 1, 1, 0, 0]])
     batch = {"input_ids": ids, "attention_mask": mask, "labels": ids.masked_fill(mask == 0, IGNORED)}
     return batch if adapter.decoder_only else {**batch, "decoder_input_ids": ids.flip(1)}

@@ -43,7 +43,8 @@ def check_set_up(args: Seq2SeqTrainingArguments, model: nn.Module, ranks_per_bat
         raise InputError(f"predict_with_generate is set, but {type(adapter.model).__name__} has no generate method.")
     if (args.fp16 or args.fp16_full_eval) and adapter.overflows_in_fp16:
         warn("T5 models often overflow in fp16, which gives NaN losses and empty outputs. Use bf16 or float32.")
-    if args.n_gpu > 1:
+    # Upstream leaves a quantised model on its card.
+    if args.n_gpu > 1 and not any(getattr(adapter.model, f"is_loaded_in_{bits}bit", False) for bits in (4, 8)):
         warn(
             f"This process drives {args.n_gpu} GPUs through DataParallel, and generates on one of them. "
             f"It is much faster to launch with: torchrun --nproc_per_node {args.n_gpu}"

@@ -196,6 +196,7 @@ OPTIONAL_HOOKS = (
     Hook("transformers.integrations.hub_kernels", "_kernels_device"),
     Hook("torch.ops.mkldnn", "_linear_pointwise"),
     Hook("kernels._internals.layer.layer", "_kernel_repo"),
+    Hook("transformers:PreTrainedConfig", "_attn_implementation"),
     Hook("torch", "_C"),
     Hook("torch._C", "_cuda_endAllocateToPool"),
     Hook("torch._C", "_cuda_endAllocateCurrentStreamToPool"),

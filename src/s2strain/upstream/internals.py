@@ -73,6 +73,10 @@ def scale_in_place(tensors: list[Tensor], factor: float) -> None:
     torch._foreach_mul_(tensors, factor)
 
 
+def attention_name(config: object) -> str:
+    return getattr(config, "_attn_implementation", None) or "eager"
+
+
 def changes_in_place(tensor: Tensor) -> int:
     return tensor._version
 
