@@ -103,6 +103,8 @@ def _add_after_training(add_parser: AddParser) -> None:
     flags = {
         "return_timestamps": ("", "for Whisper: give each segment's times, as marks in text or as keys in JSON"),
         "window": ("N", "rows that are sorted at a time; 1 answers each line at once"),
+        "keep_columns": ("NAME...", "of the input, to copy into .jsonl output"),
+        "split_sentences": ("", "predict sentence by sentence, and join the outputs"),
     }
     _add_flags(predict, {**_MODEL_FLAGS, **flags})
 

@@ -237,6 +237,14 @@ class FileSettings(DatasetSettings, HeldOutSettings):
 
     _named = field_validator("*")(_refuse_empty_list)
 
+    @field_validator("filters", mode="before")
+    @classmethod
+    def _known_filters(cls, given: list[str] | None) -> list[str] | None:
+        for name in given or ():
+            if name not in FLAWS:
+                raise InputError(f"filters: unknown kind {name!r}. The kinds are {', '.join(FLAWS)}.")
+        return given or None
+
     @model_validator(mode="after")
     def _one_source_for_each_split(self) -> "FileSettings":
         if self.validation_size and (self.validation_file or self.validation_sets):

@@ -127,6 +127,7 @@ class ModelUsage(PromptSettings):
     Args:
         model_dtype, load_in_4bit: How an adapter's base model was loaded, unless in float32.
         corpora: Of a mixture, each one's prefix and languages.
+        length_ratio: Of its training targets to their sources, where one follows the other. It is no key.
         generation: The options of ``generate`` that its run set. Its generation config has them too.
     """
 
@@ -140,6 +141,7 @@ class ModelUsage(PromptSettings):
     forced_bos_token: str | None = None
     seed: int | None = None
     corpora: dict[str, PromptSettings] | None = None
+    length_ratio: float | None = None
     generation: dict[str, object] = Field(default_factory=dict)
 
     @property

@@ -151,7 +151,7 @@ class Columns:
 
     def _example(self, row: Row, shape: tuple[str, ...], where: str) -> Example:
         key = "column"
-        nested = None if shape in self._shapes else row.get(self._nested_in(shape, where))
+        nested = None if shape in self._shapes else row.get(self._nested_in(shape, where) or "")
         if isinstance(nested, Mapping):
             row = nested
             shape = tuple(nested)

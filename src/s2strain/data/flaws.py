@@ -68,7 +68,7 @@ class Flaws:
                 yield example, [kind for kind in FLAWS if bits & _bit(kind)]
 
     def without(self, source: RowSource, kinds: Collection[str], has_limit: bool) -> RowSource:
-        """``has_limit`` says that only the first rows were looked at, so that no others may take the dropped ones' place."""
+        """With ``has_limit`` only the first rows were looked at, so no others may take the dropped ones' place."""
         dropped = self.having(kinds)
         if not dropped.any():
             return source
@@ -83,7 +83,9 @@ class Flaws:
                     yield example
                 row += is_usable
 
-        return source._replace(read=read, identity=(source.identity, blake2b(np.packbits(dropped)).hexdigest()))
+        return source._replace(
+            read=read, identity=(source.identity, blake2b(np.packbits(dropped).tobytes()).hexdigest())
+        )
 
 
 def _bit(kind: str) -> int:
@@ -158,4 +160,4 @@ def _spread(values: np.ndarray) -> float:
 def length_ratio(rows: np.ndarray) -> float | None:
     """Of a target to its source, where one follows the other."""
     lengths = _UsualLengths.of(rows)
-    return lengths and round(float(np.exp(lengths.centre)), 3)
+    return None if lengths is None else round(float(np.exp(lengths.centre)), 3)

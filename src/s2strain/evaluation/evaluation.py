@@ -371,10 +371,12 @@ class Evaluation:
             return found
         seen = int(texts.seen.sum())
         if seen:
-            line = f"{seen:,} of the {len(texts.seen):,} {self.prefix} rows are also training rows, which flatters the scores."
+            line = f"{seen:,} of the {len(texts.seen):,} {self.prefix} rows are also training rows."
             if seen < len(texts.seen) and self.generates:
                 line += (
-                    " The _unseen ones leave them out." if texts.references else " TextMetrics scores the others too."
+                    " The _unseen scores leave them out."
+                    if texts.references
+                    else " TextMetrics would score the others too."
                 )
             self.log_once.warn(line)
         return {**found, "seen_rows": seen}

@@ -1,14 +1,14 @@
 """Which rows of an evaluation were trained on, for a script whose rows are stored token ids.
 
-A row's fingerprint is a polynomial hash of its source's characters, without case and spaces. Each token knows the hash of
-its own, so no row is decoded, and the result does not depend on where the text was cut into tokens.
+A row's fingerprint is a polynomial hash of its source's characters, without case and spaces. Each token has the
+hash of its own, so no row is decoded, and it does not matter where the text was cut into tokens.
 """
 
 import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import chain
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 import numpy as np
 from transformers import PreTrainedTokenizerBase
@@ -16,7 +16,7 @@ from transformers import PreTrainedTokenizerBase
 from ..batching.lengths import is_stored, sampled_checksum
 from ..batching.mixture import is_mixture
 from ..data.fingerprints import are_among
-from ..types import IGNORED, Rows
+from ..types import IGNORED, IndexedRows, Rows
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -86,9 +86,10 @@ class SeenTokens:
         self, train: object, rows: Rows, tokenizer: PreTrainedTokenizerBase | None, pad: int | None, decoder_only: bool
     ) -> np.ndarray | None:
         """For each of ``rows``, whether ``train`` has its source. ``None`` unless both are stored ids."""
-        corpora = list(train.values()) if is_mixture(train) else [train]
-        if not all(map(_holds_ids, [rows, *corpora])):
+        given = list(train.values()) if is_mixture(train) else [train]
+        if not all(map(_holds_ids, [rows, *given])):
             return None
+        corpora = cast(list[IndexedRows], given)
         about = [(id(own), len(own), sampled_checksum(own)) for own in corpora]
         if self._trained is None or about != self._about:
             self._spellings = _Spellings(tokenizer, pad)

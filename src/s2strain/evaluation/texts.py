@@ -128,7 +128,7 @@ class EvalTexts:
 
     def _prompt_of(self, row: Row) -> np.ndarray:
         ids = np.asarray(row.get("input_ids"))
-        if self.decoder_only and np.shape(row.get("labels")) == ids.shape:
+        if self.decoder_only and np.shape(row.get("labels", ())) == ids.shape:
             return ids[(np.asarray(row["labels"]) != IGNORED).cumsum() == 0]
         return ids
 

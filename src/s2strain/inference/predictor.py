@@ -332,7 +332,7 @@ class Predictor:
             with _evaluating(self.model):
                 predictions = predict(sources)
             predictions = [
-                replace(own, columns=row.kept) if row.kept else own
+                replace(own, columns=dict(row.kept)) if row.kept else own
                 for own, row in zip(predictions, sources, strict=True)
             ]
             progress.add(predictions)

@@ -56,9 +56,15 @@ def _joined(example: Example, lines: list[list[str]], found: Iterator[Prediction
     text = "\n".join(_line([part.text for part in line if part.text]) for line in by_line)
     scores = [part.score for part in parts if part.score is not None]
     score = fmean(scores) if scores else None
-    flags = {name: any(getattr(part, name) for part in parts) for name in ("truncated", "cut")}
-    reasoning = "\n".join(part.reasoning for part in parts if part.reasoning)
-    return Prediction(example.source, text, score, [(text, score)], reasoning=reasoning, segments=None, **flags)
+    return Prediction(
+        example.source,
+        text,
+        score,
+        [(text, score)],
+        truncated=any(part.truncated for part in parts),
+        cut=any(part.cut for part in parts),
+        reasoning="\n".join(part.reasoning for part in parts if part.reasoning),
+    )
 
 
 def _line(sentences: list[str]) -> str:

@@ -71,8 +71,8 @@ def compare_systems(
             folder, which stands for its test predictions.
         references: A text file for each reference, or one data file with sources and targets. By default the runs'
             test data.
-        metrics, target_lang, use_stemmer, bleu_tokenizer: By default the first run's, or else those of ``s2strain train``.
-            A metric that is not built in is used only if you name it.
+        metrics, target_lang, use_stemmer, bleu_tokenizer: By default the first run's, or else those of
+            ``s2strain train``. A metric that is not built in is used only if you name it.
         reading: The config keys that say how to read the references, such as ``target_column`` and ``encoding``.
 
     Raises:

@@ -7,6 +7,7 @@ from itertools import islice
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from transformers import GenerationConfig
 
 from ..config.data import FLAWS
 from ..config.job import SPLITS, UNNAMED
@@ -36,8 +37,8 @@ class DataCheck(Mapping[str, Counts]):
     """What ``check_data`` found. Print it for the report, or read it by split: ``check["train"]["leaked"]``.
 
     Attributes:
-        sets: By split and then by set: its ``rows``, and how many are ``leaked``, ``duplicate``, ``copy`` and ``ratio``.
-            A split without named sets has one, called "".
+        sets: By split and then by set: its ``rows``, and how many are ``leaked``, ``duplicate``, ``copy`` and
+            ``ratio``. A split without named sets has one, called "".
         report: With lengths, ceilings and examples.
     """
 
@@ -135,8 +136,8 @@ def _labelled(labels: pa.ListArray) -> np.ndarray:
 
 def _ceiling(setup: JobSetup, split: str, name: str, checked: Checked) -> str:
     config = setup.config
-    options = config.values.get("generation_config")
-    users = setup.args.generation_config if isinstance(options, dict) else None
+    given = setup.args.generation_config
+    users = given if isinstance(given, GenerationConfig) else None
     limit = None
     if split != "train":
         limit = (setup.args.generation_max_length or setup.generation_limit) - (setup.kind is Kind.TEXT)

@@ -11,7 +11,7 @@ from ..metrics.scored import UNSEEN
 from ..reporting.console import show
 from ..reporting.trackers import Samples
 from ..runs.criterion import Criterion
-from ..runs.history import evaluations_by_step
+from ..runs.history import LineKind, lines_of
 from ..runs.records import ModelRecord
 from ..types import LogLine
 from .setup import JobSetup
@@ -85,9 +85,11 @@ def show_model(setup: JobSetup, saved: ModelRecord) -> None:
 def _compare_with_start(setup: JobSetup, saved: ModelRecord) -> None:
     run = setup.folder.stored()
     criterion = Criterion.of(setup.args)
-    if criterion is None or not saved.step:
+    # Once the validation has changed, the first score is of other rows.
+    if criterion is None or not saved.step or (run.record and run.record.rescored_at):
         return
-    scores = {step: line for step, line in evaluations_by_step(run.history).items() if step in (0, saved.step)}
+    logged = lines_of(run.history, LineKind.EVALUATION)
+    scores = {line["step"]: line for line in logged if criterion.key in line and line["step"] in (0, saved.step)}
     before, after = (scores.get(step, {}).get(criterion.key) for step in (0, saved.step))
     if None not in (before, after) and before != after and criterion.best_step(scores, scores) == 0:
         digits = setup.args.metric_digits

@@ -62,8 +62,8 @@ class Comparison:
 
     Attributes:
         scores: By system and then by metric: the ``score``, its 95% interval from ``low`` to ``high``, and for all but
-            the first system the ``difference`` from that one and its ``p_value``. A metric without values for each row has
-            no interval and no p-value. ``bleu_unseen`` and the like leave out the ``seen_rows``.
+            the first system the ``difference`` from that one and its ``p_value``. A metric without values for each
+            row has no interval and no p-value. ``bleu_unseen`` and the like leave out the ``seen_rows``.
         gained, lost: By system, the rows that moved ``main_key`` most. Each has its ``row``, from 1; its ``effect``,
             which is how the first system's score would change with that row alone replaced; and the ``source``,
             ``reference``, ``baseline`` and ``prediction``.

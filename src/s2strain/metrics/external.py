@@ -133,7 +133,7 @@ def _numbers(value: object) -> np.ndarray | None:
     are_numbers = all(isinstance(item, Real | np.bool_) or getattr(item, "ndim", None) == 0 for item in items)
     if not (items and are_numbers):
         return None
-    return np.array([float(item) for item in items]).reshape(-1 if items is plain else ())
+    return np.array(items, float).reshape(-1 if items is plain else ())
 
 
 def _read(name: str, result: object, rows: int, signature: str) -> MetricResult:

@@ -232,7 +232,8 @@ class TextMetrics:
             sources = texts.sources()
         elif self.needs_sources and prediction.inputs is not None:
             sources = decode(_rows_of(prediction.inputs))
-        values, signatures = self.score_with_signatures(decode(ids), references.rows, sources, texts and texts.seen)
+        seen = None if texts is None else texts.seen
+        values, signatures = self.score_with_signatures(decode(ids), references.rows, sources, seen)
         if texts is not None:
             texts.references = references.rows
             texts.scoring["scores"] = [key for key in values if not key.endswith(("_low", "_high", "unscored_rows"))]

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from ..errors import MissingFileError, MissingLibraryError, checking_input
 from ..files import replacing, writing
+from ..metrics.outputs import OF_OUTPUTS
 from ..reporting.records import FLOS_SERIES, interval_of, is_end_of_interval
 from ..runs.history import KIND, LineKind
 from ..runs.layout import HISTORY
@@ -18,8 +19,6 @@ if TYPE_CHECKING:
 
 _AXES = {"tokens": ("tokens_seen", "tokens seen"), "steps": ("step", "optimizer steps"), "flos": (FLOS_SERIES, "FLOPs")}
 _TRAINING = {"loss": "training loss", "tokens_per_second": "tokens per second"}
-from ..metrics.outputs import OF_OUTPUTS
-
 _NOT_DRAWN = ("_runtime", "_per_second", "_preparation_time", "_perplexity", "_rows", *OF_OUTPUTS)
 Curves = dict[str, list[tuple[float, ...]]]
 """A point is x and y, and then the ends of its interval if it has one."""
