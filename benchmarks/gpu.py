@@ -22,7 +22,7 @@ def generation_line(flags):
 
 
 def training_line(flags):
-    stock, grouped, _, ours = training.compare(training.make_parser().parse_args(flags)).values()
+    stock, grouped, ours, *_ = training.compare(training.make_parser().parse_args(flags)).values()
     speeds = [common.ratios(other.epoch, ours.epoch) for other in (stock, grouped)]
     return [*speeds, "-", f"{max(stock.mebibytes):.0f} → {max(ours.mebibytes):.0f}", "-"]
 
@@ -44,9 +44,9 @@ def list_cases(options):
     train = [*shared, f"--rows={8 * options.rows}", f"--eval-rows={options.batch}"]
     return {
         "`predict`, greedy, float32": (generation_line, predict),
-        "An epoch with a token budget, bf16": (training_line, [*train, "--bf16"]),
+        "An epoch, only the import changed, bf16": (training_line, [*train, "--bf16"]),
         "`predict`, beam 4, bf16": (generation_line, [*predict, "--bf16", "--beams=4"]),
-        "An epoch with a token budget, float32": (training_line, train),
+        "An epoch, only the import changed, float32": (training_line, train),
         # Last, since a compilation that is cut short may leave anything behind.
         "`predict`, greedy, bf16": (
             generation_line,

@@ -1,4 +1,4 @@
-"""Does grouping by length cost quality? A small model learns the same rows with each sampler, from several seeds."""
+"""Does packing, or grouping by length, cost quality? A small model learns the same rows with each sampler, from several seeds."""
 
 import argparse
 import json
@@ -32,33 +32,37 @@ def main():
     common.add_data_options(parser, rows=30_000)
     parser.add_argument("--validation", required=True)
     parser.add_argument("--epochs", type=int, default=1)
+    parser.add_argument("--dropout", type=float, default=0.0)
     parser.add_argument("--only", nargs="*", help="samplers to run")
     options = parser.parse_args()
     common.describe_machine()
     tokenizer = small_tokenizer(options.data, 2000)
     rows, held_out = (common.load_rows(options, tokenizer, path)[0] for path in (options.data, options.validation))
-    sizes = {"d_model": 64, "d_kv": 16, "num_heads": 4, "d_ff": 128, "num_layers": 1, "dropout_rate": 0.0}
+    sizes = {"d_model": 64, "d_kv": 16, "num_heads": 4, "d_ff": 128, "num_layers": 1, "dropout_rate": options.dropout}
     config = hf.T5Config(vocab_size=len(tokenizer), decoder_start_token_id=0, **sizes)
     schedule = {"learning_rate": 1e-2, "warmup_steps": 0.1, "num_train_epochs": options.epochs}
     samplers = {
+        "stock": {},
         "random": {},
         "sortish": {"sortish_sampler": True},
         "unweighed": {"sortish_sampler": True, "weigh_steps_by_tokens": False},
         "budget": {"max_tokens_per_batch": matching_budget(rows, options.batch)},
     }
-    print(f"\n| | tokens | steps | validation loss, mean ± s.d. | by seed |\n{'|---' * 5}|")
+    print(f"\n| | steps | validation loss, mean ± s.d. | by seed |\n{'|---' * 4}|")
     for name in options.only or samplers:
         losses = []
         for seed in range(options.rounds):
             hf.set_seed(seed)
             settings = {"per_device_train_batch_size": options.batch, "per_device_eval_batch_size": 64, "seed": seed}
             model = hf.T5ForConditionalGeneration(config)
-            trainer = common.make_trainer(s2strain, model, tokenizer, rows, **settings, **schedule, **samplers[name])
+            library = hf if name == "stock" else s2strain
+            trainer = common.make_trainer(library, model, tokenizer, rows, **settings, **schedule, **samplers[name])
             trainer.train()
-            losses.append(trainer.evaluate(held_out)["eval_loss"])
+            # Stock's would be a mean of the batches' means.
+            losses.append(common.make_trainer(s2strain, model, tokenizer).evaluate(held_out)["eval_loss"])
         mean = f"{statistics.mean(losses):.3f} ± {statistics.stdev(losses):.3f}"
         each = ", ".join(f"{loss:.3f}" for loss in losses)
-        print(f"| {name} | {trainer.state.tokens_seen:,} | {trainer.state.global_step} | {mean} | {each} |", flush=True)
+        print(f"| {name} | {trainer.state.global_step} | {mean} | {each} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -71,6 +71,7 @@ def compare(options):
     contestants = {
         "stock": (hf, {}),
         "stock, group_by_length": (hf, {"train_sampling_strategy": "group_by_length"}),
+        "s2strain": (s2strain, {}),
         "s2strain, sortish_sampler": (s2strain, {"sortish_sampler": True}),
         f"s2strain, max_tokens_per_batch={budget}": (s2strain, {"max_tokens_per_batch": budget}),
     }

@@ -49,6 +49,11 @@ def from_data(text: str) -> str:
     return f"{_ROW_START}{text}{_ROW_END}"
 
 
+def without_marks(message: str) -> str:
+    """For a message that goes elsewhere than to the log."""
+    return _QUOTED_ROW.sub(r"\1", message)
+
+
 def _prepare(record: logging.LogRecord) -> bool:
     if isinstance(record.msg, str) and _ROW_START in record.msg:
         shown = "(not shown, as a tracker records the console)" if console_is_uploaded() else r"\1"

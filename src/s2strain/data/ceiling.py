@@ -8,7 +8,7 @@ from functools import cached_property
 from transformers import GenerationConfig
 
 from ..escaping import printable
-from ..logs import from_data, get_logger, warn
+from ..logs import from_data, get_logger, warn, without_marks
 from ..metrics.from_config import ConfigMetrics
 from ..models.answer_layout import shared_start
 from ..models.decoding import TextDecoder
@@ -59,7 +59,7 @@ class Ceiling:
     def describe(self, targets: Sequence[str], metrics: ConfigMetrics, name: str) -> str:
         found = self._loss(targets, metrics, name)
         if found is not None:
-            return found[0]
+            return without_marks(found[0])
         wanted = [text for text in map(self._as_scored, targets) if text]
         return f"{_would_score(*metrics.quick_score(wanted, wanted))}."
 

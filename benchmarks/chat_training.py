@@ -1,4 +1,4 @@
-"""Stock and s2strain train a chat model on the same batches, in turns, which leaves the lean loss as the difference."""
+"""Stock and s2strain train a chat model on the same random batches, in turns. Each source is answered by its target."""
 
 import argparse
 from collections import defaultdict
@@ -22,6 +22,19 @@ class Watch(hf.TrainerCallback):
         self.mebibytes = (common.peak() - self.before) / 2**20
 
 
+def chat_rows(options, tokenizer):
+    rows = []
+    for pair in common.load_pairs(options):
+        source = tokenizer.decode(tokenizer(options.prefix + pair["source"]).input_ids[: options.max_source])
+        prompt = tokenizer.apply_chat_template(
+            [{"role": "user", "content": source}], add_generation_prompt=True
+        ).input_ids
+        answer = tokenizer(pair["target"] + tokenizer.eos_token).input_ids[: options.max_target]
+        ids = prompt + answer
+        rows.append({"input_ids": ids, "attention_mask": [1] * len(ids), "labels": [-100] * len(prompt) + answer})
+    return rows
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     common.add_data_options(parser, rows=16)
@@ -29,7 +42,7 @@ def main():
     options = parser.parse_args()
     common.describe_machine()
     task = tasks.Chat(options)
-    rows, _ = task.rows()
+    rows = chat_rows(options, task.tokenizer)
     batches = [task.collator(rows[start : start + options.batch]) for start in range(0, len(rows), options.batch)]
     # The first step is not timed.
     loader = DataLoader([task.collator(rows[:1]), *batches], batch_size=None)
