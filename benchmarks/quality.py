@@ -1,4 +1,4 @@
-"""Does packing, or grouping by length, cost quality? A small model learns the same rows with each sampler, from several seeds."""
+"""Do packing and sorting cost quality? A small model learns the same rows in each way, from several seeds."""
 
 import argparse
 import json
