@@ -102,6 +102,7 @@ def test_inherited_options_keep_their_defaults():
     assert {name: default for name, default in ours.items() if default not in (None, False)} == {
         "sortish_buffer_size": 10_000, "weigh_steps_by_tokens": True, "lean_loss": True, "fast_decoding": True,
         "cuda_graphs": True, "metric_digits": 5, "xla_buckets": 4, "distill_weight": 0.5, "distill_temperature": 2.0,
+        "pack_batches": True,
     }  # fmt: skip
     assert {"max_tokens_per_batch", "eval_subset_size", "target_language_from", "save_predictions", "xla_spmd"} <= set(
         ours

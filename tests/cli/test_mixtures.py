@@ -55,7 +55,7 @@ def test_each_set_has_its_prefix_through_a_resume_predict_and_export(capsys, sai
 
 
 def test_any_set_chooses_the_best_and_patience_waits_for_it():
-    flags = "--learning_rate 0.03 --max_steps 14 --eval_steps 1 --save_steps 1"
+    flags = "--learning_rate 0.03 --max_steps 14 --eval_steps 1 --save_steps 1 --pack_batches false"
     train(f"{flags} --metric_for_best_model small_loss --early_stopping_patience 2", config="mixture.yaml")
     by_step = {
         name: {line["step"]: line[key] for line in history() if (key := f"eval_{name}_loss") in line}

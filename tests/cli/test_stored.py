@@ -139,4 +139,5 @@ def test_a_comparison_has_the_format_that_it_had(newer):
         return {**comparison, "signatures": list(comparison["signatures"])}
 
     ours = json.loads(compare_systems(["before.txt", "finished"]).to_json())
-    assert without_versions(ours) == without_versions(read("comparison.json"))
+    stored = read("comparison.json")
+    assert without_versions({key: ours[key] for key in stored}) == without_versions(stored)

@@ -58,7 +58,8 @@ def test_no_model_makes_logits_for_a_whole_batch():
         # A user's hook would turn the lean loss off.
         hook.__module__ = "s2strain.tests"
     first_step(net, teacher)
-    assert sizes == [0] * 8
+    # Each is first tried on a made-up batch, with and without packing.
+    assert sizes[4:] == [0] * 8 and max(sizes) == 10 * len(toys.WORDS)
 
 
 @pytest.mark.parametrize("lean", [True, False])

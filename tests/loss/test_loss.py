@@ -83,6 +83,7 @@ def test_lean_gradients_equal_plain_ones(family, variant, monkeypatch):
         shapes, gradients = [], Gradients()
         monkeypatch.setattr(torch.nn.functional, "linear", recording(shapes))
         options = {"bf16": variant == "bf16", "gradient_checkpointing": variant == "checkpointing"}
+        options["pack_batches"] = False
         net = lora(net) if variant == "lora" else net
         loss, _ = first_step(net, 8, lean_loss=lean, label_smoothing_factor=0.1, callbacks=[gradients], **options)
         assert (len(toys.WORDS) not in shapes) == lean

@@ -188,7 +188,7 @@ def test_scalars_from_compute_loss_are_averaged_over_the_window():
 
 @pytest.mark.parametrize("sortish", [False, True])
 def test_much_padding_is_mentioned_once(sortish, said):
-    toys.trainer(**{**RUN, "train": toys.rows(32, longest=60)}, sortish_sampler=sortish).train()
+    toys.trainer(**{**RUN, "train": toys.rows(32, longest=60)}, sortish_sampler=sortish, pack_batches=False).train()
     assert len(said("are padding")) == (not sortish)
 
 

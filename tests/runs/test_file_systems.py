@@ -150,7 +150,7 @@ def test_a_full_disk_gives_one_line_and_loses_nothing(size):
     commands = ["export out published --overwrite", "export out other", f"{SWEEP} 2 --output_dir study"]
     for command in [*commands, "predict out dev.jsonl --output new.txt"][: 4 if size == 10 else 3]:
         message = in_a_fork(command, with_room_for(size))
-        assert message.startswith("SystemExit: s2strain: Could not") and "\n" not in message
+        assert message.startswith("SystemExit: s2strain: Could not") and "\n" not in message, command
     assert {name: data for name, data in files(".").items() if not name.startswith("study")} == before
     s2strain(commands[-1])
     assert Path("study/trial-0/metrics.json").exists() and Path("study/trial-1/metrics.json").exists()

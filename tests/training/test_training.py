@@ -120,7 +120,8 @@ def test_with_sortish_off_the_weights_follow_stocks():
     options = {"train": ROWS, "evaluation": ROWS[:4], "eval_strategy": "steps", "eval_steps": 3, "num_train_epochs": 2}
     nets = [toys.model(dropout=0.1) for _ in range(2)]
     for net, stock in zip(nets, (True, False), strict=True):
-        toys.trainer(net, stock=stock, learning_rate=1e-2, optim="sgd", **options).train()
+        own = {} if stock else {"pack_batches": False}
+        toys.trainer(net, stock=stock, learning_rate=1e-2, optim="sgd", **options, **own).train()
     torch.testing.assert_close(nets[0].state_dict(), nets[1].state_dict(), atol=1e-5, rtol=0)
     assert not toys.same_weights(nets[0], toys.model())
 
@@ -190,7 +191,7 @@ for name in ("datasets", "sacrebleu", "rouge_score", "wandb", "optuna", "peft", 
     sys.modules[name] = None
 import transformers
 before = dict(vars(transformers.Trainer)), transformers.Seq2SeqTrainer
-from s2strain import *
+from s2strain import Predictor, Seq2SeqTrainer, TextMetrics
 assert (dict(vars(transformers.Trainer)), transformers.Seq2SeqTrainer) == before
 import toys
 rows = toys.rows(4)

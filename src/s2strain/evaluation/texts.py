@@ -139,10 +139,11 @@ class EvalTexts:
             return {}
         decoder = self.decoder(self.tokenizer)
         known = len(self.tokenizer)
+        pad = self.tokenizer.pad_token_id
 
         def decoded(ids: np.ndarray) -> list[str]:
             # A model may have more rows than its tokenizer has tokens.
-            return decoder.texts(np.where(ids < known, ids, IGNORED))
+            return decoder.texts([row[(row < known) & (row != pad)].tolist() for row in ids])
 
         references = None
         if self.references is not None:

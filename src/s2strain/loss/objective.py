@@ -144,5 +144,5 @@ class Objective:
             self._report_fallback(self.obstacle)
 
     def _report_fallback(self, reason: str) -> None:
-        padded = " of padded batches" if self.packer.enabled else ""
-        self.log_once.info(f"The lean loss falls back to full logits{padded}: {reason}.")
+        padded = " Batches keep their padding." if self.packer.enabled else ""
+        self.log_once.info(f"The lean loss falls back to full logits: {reason}.{padded}")

@@ -15,6 +15,7 @@ from ..models.whisper import Whisper
 from ..models.wrappers import adapts_each_row, has_user_hooks, is_overridden, is_patched
 from ..types import IGNORED, Inputs
 from ..upstream.internals import has_backward_hooks
+from ..upstream.patches import is_intercepted
 from .extents import Extents, KnownExtents, extents_of, has_plain_shapes
 from .plan import BatchPlan, plan_batch
 from .stack import packed
@@ -107,7 +108,7 @@ def _check_adapters(model: nn.Module) -> None:
 
 def _shares_encoder(adapter: LayeredAdapter) -> bool:
     """With the generation before this pass."""
-    return not adapter.decoder_only and not adapter.model.training and "forward" in vars(adapter.model.get_encoder())
+    return not adapter.decoder_only and not adapter.model.training and is_intercepted(adapter.model.get_encoder())
 
 
 def _check_modules(adapter: LayeredAdapter) -> None:

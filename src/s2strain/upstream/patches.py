@@ -177,6 +177,10 @@ def intercepting_calls(module: nn.Module, wrap: Callable[[Callable[..., object]]
     return shadow(module, _call_impl=wrap(module._call_impl))
 
 
+def is_intercepted(module: nn.Module) -> bool:
+    return "_call_impl" in vars(module)
+
+
 def masks_unread(device_type: str) -> Patch:
     """Upstream reads each attention mask to see whether it can drop it, unless it believes that it is being traced."""
 
