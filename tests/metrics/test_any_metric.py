@@ -93,9 +93,8 @@ def test_a_scripts_sources_are_decoded_for_a_metric_that_asks(family):
     assert given == [toys.text(toys.prompt_of(row) or row["input_ids"]) for row in rows]
 
 
-def test_a_config_names_them_and_a_stored_run_imports_nothing(said, monkeypatch):
+def test_a_config_names_them_and_a_stored_run_imports_nothing(said):
     pytest.importorskip("evaluate")
-    monkeypatch.setattr("evaluate.config.HF_MODULES_CACHE", Path("modules").absolute())
     project.create()
     Path("judge").mkdir()
     Path("judge/judge.py").write_text(LIKE_COMET)

@@ -28,4 +28,6 @@ def adapter_for(model: nn.Module) -> ModelAdapter:
 
 
 for _module in pkgutil.iter_modules(__path__):
-    import_module(f".{_module.name}", __name__)
+    # It needs peft, which is optional.
+    if _module.name != "lora":
+        import_module(f".{_module.name}", __name__)

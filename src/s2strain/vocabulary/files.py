@@ -9,6 +9,7 @@ from pathlib import Path
 from transformers import PreTrainedTokenizerBase
 
 from ..config.keys import Values
+from ..files import writing
 
 # Some tokenizers read their files again whenever they are saved or copied, so these last as long as the process.
 _FOLDERS: list[tempfile.TemporaryDirectory[str]] = []
@@ -24,7 +25,8 @@ class SavedTokenizer:
             # Otherwise the last call's would be saved with it.
             tokenizer.backend_tokenizer.no_truncation()
             tokenizer.backend_tokenizer.no_padding()
-        tokenizer.save_pretrained(self.path)
+        with writing(f"a copy of the tokenizer to {self.path}"):
+            tokenizer.save_pretrained(self.path)
 
     @contextmanager
     def editing(self, name: str) -> Iterator[Values]:
