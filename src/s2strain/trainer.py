@@ -514,7 +514,8 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
         obstacle = preflight.lean_loss_obstacle(self.args, self.model)
         lean = self.args.lean_loss and not self._backend.fixed_shapes
         packs = self.state.packs_batches if self.is_in_train else self.args.pack_batches
-        packer = Packer(packs and lean, self._log_once)
+        # DeepSpeed adds the ranks' gradients in the order in which they arrive, and a packed batch has its own order.
+        packer = Packer(packs and lean and not self.is_deepspeed_enabled, self._log_once)
         return Objective(adapter_for(self.model).decoder_only, lean, obstacle, self._log_once, packer)
 
     def _has_stock_loss(self) -> bool:

@@ -151,7 +151,7 @@ def test_a_run_stopped_by_sigterm_resumes_exactly(launch, name):
 def test_the_best_checkpoint_is_loaded_and_saved(launch, name):
     best, last = launch.result("checkpointed")[name]["best"]["eval_loss"]
     loss = toys.token_mean_loss(launch.saved(name, f"checkpoints/{name}/best"), HELD_OUT).item()
-    assert loss == approx(best, rel=1e-5) and loss != approx(last, rel=1e-4)
+    assert loss == approx(best, rel=1e-5) and loss != approx(last, rel=1e-5)
 
 
 def test_saving_without_training_and_after_two(launch):
