@@ -101,7 +101,7 @@ def train(flags="", kill_at=None, config="config.yaml"):
 
 def fingerprint(weights):
     return hashlib.sha1(
-        b"".join(weights[name].detach().float().numpy().tobytes() for name in sorted(weights))
+        b"".join(weights[name].detach().float().cpu().numpy().tobytes() for name in sorted(weights))
     ).hexdigest()
 
 
