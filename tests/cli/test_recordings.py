@@ -139,10 +139,40 @@ def test_labels_have_the_form_in_which_whisper_writes(times, transcript, labels)
     assert spelt(row["labels"]) == f"<|en|><|transcribe|>{labels}<|endoftext|>"
 
 
-@pytest.mark.parametrize(("transcript", "cause"), [("<|0.5|>a<|0.2|>", "go back"), ("<|0|>a<|7.5|>", "end at 1 sec")])
+@pytest.mark.parametrize(
+    ("transcript", "cause"),
+    [("<|0.5|>a<|0.2|>", "go back"), ("<|0|>a<|7.5|>", "end at 1 sec"), ("<|0|>a<|0.9|>", "lasts 0.3 sec")],
+)
 def test_marks_that_whisper_cannot_write_are_refused(transcript, cause):
     with pytest.raises(InputError, match=f"row 1: .*{cause}"):
-        prepared([{"audio": "clip.flac", "text": transcript}])
+        prepared([{"audio": "clip.flac", "text": transcript, "start": 0, "end": 0.3}])
+
+
+def test_marks_that_fit_either_way_count_as_the_others_do():
+    either = {"audio": "talk.flac", "start": 0.2, "end": 1.0, "text": "<|0.30|> a<|0.60|>"}
+    of_file = {"audio": "talk.flac", "start": 2, "end": 3, "text": "<|2.10|> a<|2.90|>"}
+    assert "<|0.30|> a<|0.60|>" in spelt(prepared([either])[0]["labels"])
+    assert "<|0.10|> a<|0.40|>" in spelt(prepared([either, of_file])[0]["labels"])
+
+
+def test_predictions_never_replace_a_recording():
+    shutil.copy("clip.flac", "bare")
+    project.write_rows("clips.jsonl", [{"audio": "bare"}])
+    predictor = Predictor.from_pretrained("base")
+    for output in ("bare", "talk.flac"):
+        before = Path(output).read_bytes()
+        with pytest.raises(InputError, match="Name another file"):
+            predictor.predict_file("clips.jsonl", output)
+        assert Path(output).read_bytes() == before
+
+
+def test_a_test_row_without_a_transcript_gives_no_loss():
+    rows = [{"audio": "clip.flac", "text": text} for text in ("a b", None)]
+    losses = []
+    for count in (1, 2):
+        project.write_rows("test.jsonl", rows[:count])
+        losses.append(run_job(KEYS, test_file="test.jsonl", language="en").scores["test_loss"])
+    assert losses[1] == approx(losses[0])
 
 
 def test_marks_are_no_words_and_silence_is_scored():

@@ -1,6 +1,7 @@
 """Files of sound, and the parts of them that rows name."""
 
 import io
+from contextlib import suppress
 from pathlib import Path
 
 import jobs
@@ -127,6 +128,31 @@ def test_a_file_that_is_cut_short_is_refused(name):
     whole = Path(write(name, 1.5)).read_bytes()
     with pytest.raises(InputError, match=r"row 1: cannot read its audio: .*(cut short|damaged)"):
         Clip(data=whole[: len(whole) // 2], where="row 1").measure()
+
+
+@pytest.mark.parametrize(
+    ("container", "codec"),
+    [("mp3", "libmp3lame"), ("adts", "aac"), ("flac", "flac"), ("ogg", "libopus"), ("webm", "libopus")],
+)
+def test_a_hole_in_a_file_never_moves_a_segment(container, codec):
+    jobs.encode(
+        "long", sweep(16000, 30) + np.random.default_rng(0).normal(0, 0.05, 480000).astype("f"), 16000, container, codec
+    )
+    stored = Path("long").read_bytes()
+    tenth = len(stored) // 10
+    Path("holed").write_bytes(stored[: 3 * tenth] + bytes(2 * tenth) + stored[5 * tenth :])
+    for start in (None, 11.0):
+        with pytest.raises(InputError, match=r"damaged|cut short"):
+            Clip("holed", start=start, end=start and start + 2).measure()
+    with suppress(InputError):
+        pitch = np.abs(np.fft.rfft(Clip("holed", start=22.0, end=23.0).samples(16000))).argmax()
+        assert pitch == approx(100 + 20 * 22.5, abs=10)
+
+
+def test_whole_numbers_span_their_type():
+    samples = np.array([0, 2**14, -(2**15)], np.int16)
+    for given in (samples, samples.astype(np.int32) << 16, {"array": samples}):
+        assert Clip.of(given, "", rate=16000).samples(16000).tolist() == [0, 0.5, -1]
 
 
 @pytest.mark.parametrize(

@@ -113,8 +113,21 @@ def test_filters_drop_those_kinds_and_list_them(dirty, said):
     assert read("out/s2strain_run.json")["train_checksum"] == read("clean/s2strain_run.json")["train_checksum"]
     # What it has trained on is known, whatever the filters would drop now.
     assert run_job(dirty, filters=["leaked"], do_train=False, test_file="clean.jsonl").scores["test_seen_rows"] == 62
+    run_job(dirty, filters=["leaked", "copy", "duplicate"], max_steps=2)
+    assert all(
+        any(Path("out/earlier-runs").glob(f"*/{name}")) for name in ("dropped_rows.jsonl", "s2strain_rows_1.npy")
+    )
+    with pytest.raises(UserError, match="would drop all rows"):
+        run_job(dirty, filters=["leaked"], validation_file="train.jsonl", output_dir="none")
     with pytest.raises(UserError, match="unknown kind 'leak'"):
         run_job(dirty, filters=["leak"])
+
+
+def test_a_test_row_without_a_target_gives_no_loss():
+    spellers.save("t5")
+    keys = {**KEYS, "train_file": None, "per_device_eval_batch_size": 1}
+    first, both = (run_job(keys, test_file=write("test.jsonl", rows)) for rows in (TEST, [*TEST, ("abc", "")]))
+    assert both.scores["test_loss"] == approx(first.scores["test_loss"])
 
 
 def test_a_score_says_when_its_rows_were_trained_on(dirty, said, capsys):

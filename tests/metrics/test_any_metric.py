@@ -66,6 +66,45 @@ def test_values_for_each_row_give_a_mean_an_interval_and_a_test():
     assert "+18.00" in str(comparison) and comparison.to_markdown() and comparison.to_json()
 
 
+def test_no_metric_takes_anothers_key():
+    def first(predictions, references, sources=None):
+        return {"precision": 1, "f1": 2, "chrf": 3, "gen_len": 4}
+
+    def second(predictions, references):
+        return {"f1": 5, "each": [4, 6, 4, 6], "first": 7}
+
+    scores = TextMetrics(first, second, "chrf", confidence=True).score(PREDICTIONS, REFERENCES)
+    assert {key: value for key, value in scores.items() if not key.endswith(("_low", "_high"))} == {
+        **{"first": 2, "precision": 1, "f1": 2, "first_chrf": 3, "first_gen_len": 4},
+        **{"second": 5, "second_f1": 5, "second_first": 7},
+        "chrf": approx(sacrebleu.corpus_chrf(PREDICTIONS, [REFERENCES]).score),
+    }
+    assert "second_f1_low" in scores and "f1_low" not in scores
+
+
+def test_nan_is_no_significant_difference(said):
+    def sometimes(predictions, references):
+        return [np.nan if text == "?" else len(text) for text in predictions]
+
+    comparison = TextMetrics(sometimes).compare({"a": PREDICTIONS, "b": ["?", *PREDICTIONS[1:]]}, REFERENCES)
+    assert comparison.scores["b"]["sometimes"].p_value is None and said("gave NaN") and str(comparison)
+
+
+def test_a_runs_own_metric_may_fall():
+    project.create()
+    Path("own_errors.py").write_text("def size(predictions, references):\n    return list(map(len, references))\n")
+    keys = {"max_steps": 1, "test_file": "dev.jsonl", "metric_for_best_model": None, "greater_is_better": False}
+    run_job("config.yaml", metrics=["own_errors:size"], **keys)
+    sizes = [len(own["target"]) for own in project.pairs(project.DEV)]
+    for given, worst in ((None, max), (True, min)):
+        comparison = compare_systems(["out"], metrics="own_errors:size", greater_is_better=given)
+        assert len(comparison.worst[0].reference) == worst(sizes)
+    del sys.modules["own_errors"]
+    with pytest.raises(UserError, match="own_errors:size would run code"):
+        run_job({"output_dir": "out", "test_file": "dev.jsonl"})
+    assert "own_errors" not in sys.modules
+
+
 @pytest.mark.parametrize(
     ("metrics", "message"),
     [

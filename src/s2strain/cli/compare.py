@@ -15,6 +15,7 @@ _OWN = {
     "target_lang": str,
     "metrics": list[str] | None,
     "use_stemmer": bool,
+    "greater_is_better": bool,
     "shown_rows": int,
     "bleu_tokenizer": str,
 }

@@ -6,9 +6,8 @@ from ..config.inference import ValidationOptions
 from ..config.values import types_of
 from ..escaping import Alignment, printable, text_table
 from ..inference.export.card import shown
-from ..inference.export.exporter import Export, export_model
+from ..inference.export.exporter import export_model
 from ..logs import current_rank, say, without_bars_in_logs
-from ..metrics.direction import lower_is_better
 from .flags import model_flags, read_flags
 
 _OWN = {"average": str, "metric_for_best_model": str, "overwrite": bool, "do_eval": bool}
@@ -27,13 +26,7 @@ def main(options: argparse.Namespace) -> None:
         sides: list[Alignment] = ["left"]
         sides += ["right"] * len(columns)
         say(text_table(["validation", *columns], rows, sides))
-    if export.scores_before and _is_worse(export):
+    if export.mean_is_worse:
         cause = f", in {given['dtype']}," if "dtype" in given else ""
         say(f"The mean{cause} scores worse than the run's own model. Without --average, that one is exported.")
     say(printable(f"The model and its card are in {export.folder}."))
-
-
-def _is_worse(export: Export) -> bool:
-    key = next(iter(export.scores)).replace("rouge1", "rougeL")
-    change = export.scores[key] - export.scores_before[key]
-    return change > 0 if lower_is_better(key) else change < 0

@@ -3,6 +3,7 @@
 import argparse
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 
 from .. import __version__
 from ..config.data import ReadingSettings
@@ -126,6 +127,7 @@ def _add_after_training(add_parser: AddParser) -> None:
         "bleu_tokenizer": ("NAME", "one of sacreBLEU's; default: the first run's, or the language's"),
         "target_lang": ("CODE", "chooses the metrics' tokenisers"),
         "use_stemmer": ("BOOL", "for ROUGE; default: true"),
+        "greater_is_better": ("BOOL", "of a first metric of your own; default: as in the first run, or true"),
         "shown_rows": ("N", "how many of the rows that gained and lost most, or are worst; default: 3"),
     }
     _add_flags(compare, flags)
@@ -164,6 +166,8 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     for add in (_add_training, _add_after_training, _add_others):
         add(commands.add_parser)
     options, others = parser.parse_known_args(argv)
+    if options.command == "check" and others and not Path(options.config).is_file():
+        parser.error(f"there is no config {options.config}. Name it first: s2strain check CONFIG [--key value ...]")
     if options.command in ("check", "predict", "compare", "export"):
         options.flags = [*options.flags, *others]
     elif others:

@@ -27,9 +27,11 @@ def main(options: argparse.Namespace) -> None:
         if current_rank() == 0:
             check_files(source.saved.run, options.input, options.output)
         predictor = Predictor.from_run_model(source)
+    # A model that was trained with marks of time writes them, but they are shown only when asked for.
+    shown = {**predictor.settings, "return_timestamps": given.get("return_timestamps")}
     settings = (
         f"{key}={to_json(value)}"
-        for key, value in predictor.settings.items()
+        for key, value in shown.items()
         if value not in (None, _NOT_SHOWN.get(key)) and not key.startswith("output_") and not key.endswith("_token_id")
     )
     get_logger().info(printable(f"Predicting with {source.saved.name} on {source.device}: {', '.join(settings)}."))

@@ -14,7 +14,8 @@ import numpy as np
 
 from ..errors import InputError, MissingLibraryError
 from ..textfiles import refuse_pointer
-from .audio_decoding import BadSoundError, Sound, as_wav, open_sound
+from .audio_decoding import Sound, as_wav, open_sound
+from .audio_seeking import BadSoundError
 from .token_ids import groups
 
 AUDIO_SUFFIXES = (
@@ -48,6 +49,13 @@ def _find_file(name: str, folders: tuple[Path, ...]) -> str:
     names = (place + suffix for suffix in ("", *AUDIO_SUFFIXES) for place in places)
     # Unlike Path's, this isfile takes a sentence that is too long for a name.
     return str(Path(next(filter(os.path.isfile, names), places[0])).absolute())
+
+
+def _as_floats(samples: object) -> np.ndarray:
+    """Whole numbers of 16 or 32 bits span their type, as in a wav file."""
+    given = np.asarray(samples)
+    floats = given.astype(np.float32, copy=False)
+    return floats / 2 ** (8 * given.itemsize - 1) if given.dtype in (np.int16, np.int32) else floats
 
 
 class Measure(NamedTuple):
@@ -92,7 +100,7 @@ class Clip:
             # What is not numbers is refused below.
             with suppress(ValueError, TypeError):
                 rate = int(value.get("sampling_rate") or rate or 0)
-                value = np.asarray(value["array"], np.float32)
+                value = _as_floats(value["array"])
         elif isinstance(value, Mapping):
             value = value.get("bytes") or value.get("path") or value
         if isinstance(value, bytes):
@@ -102,7 +110,7 @@ class Clip:
         if hasattr(value, "__array__") and rate and 0 < rate <= _MOST_SAMPLES_A_SECOND:
             samples = np.asarray(value)
             if samples.ndim == 1 and samples.dtype.kind in "fi":
-                return cls(data=as_wav(samples, rate), where=where)
+                return cls(data=as_wav(_as_floats(samples), rate), where=where)
         raise InputError(
             f"{where}: expected an audio file, or one channel of samples with their sampling_rate, but found "
             f"{reprlib.repr(value)[:60]}."

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from .audio_seeking import open_container, packets_from
+from .audio_seeking import LONGEST_GAP, BadSoundError, gap_error, open_container, packets_from, unbroken_packets
 
 if TYPE_CHECKING:
     from av import AudioFrame, AudioStream, Packet
@@ -28,10 +28,6 @@ _MOST_PADDING = 3200
 _MOST_BAD_PACKETS = 2
 _DAMAGED = "it is damaged, or is not audio"
 _CUT_SHORT = "the file is cut short"
-
-
-class BadSoundError(Exception):
-    """Says why a file cannot be read."""
 
 
 class _Frame(NamedTuple):
@@ -59,7 +55,7 @@ class Sound:
         self.is_lossless = not self._stream.codec_context.codec.lossy
         if self.format == "wav" and _lacks_data(file):
             raise BadSoundError(_CUT_SHORT)
-        self._frames = self._decode(container.demux(self._stream))
+        self._frames = self._decode(unbroken_packets(container, self._stream))
         first = next(self._frames, None)
         if first is None:
             raise BadSoundError("it is damaged, or holds no sound")
@@ -120,6 +116,8 @@ class Sound:
         if head is None:
             return round(seconds * self.rate), frames
         position = ((head.decoded.pts or 0) - origin) * self._unit * self.rate
+        if position / self.rate > seconds + _SECONDS_TO_SETTLE + LONGEST_GAP:
+            raise gap_error(seconds)
         return round(position), chain([head], frames)
 
     def _real_samples(self, frame: _Frame) -> int:

@@ -16,6 +16,44 @@ if TYPE_CHECKING:
 # opened, and in FLAC by a search that can fail near silence.
 _WITHOUT_INDEX = ("mp3", "aac", "flac")
 _SECONDS_BETWEEN_LANDMARKS = 30
+# Opus may send nothing for 0.4 seconds of silence.
+LONGEST_GAP = 0.5
+# No frame of mp3 or AAC is larger.
+_MOST_FRAME_BYTES = 8192
+_TAGS = (b"ID3", b"APETAGEX")
+
+
+class BadSoundError(Exception):
+    """Says why a file cannot be read."""
+
+
+def gap_error(seconds: float) -> BadSoundError:
+    return BadSoundError(f"it lacks sound at {seconds:.0f} seconds, so it is damaged, or its recording was paused")
+
+
+def unbroken_packets(container: "InputContainer", stream: "AudioStream") -> Iterator["Packet[AudioStream]"]:
+    """FFmpeg skips what it cannot make out, and all later sound would then come too early."""
+    unit = stream.time_base or 1
+    kind = container.format.name
+    last = None
+    for packet in container.demux(stream):
+        if last is not None and last.pts is not None and packet.pts is not None:
+            due = last.pts + (last.duration or 0)
+            if (packet.pts - due) * unit > LONGEST_GAP or (kind == "mp3" and _holds_a_hole(last)):
+                raise gap_error(float(due * unit))
+        if packet.size:
+            last = packet
+        yield packet
+    # These packets' places leave out what was skipped. A stream's pieces each have a small tag.
+    if kind == "aac" and last is not None:
+        skipped = container.size - (last.pos or 0) - last.size
+        if skipped > max(_MOST_FRAME_BYTES, container.size // 100):
+            raise BadSoundError("a part of it is damaged")
+
+
+def _holds_a_hole(packet: "Packet[AudioStream]") -> bool:
+    """Files that were joined have their tags between frames, with pictures of any size."""
+    return packet.size > _MOST_FRAME_BYTES and not any(tag in bytes(packet) for tag in _TAGS)
 
 
 def open_container(file: str | bytes) -> "InputContainer":
@@ -33,7 +71,7 @@ def _landmarks(file: str | bytes) -> np.ndarray:
         stream = container.streams.audio[0]
         step = int(_SECONDS_BETWEEN_LANDMARKS / (stream.time_base or 1))
         due = 0
-        for packet in container.demux(stream):
+        for packet in unbroken_packets(container, stream):
             if packet.pts is not None and packet.pos is not None and packet.pts >= due:
                 found.append((packet.pts, packet.pos))
                 due = packet.pts + step
@@ -52,7 +90,7 @@ def packets_from(
     """From about ``time`` on, which is in the stream's unit."""
     if container.format.name not in _WITHOUT_INDEX:
         container.seek(time, stream=stream)
-        yield from container.demux(stream)
+        yield from unbroken_packets(container, stream)
         return
     if isinstance(file, str):
         status = os.stat(file)

@@ -14,13 +14,15 @@ from .messages import text_of_answer
 
 ROW = np.dtype([("source", "<u8"), ("target", "<u4"), ("source_size", "<u2"), ("target_size", "<u2"), ("copies", "?")])
 _LARGEST_SIZE = 2**16 - 1
+# What cannot be seen, and the dot that Turkish gives or takes with the case of an i.
+_ALIKE = str.maketrans("\u0131", "i", "\u0307\u00ad\u200b\u200e\u200f\u2060\ufeff")
 
 
 def plain(text: str) -> str:
     """Texts that differ only in case, spacing or how accents are stored are the same."""
     if text.isascii():
         return "".join(text.lower().split())
-    return "".join(unicodedata.normalize("NFC", text).casefold().split())
+    return "".join(unicodedata.normalize("NFC", text).casefold().translate(_ALIKE).split())
 
 
 def _hash(data: bytes) -> int:

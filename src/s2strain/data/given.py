@@ -38,7 +38,7 @@ def is_one(given: object, takes_audio: bool) -> bool:
     if hasattr(given, "columns"):
         raise InputError(f"Expected inputs, but found a {type(given).__name__}. Pass its column of sources.")
     if takes_audio:
-        is_samples = getattr(given, "ndim", 0) == 1 and np.asarray(given).dtype.kind == "f"
+        is_samples = getattr(given, "ndim", 0) == 1 and np.asarray(given).dtype.kind in "fi"
         return is_samples or isinstance(given, str | Path | bytes | Mapping) or hasattr(given, "get_all_samples")
     if _is_row(given):
         return True

@@ -12,6 +12,7 @@ from fsspec.utils import infer_compression
 
 from ..errors import InputError
 from ..files import replacing, writing
+from .audio import AUDIO_SUFFIXES
 
 JSON_LINES = (".jsonl", ".ndjson")
 TABLES = (".json", ".csv", ".tsv", ".xlsx", ".parquet")
@@ -39,6 +40,8 @@ def check_output(output: str | Path, inputs: Iterable[str | Path]) -> None:
     path = Path(output)
     if path.is_dir() or str(output).endswith(("/", os.sep)):
         raise InputError(f"{output} is a folder. Name a file to write.")
+    if path.suffix.lower() in AUDIO_SUFFIXES:
+        raise InputError(f"{output} is a name for a recording, and the results are text. Name another file to write.")
     if path.is_file() and any(Path(name).is_file() and path.samefile(name) for name in inputs):
         raise InputError(f"{output} is an input, and is not overwritten. Name another file to write.")
     nearest = next(folder for folder in path.resolve().parents if folder.exists())

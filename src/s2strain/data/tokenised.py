@@ -26,7 +26,7 @@ from .token_ids import groups
 from .unknown import REPORTED
 
 # Part of the cache's key: raise it when the same input would give other rows.
-_CACHE_VERSION = 12
+_CACHE_VERSION = 13
 _SEVERAL = "with several targets, of which training takes the first"
 _ROWS_AT_ONCE = 1000
 _CHARACTERS_AT_ONCE = 2_000_000
@@ -176,7 +176,7 @@ def _write(source: RowSource, row_format: RowFormat, path: Path) -> _Notes:
             del group
         tally.raise_faults()
         if writer is None:
-            skipped = "; ".join(f"{count:,} {what}" for what, count in tally.counts.items())
+            skipped = "; ".join(f"{count:,} {what}" for what, count in tally.counts.items() if count)
             raise InputError(f"{source.name} has no usable rows{f' ({skipped})' if skipped else ''}.")
         writer.close()
         size = file.tell()

@@ -1,5 +1,6 @@
 """One step of an encoder-decoder's decoder. A row's beams are the queries of one attention call, and share its keys."""
 
+from functools import partial
 from typing import Protocol
 
 import torch
@@ -9,9 +10,12 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 from ..models import Attention
 from .cache import BeamCache
 from .fused import FusedLinear, WeightBudget
-from .rows import Compaction, real_widths
+from .rows import Compaction, WidthGroup, real_widths, width_groups
 from .stack import DecoderStack
 from .step_runner import LazyRunner, StepRunner, aligned
+
+# Of keys and values, which a CPU reads in about the time of one more call of attention.
+_BYTES_WORTH_A_CALL = 2**19
 
 
 class Decoder(Protocol):
@@ -102,6 +106,7 @@ class CrossDecoder:
         if source_mask is not None:
             bias = like.new_zeros(rows, width).masked_fill(~source_mask, torch.finfo(like.dtype).min)
             self._source_bias = pad(bias, (0, aligned(width) - width))[:, None, None, :width]
+        self._groups = self._source_groups()
         self._positions = adapter.position_table(max_length)
         self._distance_bias = adapter.distance_bias(max_length)
         if self._distance_bias is not None:
@@ -133,6 +138,26 @@ class CrossDecoder:
             width = self._widths.max()
             self._source_bias = compaction(self._source_bias)[..., :width]
         self._cross = [compaction(stored)[:, :, :width] for stored in self._cross]
+        self._groups = self._source_groups()
+
+    def _source_groups(self) -> list[WidthGroup]:
+        """On a CPU, attention takes as long as reading its keys, so short sources leave their padding unread."""
+        like = self._cross[0]
+        if self._widths is None or not like.is_cpu:
+            return []
+        return width_groups(self._widths, _BYTES_WORTH_A_CALL // like[0, :, 0].nbytes)
+
+    def _attend_to_source(self, layer: int, scale: float, queries: Tensor, _: Tensor) -> Tensor:
+        keys, values = self._cross[layer].chunk(2, 1)
+        bias = self._source_bias
+        attend = partial(scaled_dot_product_attention, scale=scale)
+        if bias is None or len(self._groups) < 2:
+            return attend(queries, keys, values, bias)
+        parts = [
+            attend(queries[rows], keys[rows, :, :width], values[rows, :, :width], bias[rows, :, :, :width])
+            for rows, width in self._groups
+        ]
+        return torch.cat(parts)
 
     def _read(self, tokens: Tensor, position: Tensor) -> Tensor:
         places, bias = self._cache.begin_step(position)
@@ -144,9 +169,5 @@ class CrossDecoder:
             keys, values = self._cache.write(layer, places, keys_and_values)
             return scaled_dot_product_attention(queries, keys, values, attn_mask=bias, scale=scale)
 
-        def attend_to_source(layer: int, scale: float, queries: Tensor, _: Tensor) -> Tensor:
-            keys, values = self._cross[layer].chunk(2, 1)
-            return scaled_dot_product_attention(queries, keys, values, attn_mask=self._source_bias, scale=scale)
-
         row = None if self._positions is None else self._positions.index_select(0, position)
-        return self._stack(self._stack.adapter.embed(tokens, row), attend, attend_to_source)
+        return self._stack(self._stack.adapter.embed(tokens, row), attend, self._attend_to_source)

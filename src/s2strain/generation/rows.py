@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -31,6 +32,25 @@ def in_parts(rows: np.ndarray, batch_size: int, device: torch.device, lengths: n
             size = int((np.cumsum(part[0] - part) <= _PADDING_WORTH_A_PASS).sum())
         yield rows[:size]
         rows = rows[size:]
+
+
+class WidthGroup(NamedTuple):
+    rows: slice
+    width: int
+
+
+def width_groups(widths: np.ndarray, least_saving: int) -> list[WidthGroup]:
+    """Runs of rows that are mostly from long to short. Each cut spares at least so many places of padding."""
+    reach = np.maximum.accumulate(widths[::-1])[::-1]
+
+    def cut(start: int, stop: int) -> list[WidthGroup]:
+        savings = (reach[start] - reach[start:stop]) * np.arange(stop - start, 0, -1)
+        if savings.max() < max(least_saving, 1):
+            return [WidthGroup(slice(start, stop), int(reach[start]))]
+        middle = start + int(savings.argmax())
+        return cut(start, middle) + cut(middle, stop)
+
+    return cut(0, len(widths))
 
 
 @dataclass(frozen=True)

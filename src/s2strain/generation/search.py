@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from .maxima import best_token, best_tokens
 from .rows import Compaction
 
 # transformers' score for "no hypothesis". It is finite, so it outranks a forbidden token.
@@ -71,7 +72,7 @@ class GreedySearch(Search):
         self._length = torch.zeros(len(prompts), 1, device=prompts.device)
 
     def choose(self, scores: Tensor, position: Tensor) -> Tensor:
-        return scores.max(-1).indices
+        return best_token(scores)
 
     def advance(self, logits: Tensor, adjust: Adjust, position: Tensor) -> None:
         raw = logits.squeeze(1).float()
@@ -122,7 +123,7 @@ class BeamSearch(Search):
         log_probs = adjust(self.tokens.flatten(0, 1), torch.log_softmax(raw, -1, out=raw))
         # A row's best candidates are among each of its beams' best, so only those get the running score added.
         each = min(self._candidates, vocabulary)
-        gains, options = log_probs.topk(each)
+        gains, options = best_tokens(log_probs, each)
         scores, picks = (gains.view(rows, beams, each) + self._scores.unsqueeze(-1)).flatten(1).topk(self._candidates)
         parents = picks // each
         tokens = options.view(rows, -1).gather(1, picks)

@@ -260,7 +260,7 @@ class Predictor:
                 check_files(self.run, str(input), output)
                 keys = with_own_names({key: as_data(value) for key, value in reading.items()})
                 opened = open_input(
-                    self.run, str(input), window == 1, self._prompt, keys, self.row_format, columns, bool(suffix)
+                    self.run, str(input), window == 1, self._prompt, keys, self.row_format, columns, output
                 )
                 sources = stack.enter_context(opened)
                 file = stack.enter_context(open_output(output))

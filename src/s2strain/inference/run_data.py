@@ -13,6 +13,8 @@ from ..data.example import Example
 from ..data.fingerprints import are_among, as_asked, source_fingerprint
 from ..data.sources import find_source
 from ..errors import InputError
+from ..evaluation.means import MEAN
+from ..metrics.direction import lower_is_better
 from ..runs import layout
 from ..runs.stored_run import StoredRun
 from ..runs.trained_rows import read_trained_rows
@@ -40,6 +42,16 @@ def _located(run: StoredRun, corpus: CorpusSettings) -> CorpusSettings:
 
 def takes_audio(run: StoredRun) -> bool:
     return run.record is not None and run.record.takes_audio
+
+
+def should_fall(run: StoredRun | None, key: str) -> bool:
+    """By the score's name, or because the run says so of the metric that decides in it."""
+    values = (run and run.values) or {}
+    if values.get("greater_is_better") is not False:
+        return lower_is_better(key)
+    first = next(iter(listed(values.get("metrics"))), "").rpartition(":")[2].rpartition(".")[2]
+    deciding = (run and run.finished and run.finished.chosen_by) or values.get("metric_for_best_model") or first
+    return lower_is_better(key) or f"_{deciding}".endswith(f"_{key.removeprefix(f'{MEAN}_')}")
 
 
 def corpus_with(run: StoredRun, file: str) -> CorpusSettings | None:

@@ -12,7 +12,7 @@ from ..data.example import Example
 from ..data.formats.choice import Format
 from ..data.formats.speech import SpeechFormat
 from ..data.inputs import STANDARD_INPUT, Check, InputRows, input_files, open_sources
-from ..data.outputs import check_output, holds_json_lines
+from ..data.outputs import check_output, holds_json_lines, subtitle_suffix
 from ..errors import InputError
 from ..runs.stored_run import StoredRun
 from ..types import Options
@@ -51,10 +51,11 @@ def open_input(
     given: Options,
     row_format: Format,
     usual: Columns,
-    for_subtitles: bool,
+    output: str | Path | None,
 ) -> AbstractContextManager[InputRows]:
     """The run's keys for reading are about its own files. Of another file, they only suggest the column."""
     check_names(given, [*ReadingSettings.names(), "source_lang", "target_lang"])
+    for_subtitles = subtitle_suffix(output) is not None
     reading = ReadingSettings()
     if run is not None:
         known = next(filter(None, (corpus_with(run, file) for file in input_files(name))), None)
@@ -68,7 +69,20 @@ def open_input(
         raise InputError("Subtitles are for one recording. Name it as the input.")
     corpus = CorpusSettings(split="test", reading=reading.updated(given), prompt=prompt.updated(given))
     check = _of_one_recording(row_format.check) if for_subtitles else row_format.check
+    if output is not None and Path(output).is_file():
+        check = _sparing_clips(check, output)
     return open_sources(name, corpus, isinstance(row_format, SpeechFormat), usual, as_typed, check)
+
+
+def _sparing_clips(check: Check, output: str | Path) -> Check:
+    """A table may name a clip that has no suffix of sound."""
+
+    def check_too(example: Example) -> None:
+        if example.clip is not None and example.clip.path:
+            check_output(output, [example.clip.path])
+        check(example)
+
+    return check_too
 
 
 def _of_one_recording(check: Check) -> Check:

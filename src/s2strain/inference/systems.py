@@ -26,7 +26,7 @@ from ..runs.stored_run import StoredRun
 from ..textfiles import DataFile
 from ..transcripts import SILENCE
 from ..types import Options
-from .run_data import corpora_of, corpus_with, data_name, examples_of, seen_by, takes_audio
+from .run_data import corpora_of, corpus_with, data_name, examples_of, seen_by, should_fall, takes_audio
 
 Name = str | Path
 _PREDICTED = re.compile(r'{"source": ".*", "prediction": "')
@@ -61,6 +61,7 @@ def compare_systems(
     target_lang: str | None = None,
     use_stemmer: bool | None = None,
     bleu_tokenizer: str | None = None,
+    greater_is_better: bool | None = None,
     shown_rows: int = 3,
     **reading: object,
 ) -> Comparison:
@@ -73,6 +74,7 @@ def compare_systems(
             test data.
         metrics, target_lang, use_stemmer, bleu_tokenizer: By default the first run's, or else those of
             ``s2strain train``. A metric that is not built in is used only if you name it.
+        greater_is_better: Of the first metric, to tell the worst rows from the best. By default as in the first run.
         reading: The config keys that say how to read the references, such as ``target_column`` and ``encoding``.
 
     Raises:
@@ -107,6 +109,9 @@ def compare_systems(
     scoring = scoring.updated({"metrics": _listed(metrics)}) if metrics else without_code(scoring, default)
     scorer = ConfigMetrics(scoring, config.corpora("test")[UNNAMED], runs[0].path if runs else None)
     scorer.sources_name_clips = gold.spoken
+    if greater_is_better is None:
+        greater_is_better = not should_fall(runs[0] if runs else None, scorer.main_key)
+    scorer.greater_is_better = greater_is_better
     seen = _seen(runs, gold, count)
     return scorer.compare(
         texts, gold.rows[:count], sources=sources and sources[:count], shown_rows=shown_rows, seen=seen

@@ -13,6 +13,7 @@ from ..errors import InputError, checking_input
 from ..evaluation.means import MEAN
 from ..generation.options import option_names
 from ..logs import set_up_logging, warn
+from ..metrics.scored import UNSEEN
 from ..metrics.text import TextMetrics
 
 _WITHOUT_GENERATION = ["loss", "perplexity"]
@@ -109,6 +110,8 @@ def _deciding_metric(options: Values, metrics: TextMetrics, sets: list[str], tra
     if not trains and not named and metric.endswith(tuple(f"_{key}" for key in keys)):
         return given
     message = f"metric_for_best_model is {given!r}; this run reports {', '.join(keys)}."
-    if named:
+    if metric.endswith(UNSEEN):
+        message += " To choose on unseen rows, set filters: [leaked], so that no validation row is trained on."
+    elif named:
         message += f" Put one of {', '.join((MEAN, *named))} before it, as in {named[0]}_{keys[-1]}."
     raise InputError(message)

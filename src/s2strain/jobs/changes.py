@@ -89,6 +89,10 @@ def describe(changed: list[str], run: RunSnapshot, request: JobRequest) -> str:
         new = request.settings[key]
         if old == new and key == "teacher":
             return f"other weights in its teacher, {new}"
-        return "other training rows" if old == new or key == "train_sets" else f"another {key} ({old!r}, now {new!r})"
+        if old != new and key != "train_sets":
+            return f"another {key} ({old!r}, now {new!r})"
+        if "leaked" in (request.settings.config.files.filters or ()):
+            return "other training rows (with filters: [leaked], they also follow the validation and test data)"
+        return "other training rows"
 
     return " and ".join(map(one, changed))

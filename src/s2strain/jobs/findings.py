@@ -12,6 +12,7 @@ from ..data.fingerprints import as_asked
 from ..data.flaws import Flaws, length_ratio
 from ..data.sources import RowSource
 from ..data.survey import Survey
+from ..errors import InputError
 from ..escaping import printable, to_json
 from ..files import replace_file
 from ..logs import get_logger, warn
@@ -72,6 +73,10 @@ class Findings:
         """The training corpora that lose rows."""
         if not self.filters:
             return {}
+        for own in self._training.values():
+            dropped = own.flaws.having(self.filters)
+            if dropped.any() and dropped.all():
+                raise InputError(f"The filters would drop all rows of {own.source.name}. `s2strain check` shows why.")
         return {
             name: own.flaws.without(own.source, self.filters, own.settings.max_samples is not None)
             for name, own in self._training.items()

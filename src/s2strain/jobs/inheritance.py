@@ -7,8 +7,10 @@ from ..config.data import PromptSettings
 from ..config.job import JobConfig
 from ..config.keys import Trait, Values
 from ..errors import InputError
+from ..escaping import printable
 from ..key_table import key_types, with_trait
 from ..logs import warn
+from ..metrics.named import is_built_in
 from ..models.loading import ModelSpec
 from ..runs.layout import find, list_checkpoints
 from ..runs.stored_run import StoredRun
@@ -35,6 +37,7 @@ def trains(given: Values) -> bool:
 def complete_config(given: Values, of_study: Inheritance | None = None) -> JobConfig:
     """A study that has begun goes on with what it began with."""
     run = _run_to_continue(given)
+    names_metrics = bool(given.get("metrics"))
     inherited = of_study
     if run is not None and run.record is not None:
         inherited = Inheritance(run.record.handed_on, run.record.choices, _own_tokenizer(run, given))
@@ -47,7 +50,20 @@ def complete_config(given: Values, of_study: Inheritance | None = None) -> JobCo
     config = JobConfig.parse(values, frozenset(key for key, value in handed.items() if values[key] == value), inherited)
     if not config.model.model_name_or_path:
         raise InputError("model_name_or_path is missing: name a model on the Hub, or a folder.")
+    if not names_metrics:
+        _refuse_stored_code(config)
     return config.with_shared_prompt()
+
+
+def _refuse_stored_code(config: JobConfig) -> None:
+    """A stored run may be anybody's. Other metrics are no way out, since they might choose another step."""
+    others = [name for name in config.scoring.metrics or config.choices.metrics or () if not is_built_in(name)]
+    if others:
+        raise InputError(
+            printable(
+                f"The run's {', '.join(others)} would run code. Name that in metrics to allow it, or name others."
+            )
+        )
 
 
 def _run_to_continue(given: Values) -> StoredRun | None:

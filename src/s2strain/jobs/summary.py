@@ -41,7 +41,7 @@ def show_validation(trainer: JobTrainer, setup: JobSetup, metrics: LogLine, step
     if UNNAMED not in sets:
         names = [f"{own}_{name}" for name in names for own in (*sets, MEAN)]
     untrained: LogLine = {}
-    if step and setup.args.eval_subset_size is None:
+    if step and setup.args.eval_subset_size is None and not _validation_has_changed(setup):
         opening = (line for line in reversed(trainer.state.log_history) if line.get("step") == 0)
         untrained = {key: value for line in opening for key, value in line.items()}
     width = max(11, *(len(name) + 2 for name in names))
@@ -61,6 +61,12 @@ def show_validation(trainer: JobTrainer, setup: JobSetup, metrics: LogLine, step
                     f"{seen:,} of the {metrics[f'{prefix}_rows']:,} rows of {name or 'validation'} were trained on."
                 )
             )
+
+
+def _validation_has_changed(setup: JobSetup) -> bool:
+    """The score of the untouched model is then of other rows."""
+    record = setup.folder.stored().record
+    return record is not None and (record.rescored_at > 0 or record.validation not in (None, setup.validation))
 
 
 def _show_samples(sets: list[Samples]) -> None:
@@ -85,8 +91,7 @@ def show_model(setup: JobSetup, saved: ModelRecord) -> None:
 def _compare_with_start(setup: JobSetup, saved: ModelRecord) -> None:
     run = setup.folder.stored()
     criterion = Criterion.of(setup.args)
-    # Once the validation has changed, the first score is of other rows.
-    if criterion is None or not saved.step or (run.record and run.record.rescored_at):
+    if criterion is None or not saved.step or _validation_has_changed(setup):
         return
     logged = lines_of(run.history, LineKind.EVALUATION)
     scores = {line["step"]: line for line in logged if criterion.key in line and line["step"] in (0, saved.step)}

@@ -14,11 +14,16 @@ import numpy as np
 
 from ..errors import InputError, MissingLibraryError, checking_input
 from .bootstrap import RowStatistics
+from .outputs import EMPTY, LENGTH
 from .scorers import MetricResult, ScoredTexts, Scorer
 
 _FUNCTION = re.compile(r"([\w.]+):([\w.]+)")
 # The keys that stand for a metric as a whole.
 _OWN_KEYS = ("score", "scores", "mean_score")
+TRAINERS_KEYS = (
+    *("loss", "perplexity", "gen_len", "gen_limit_ratio", EMPTY, LENGTH, "rows", "seen_rows", "unscored_rows"),
+    *("runtime", "samples_per_second", "steps_per_second", "scoring"),
+)
 
 
 @runtime_checkable
@@ -102,6 +107,7 @@ def from_function(function: Callable[..., object]) -> Scorer:
     name = getattr(inner, "__name__", type(inner).__name__).strip("<>")
     parameters = inspect.signature(function)
     needs_sources = "sources" in parameters.parameters
+    may_lack_sources = needs_sources and parameters.parameters["sources"].default is None
     by_name = {"predictions", "references"} <= parameters.parameters.keys()
 
     def call(called: Callable[..., object], predictions: object, references: object, sources: object) -> object:
@@ -123,7 +129,25 @@ def from_function(function: Callable[..., object]) -> Scorer:
         result = call(function, list(texts.predictions), references, texts.sources and list(texts.sources))
         return _read(name, result, len(references), f"{name} signature: a function of the user's")
 
-    return Scorer(name, score, needs_sources, is_built_in=False)
+    return Scorer(name, score, needs_sources, is_built_in=False, may_lack_sources=may_lack_sources)
+
+
+def keeping_to_its_keys(scorer: Scorer, owners: dict[str, str]) -> Scorer:
+    """A key that is another's gets the metric's name before it. ``owners`` is shared by all the metrics."""
+
+    def renamed(values: dict[str, float]) -> dict[str, float]:
+        is_own = {key: owners.setdefault(key, scorer.name) == scorer.name for key in values}
+        return {key if is_own[key] else f"{scorer.name}_{key}": value for key, value in values.items()}
+
+    def score(texts: ScoredTexts) -> MetricResult:
+        values, signature, rows = scorer.function(texts)
+        if rows is None:
+            return MetricResult(renamed(values), signature)
+        return MetricResult(
+            renamed(values), signature, RowStatistics(rows.rows, lambda sums: renamed(rows.scores_of(sums)))
+        )
+
+    return scorer._replace(function=score)
 
 
 def _numbers(value: object) -> np.ndarray | None:
@@ -150,7 +174,7 @@ def _read(name: str, result: object, rows: int, signature: str) -> MetricResult:
             f"{repr(result)[:100]}."
         )
     # So that the metric's own name can choose the best step.
-    main = next((key for key in (name, f"{name}_f1") if key in values), next(iter(values)))
+    main = next((key for key in (name, f"{name}_f1", "f1") if key in values), next(iter(values)))
     values = {name: values[main], **values}
     if main in by_row:
         by_row = {name: by_row[main], **by_row}

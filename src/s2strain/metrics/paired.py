@@ -1,6 +1,7 @@
 """Compare systems with the first, on the same rows."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -25,11 +26,15 @@ class Contest:
         self._baseline = next(iter(self.scored))
         self._first = self.scored[self._baseline]
 
-    def result(self, main_key: str, shown_rows: int, seen: np.ndarray | None, sources_are_text: bool) -> Comparison:
+    def result(
+        self, main_key: str, falling: Container[str], shown_rows: int, seen: np.ndarray | None, sources_are_text: bool
+    ) -> Comparison:
+        """``falling`` are keys for which lower is better, although their names do not say so."""
         first = self._first
         keys = [key for metric in first.statistics for key in metric.scores]
         if keys and main_key not in keys:
             main_key = keys[0]
+        sign = -1 if main_key in falling or lower_is_better(main_key) else 1
         signatures = {
             name: own.signature + (f"|{bootstrap.SIGNATURE}" if own.statistics else "")
             for name, own in first.results.items()
@@ -43,12 +48,12 @@ class Contest:
             measured = self.sources if self.sources and sources_are_text else self.references
             return replace(
                 comparison,
-                worst=self._worst(main_key, shown_rows),
+                worst=self._worst(main_key, sign, shown_rows),
                 by_length=weak_spots.by_length(first.statistics, [measured[row] for row in first.kept]),
                 length_of="source" if measured is self.sources else "reference",
             )
         for name in list(self.scored)[1:]:
-            comparison.gained[name], comparison.lost[name] = self._gained_and_lost(name, main_key, shown_rows)
+            comparison.gained[name], comparison.lost[name] = self._gained_and_lost(name, main_key, sign, shown_rows)
         return comparison
 
     def _scores(self, seen: np.ndarray | None) -> dict[str, dict[str, Estimate]]:
@@ -64,15 +69,15 @@ class Contest:
     def _source(self, row: int) -> str | None:
         return self.sources[row] if self.sources else None
 
-    def _worst(self, key: str, count: int) -> list[WeakRow]:
+    def _worst(self, key: str, sign: int, count: int) -> list[WeakRow]:
         found = []
-        for place, effect in weak_spots.worst_rows(self._statistics(self._baseline, key), key, count):
+        for place, effect in weak_spots.worst_rows(self._statistics(self._baseline, key), key, sign, count):
             row = self._first.kept[place]
             prediction = self.predictions[self._baseline][row]
             found.append(WeakRow(row + 1, effect, self._source(row), self.references[row], prediction))
         return found
 
-    def _gained_and_lost(self, name: str, key: str, count: int) -> tuple[list[RowChange], list[RowChange]]:
+    def _gained_and_lost(self, name: str, key: str, sign: int, count: int) -> tuple[list[RowChange], list[RowChange]]:
         effects = bootstrap.effects_of_rows(self._statistics(self._baseline, key), self._statistics(name, key), key)
 
         def describe(place: int) -> RowChange:
@@ -84,7 +89,7 @@ class Contest:
             places = np.argsort(-gains, kind="stable")[:count].tolist()
             return [describe(place) for place in places if gains[place] > 0]
 
-        gains = -effects if lower_is_better(key) else effects
+        gains = sign * effects
         return most(gains), most(-gains)
 
 
@@ -94,13 +99,14 @@ def _estimates(systems: Mapping[str, Scored]) -> dict[str, dict[str, Estimate]]:
 
     def estimate(name: str, key: str) -> Estimate:
         score = systems[name].values[key]
-        own = resamples[name].get(key)
+        own = resamples[name].get(key) if math.isfinite(score) else None
         found = Estimate(score, None, None) if own is None else Estimate(score, *bootstrap.interval(own))
         if name == baseline or key not in systems[baseline].values:
             return found
         difference = score - systems[baseline].values[key]
         theirs = resamples[baseline].get(key)
-        p_value = None if own is None or theirs is None else bootstrap.p_value(theirs, own, difference)
-        return replace(found, difference=difference, p_value=p_value)
+        if own is None or theirs is None or not math.isfinite(difference):
+            return replace(found, difference=difference)
+        return replace(found, difference=difference, p_value=bootstrap.p_value(theirs, own, difference))
 
     return {name: {key: estimate(name, key) for key in own.values} for name, own in systems.items()}

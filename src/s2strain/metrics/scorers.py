@@ -45,6 +45,7 @@ class Scorer(NamedTuple):
     function: Callable[[ScoredTexts], MetricResult]
     needs_sources: bool = False
     is_built_in: bool = True
+    may_lack_sources: bool = False
 
 
 MetricFunction = Callable[[Sequence[str], ReferenceTexts, str | None], MetricResult]

@@ -9,7 +9,7 @@ import numpy as np
 from ..errors import InputError
 from ..logs import LogOnce
 from ..types import Nested
-from . import bootstrap, paired, scorers
+from . import bootstrap, external, paired, scorers
 from .comparison import Comparison
 from .direction import lower_is_better
 from .named import NAMES, Metric, scorer_for
@@ -45,6 +45,10 @@ class TextMetrics:
         use_stemmer: Stem English words for ROUGE, as transformers' summarisation example does.
         normalize: Applied to predictions and references before scoring.
         confidence: Add each score's 95% bootstrap interval, as in ``bleu_low`` and ``bleu_high``.
+
+    Attributes:
+        greater_is_better: Of the first metric. Set it to ``False`` for one of your own that should fall, so that
+            ``compare`` knows which rows are the worst.
     """
 
     def __init__(
@@ -71,6 +75,8 @@ class TextMetrics:
         self._scorers: dict[str, scorers.Scorer] = {}
         for metric in chosen:
             scorer = scorer_for(metric, use_stemmer, bleu_tokenizer)
+            if scorer.name in external.TRAINERS_KEYS:
+                raise InputError(f"A metric is called {scorer.name}, which the trainer logs itself. Rename it.")
             known = self._scorers.setdefault(scorer.name, scorer)
             if known is not scorer and not (known.is_built_in and scorer.is_built_in):
                 raise InputError(f"Two metrics are called {scorer.name}. Drop or rename one.")
@@ -80,6 +86,11 @@ class TextMetrics:
         self.normalize = normalize
         self.confidence = confidence
         self.keys = [key for name in self._scorers for key in _SEVERAL_KEYS.get(name, [name])]
+        owners = dict.fromkeys(external.TRAINERS_KEYS, "")
+        owners |= {key: name for name in self._scorers for key in (name, *_SEVERAL_KEYS.get(name, ()))}
+        for name, scorer in self._scorers.items():
+            if not scorer.is_built_in:
+                self._scorers[name] = external.keeping_to_its_keys(scorer, owners)
         first = next(iter(self._scorers))
         self.main_key: str = "rougeL" if first == "rouge" else first
         self.greater_is_better = not lower_is_better(self.main_key)
@@ -141,14 +152,15 @@ class TextMetrics:
             raise InputError("No row has a reference, so there is nothing to score.")
         contest = paired.Contest(scored, texts, [next(iter(texts_of(row)), "") for row in references], sources)
         marks = None if seen is None else np.asarray(seen, bool)
-        return contest.result(self.main_key, shown_rows, marks, not self.sources_name_clips)
+        falling = [] if self.greater_is_better else [self.main_key]
+        return contest.result(self.main_key, falling, shown_rows, marks, not self.sources_name_clips)
 
     def _score_rows(
         self, predictions: Sequence[str], references: Sequence[Reference], sources: Sequence[str] | None = None
     ) -> Scored:
         chosen = list(self._scorers.values())
         for scorer in chosen:
-            if scorer.needs_sources and sources is None:
+            if scorer.needs_sources and sources is None and not scorer.may_lack_sources:
                 raise InputError(f"The metric {scorer.name} needs the sources, and these rows have none.")
         prepare = TextPreparation(self.normalize, self._drops_times)
         every = [prepare.references(texts_of(row)) for row in references]
@@ -163,6 +175,8 @@ class TextMetrics:
         found = {}
         for scorer in chosen if rows else ():
             result = scorer.function(texts)
+            if not np.isfinite(list(result.values.values())).all():
+                self._log_once.warn(f"The metric {scorer.name} gave NaN or infinity, which cannot be compared.")
             found[scorer.name] = result._replace(signature=result.signature + prepare.signature)
         unscored = len(references) - len(rows)
         if unscored:

@@ -6,21 +6,23 @@ import numpy as np
 
 from .bootstrap import RowStatistics
 from .comparison import LengthBand
-from .direction import lower_is_better
 from .scorers import UnicodeWords
 
 _BANDS = 5
 _LEAST_ROWS_IN_A_BAND = 5
 
 
-def worst_rows(statistics: RowStatistics, key: str, count: int) -> list[tuple[int, float]]:
-    """Each with what it does to the score. A row's own BLEU is too often 0 to rank by."""
+def worst_rows(statistics: RowStatistics, key: str, sign: int, count: int) -> list[tuple[int, float]]:
+    """Each with what it does to the score. A row's own BLEU is too often 0 to rank by.
+
+    ``sign`` is -1 if lower is better.
+    """
     if len(statistics.rows) < 2:
         return []
     totals = statistics.rows.sum(0)
     score = statistics.scores[key]
     effects = np.array([score - statistics.scores_of(totals - row)[key] for row in statistics.rows])
-    harm = effects if lower_is_better(key) else -effects
+    harm = -sign * effects
     rows = np.argsort(-harm, kind="stable")[:count].tolist()
     return [(row, float(effects[row])) for row in rows if harm[row] > 1e-9]
 

@@ -80,6 +80,6 @@ def advice_for(name: str, known: Collection[str]) -> str:
         return typo.strip()
     lender = "en" if code is None else _lender(code, known)
     return (
-        f"Borrow the token of a language that is close to it, such as {LANGUAGES[lender].title()}: set `language: "
+        f"Borrow the token of the closest language that it has, such as {LANGUAGES[lender].title()}: set `language: "
         f"{lender}`, and no language_column. That holds for all rows, and training teaches the token your language."
     )

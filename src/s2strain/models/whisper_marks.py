@@ -10,17 +10,21 @@ from ..transcripts import SECONDS_PER_MARK, times_and_texts
 _SLACK = 0.5
 
 
-def marks_and_texts(transcript: str, start: float, seconds: float, window: float) -> Iterator[int | str]:
+def marks_and_texts(
+    transcript: str, start: float, seconds: float, window: float, others_count_from_file: bool
+) -> Iterator[int | str]:
     """A mark is a number of steps from the clip's start.
 
     Args:
         start, seconds: Where the clip begins in its file, and how long it is.
         window: The seconds that the model hears.
+        others_count_from_file: Of its corpus, which settles marks that fit either way.
     """
     parts = list(times_and_texts(transcript))
     times = [part for part in parts if isinstance(part, float)]
-    origin = _origin(times, start, seconds)
-    _check(times, origin, window)
+    is_beyond_clip = max(times) > seconds + SECONDS_PER_MARK
+    origin = start if _fits_file(times, start, seconds) and (is_beyond_clip or others_count_from_file) else 0
+    _check(times, origin, seconds, window)
     last = round(window / SECONDS_PER_MARK)
     opening = 0
     text = None
@@ -44,13 +48,17 @@ def marks_and_texts(transcript: str, start: float, seconds: float, window: float
         yield opening
 
 
-def _origin(times: list[float], start: float, seconds: float) -> float:
-    """Marks count from the file's start if they fit the clip only so."""
-    fits_file = start - SECONDS_PER_MARK <= min(times) and max(times) <= start + seconds + _SLACK
-    return start if fits_file and max(times) > seconds + SECONDS_PER_MARK else 0
+def counts_from_file(transcript: str, start: float, seconds: float) -> bool:
+    """Whether the marks fit the clip only so."""
+    times = [part for part in times_and_texts(transcript) if isinstance(part, float)]
+    return _fits_file(times, start, seconds) and max(times) > seconds + _SLACK
 
 
-def _check(times: list[float], origin: float, window: float) -> None:
+def _fits_file(times: list[float], start: float, seconds: float) -> bool:
+    return start - SECONDS_PER_MARK <= min(times) and max(times) <= start + seconds + _SLACK
+
+
+def _check(times: list[float], origin: float, seconds: float, window: float) -> None:
     for earlier, later in pairwise(times):
         if later < earlier:
             raise InputError(f"the transcript's marks go back in time, from <|{earlier:.2f}|> to <|{later:.2f}|>.")
@@ -59,3 +67,5 @@ def _check(times: list[float], origin: float, window: float) -> None:
             f"the transcript has the mark <|{times[-1]:.2f}|>, but Whisper's end at {window:g} seconds. Count them "
             "from the clip's start."
         )
+    if times[-1] - origin > seconds + _SLACK:
+        raise InputError(f"the transcript has the mark <|{times[-1]:.2f}|>, but the clip lasts {seconds:.3g} seconds.")

@@ -44,7 +44,7 @@ def keeping_finished_model(folder: Path) -> Iterator[None]:
         yield
         return
     archive = RunArchive(folder)
-    archive.copy(model_files(folder))
+    archive.copy([*model_files(folder), *find(folder, layout.TRAINED_ROWS)])
     yield
     if before != weights_checksum(folder):
         archive.move(find(folder, *layout.SCORES))

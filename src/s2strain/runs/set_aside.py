@@ -53,7 +53,7 @@ class SetAside:
             warn(f"The run had finished at step {closing['step']}, and now goes back to step {step}.")
         moved = []
         if has_finished(self.run) and self._find(*layout.WEIGHTS):
-            self.archive.copy(self._find(layout.CONFIG, layout.RUN_RECORD))
+            self.archive.copy(self._find(layout.CONFIG, layout.RUN_RECORD, layout.TRAINED_ROWS, layout.DROPPED_ROWS))
             self.model()
             self.archive.move(self._find(*layout.TRAINING_RESULTS))
             moved.append("the finished model with its results")

@@ -106,5 +106,7 @@ def handed_on(usage: ModelUsage, name: str, given: Collection[str], known: Colle
     )
     if taken:
         listed = ", ".join(f"{key} {value!r}" for key, value in taken.items())
+        if "generation_max_length" in taken and "max_target_length" not in taken:
+            listed += " or as much as the data needs"
         get_logger().info(printable(f"From {name}: {listed}."))
     return taken

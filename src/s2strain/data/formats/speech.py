@@ -10,7 +10,7 @@ import torch
 from transformers import WhisperFeatureExtractor
 
 from ...errors import InputError
-from ...models.whisper_marks import marks_and_texts
+from ...models.whisper_marks import counts_from_file, marks_and_texts
 from ...models.whisper_prompt import WhisperPrompt
 from ...models.wrappers import TextProcessor
 from ...transcripts import SILENCE
@@ -28,6 +28,7 @@ LANGUAGE = "language"
 """The column that tells evaluation each row's language."""
 _LONG_LABELS = "long_labels"
 _TIMED = "with marks of time"
+_FROM_FILE = "with marks that count from the file's start"
 _SILENT = "with an empty transcript, as silence"
 
 
@@ -150,7 +151,7 @@ class SpeechFormat(RowFormat):
             return False
         return True
 
-    def _labels(self, example: Example, times_silence: bool) -> list[int]:
+    def _labels(self, example: Example, times_silence: bool, from_file: bool = False) -> list[int]:
         """``times_silence`` where the model is to be asked for marks, and so must begin with one."""
         clip = example.clip
         options = self.prompt_options(clip) if clip else {}
@@ -166,7 +167,8 @@ class SpeechFormat(RowFormat):
             return [*self.prompt.ids(options, timed=True), *self._ids([0])]
         if clip is None or clip.timed_text is None:
             return [*self.prompt.ids(options), *self.target_ids(text)]
-        parts = marks_and_texts(clip.timed_text, clip.start or 0, self._measure(clip).seconds, self.max_seconds)
+        seconds = self._measure(clip).seconds
+        parts = marks_and_texts(clip.timed_text, clip.start or 0, seconds, self.max_seconds, from_file)
         try:
             return [*self.prompt.ids(options, timed=True), *self._ids(parts)]
         except InputError as error:
@@ -189,6 +191,11 @@ class SpeechFormat(RowFormat):
         tally.rows += len(examples)
         tally.counts[_SILENT] += sum(map(_is_silent, examples))
         tally.counts[_TIMED] += sum(bool(own.clip and own.clip.timed_text) for own in examples if not _is_silent(own))
+        for clip in (own.clip for own in examples if own.clip):
+            if clip.timed_text:
+                tally.counts[_FROM_FILE] += counts_from_file(
+                    clip.timed_text, clip.start or 0, self._measure(clip).seconds
+                )
         long = f"over {self.max_seconds:g} seconds, which are scored and give no loss"
         tally.counts[long] += sum(map(self._is_long, examples))
         tally.warning = None
@@ -224,7 +231,9 @@ class SpeechFormat(RowFormat):
         }
         if examples[0].references:
             is_timed = 2 * tally.counts[_TIMED] > tally.rows - tally.counts[_SILENT]
-            labels = [self._labels(example, is_timed) for example in examples]
+            from_file = tally.counts[_FROM_FILE] > 0
+            # A test row without a transcript is predicted, and gives no loss.
+            labels = [self._labels(own, is_timed, from_file) if own.is_usable else [IGNORED] for own in examples]
             columns["labels"] = [ids[: self.options.max_target] for ids in labels]
             if self._keeps_long:
                 rows = zip(examples, labels, strict=True)

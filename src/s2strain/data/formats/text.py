@@ -8,6 +8,7 @@ from transformers import PreTrainedConfig
 from ...config.data import MIDDLE
 from ...errors import InputError
 from ...models.target_end import target_end
+from ...types import IGNORED
 from ..example import Example
 from ..row_format import Cells, RowFormat, Tally
 from ..token_ids import encode
@@ -56,6 +57,9 @@ class TextFormat(RowFormat):
         limit = self.options.max_target
         labels, long = self._labels(targets, limit)
         tally.unknown["target"].add(self.tokenizer, labels, targets)
+        # A test row without a target gives no loss, unless its labels must name the language.
+        if not hasattr(self.tokenizer, "src_lang"):
+            labels = [ids if text.strip() else [IGNORED] for ids, text in zip(labels, targets, strict=True)]
         if not self.options.skips_long:
             tally.counts[f"target(s) truncated to {limit} tokens"] += len(long)
             return {"input_ids": sources, "labels": labels}

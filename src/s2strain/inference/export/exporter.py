@@ -28,7 +28,7 @@ from ...runs.stored_run import StoredRun
 from ...types import Options
 from ..averaging import choose_checkpoints, mean_of
 from ..predictor import Predictor
-from ..run_data import corpora_of, data_name, takes_audio
+from ..run_data import corpora_of, data_name, should_fall, takes_audio
 from ..run_model import RunModel, as_dtype, known_options
 from .card import Card, SplitScores
 from .folder import check_target, filling
@@ -48,12 +48,14 @@ class Export:
         steps: Whose weights these are, or are the mean of. Empty if the model is no run's.
         scores: The exported model's, on the validation data. With several sets, as in ``mean_bleu`` and ``news_bleu``.
         scores_before: With ``average``, those of the model that would otherwise have been exported.
+        mean_is_worse: Than that model, by the first metric.
     """
 
     folder: Path
     steps: list[int]
     scores: dict[str, float]
     scores_before: dict[str, float]
+    mean_is_worse: bool = False
 
 
 def export_model(
@@ -127,7 +129,15 @@ def export_model(
         _card(source, predictor, target, words, scores).save(draft / CARD)
         record.write(draft)
     steps = [part.saved.step for part in parts if part.saved.step]
-    return Export(target, steps, validation_scores(scores), validation_scores(before))
+    exported = validation_scores(scores)
+    unaveraged = validation_scores(before)
+    return Export(target, steps, exported, unaveraged, bool(unaveraged) and _is_worse(stored, exported, unaveraged))
+
+
+def _is_worse(run: StoredRun, scores: dict[str, float], others: dict[str, float]) -> bool:
+    key = next(iter(scores)).replace("rouge1", "rougeL")
+    change = scores[key] - others[key]
+    return change > 0 if should_fall(run, key) else change < 0
 
 
 def _choose_weights(source: RunModel, average: str | None, metric: str | None) -> tuple[list[RunModel], str]:
