@@ -104,7 +104,7 @@ def find_contestants(task, rows):
     contestants["s2strain"] = ours()
     if common.CUDA:
         contestants["s2strain, no graphs"] = ours(cuda_graphs=False)
-    elif "mkl" not in options.skip and cpu_matmul._best_product() is cpu_matmul.onednn_product:
+    elif "mkl" not in options.skip and cpu_matmul._best_product() not in (None, cpu_matmul.mkl_product):
         contestants["s2strain, MKL"] = with_mkl(ours())
     if "decoding" not in options.skip:
         for size in [options.batch, *options.other_batches]:

@@ -41,13 +41,13 @@ def unbroken_packets(container: "InputContainer", stream: "AudioStream") -> Iter
             due = last.pts + (last.duration or 0)
             if (packet.pts - due) * unit > LONGEST_GAP or (kind == "mp3" and _holds_a_hole(last)):
                 raise gap_error(float(due * unit))
-        if packet.size:
+        if packet.pts is not None:
             last = packet
         yield packet
     # These packets' places leave out what was skipped. A stream's pieces each have a small tag.
     if kind == "aac" and last is not None:
-        skipped = container.size - (last.pos or 0) - last.size
-        if skipped > max(_MOST_FRAME_BYTES, container.size // 100):
+        size = container.size or 0
+        if size - (last.pos or 0) - last.size > max(_MOST_FRAME_BYTES, size // 100):
             raise BadSoundError("a part of it is damaged")
 
 

@@ -31,6 +31,13 @@ def onednn_product(rows: Tensor, weight: Tensor) -> Tensor:
     return onednn_linear(rows, weight)
 
 
+def intel_product(rows: Tensor, weight: Tensor) -> Tensor:
+    # For a few rows, MKL spends longer on repacking a large weight than on the product. oneDNN reads it in place.
+    if 4 <= len(rows) <= 32 and weight.numel() >= 2**19:
+        return onednn_product(rows, weight)
+    return mkl_product(rows, weight)
+
+
 @cache
 def _best_product() -> Product | None:
     if not torch.backends.mkl.is_available():
@@ -38,7 +45,9 @@ def _best_product() -> Product | None:
     # On some of AMD's processors MKL runs at less than half of oneDNN's speed, and on the others about level.
     info = Path("/proc/cpuinfo")
     on_amd = info.exists() and "AuthenticAMD" in info.read_text()
-    return onednn_product if on_amd and has_onednn_linear() else mkl_product
+    if not has_onednn_linear():
+        return mkl_product
+    return onednn_product if on_amd else intel_product
 
 
 def _is_plain_linear(module: nn.Module) -> TypeGuard[nn.Linear]:
