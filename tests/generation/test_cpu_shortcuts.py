@@ -6,7 +6,7 @@ import toys
 from hypothesis import given
 from hypothesis import strategies as st
 
-from s2strain.generation import decoder, maxima
+from s2strain.generation import cpu_matmul, decoder, maxima
 from s2strain.generation.generator import Generator
 from s2strain.generation.settings import GenerationSettings
 
@@ -22,6 +22,13 @@ def test_the_best_tokens_are_those_of_a_plain_search(seed, vocabulary, transpose
     tied[2] = -torch.inf
     tied[3, seed] = torch.nan
     assert torch.equal(maxima.best_token(tied), tied.argmax(1))
+
+
+@pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="the products are for x86 processors")
+def test_intels_products_are_right_for_any_number_of_rows():
+    weight = torch.randn(2048, 256)
+    for rows in (torch.randn(count, 256) for count in (1, 3, 4, 32, 33, 60)):
+        torch.testing.assert_close(cpu_matmul.intel_product(rows, weight), rows @ weight.T, atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize(("family", "beams"), [("t5", 1), ("bart", 3)])

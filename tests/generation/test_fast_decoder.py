@@ -251,7 +251,7 @@ def test_real_weights(name, beams, fast_rows):
 
 
 @pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="the products are for x86 processors")
-@pytest.mark.parametrize("product", [cpu_matmul.mkl_product, cpu_matmul.onednn_product, cpu_matmul.intel_product])
+@pytest.mark.parametrize("product", [cpu_matmul.mkl_product, cpu_matmul.onednn_product])
 @pytest.mark.parametrize("family", toys.FAMILIES)
 def test_each_processors_products_give_the_models_results(family, product, monkeypatch):
     sizes, net, rows = set(), toys.model(family), toys.rows(40)
