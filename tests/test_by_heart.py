@@ -17,6 +17,8 @@ import templates
 
 import s2strain
 
+pytestmark = pytest.mark.slow
+
 AWKWARD = ["přišli včas", "{a: [1]}", "one\ntwo", 'he: "no"', "x²…", "你好，世界", "oui !", "🙂", "cafe\u0301", "a\tb"]
 AWKWARD += ["<who> Ann <where> Rome", "10\u00a0km", "a a a a", "काला", "if a:\n\n  b", "<b>hi</b>", "a\r\nb"]
 # What these classes of tokenizer cannot keep, whatever is added to them. The ceiling names it.

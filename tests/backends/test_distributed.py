@@ -14,6 +14,8 @@ from pytest import approx
 from ranks import LOSSES, ORDERS, PASTS, ROWS, closing_loss
 from toys import free_port, lora
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = toys.ROOT / "tests/backends/ranks.py"
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 import project
+import pytest
 import toys
 from hypothesis import Phase, settings
 from hypothesis import strategies as st
@@ -175,6 +176,7 @@ class User(RuleBasedStateMachine):
         assert {folder: files(folder) for folder in self.left_behind} == self.left_behind
 
 
+@pytest.mark.slow
 def test_no_sequence_of_actions_loses_or_swaps_a_model(tmp_path):
     User.root = tmp_path
     options = settings(

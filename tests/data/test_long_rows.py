@@ -93,7 +93,7 @@ def test_transcripts(tokenizer, text):
     prompt = WhisperPrompt({}, {}, no_timestamps=1)
     speech = SpeechFormat(tokenizer, OPTIONS, hf.WhisperFeatureExtractor(), prompt, None, None)
     whole = [1, *tokenizer(f" {text.strip()}", add_special_tokens=False).input_ids, tokenizer.eos_token_id]
-    assert in_parts_of(16, speech.columns, [Example("", [text])], Tally())["labels"] == [whole[:9]]
+    assert in_parts_of(16, speech.columns, [Example("a clip", [text])], Tally())["labels"] == [whole[:9]]
 
 
 def test_the_tokenizer_never_sees_a_long_row_whole(monkeypatch):

@@ -5,6 +5,8 @@ import signal
 import pytest
 import toys
 
+pytestmark = pytest.mark.slow
+
 KILLS = int(os.environ.get("S2STRAIN_TEST_KILLS", 6))
 
 
