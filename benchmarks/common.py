@@ -9,6 +9,7 @@ import platform
 import re
 import statistics
 import tempfile
+import threading
 import time
 from pathlib import Path
 
@@ -185,6 +186,24 @@ def measure(work, *args):
     began = now()
     result = work(*args)
     return result, now() - began, (peak() - before) / 2**20
+
+
+def measure_resident(work, *args):
+    """(the result, seconds, peak MiB of allocated memory, and of all resident memory, which counts mapped files)."""
+    reset_resident_peak()
+    resident, allocated, began = status("VmRSS"), status("RssAnon"), now()
+    most, done = allocated, threading.Event()
+
+    def watch():
+        # Linux keeps no peak of allocated memory alone.
+        nonlocal most
+        while not done.wait(0.01):
+            most = max(most, status("RssAnon"))
+
+    threading.Thread(target=watch, daemon=True).start()
+    result = work(*args)
+    done.set()
+    return result, now() - began, (most - allocated) / 2**20, (status("VmHWM") - resident) / 2**20
 
 
 def table(header, rows):

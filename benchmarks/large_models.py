@@ -40,8 +40,12 @@ def peak_of_job(folder, number, keys):
     files = {"model_name_or_path": folder / "model", "train_file": folder / "rows.jsonl", "cache_dir": folder}
     settings = {"output_dir": folder / str(number), "max_steps": 2, "save_strategy": "no", "use_cpu": not common.CUDA}
     run_job = s2strain.run_job
+    config = {**files, **settings, **keys, "log_level": "error"}
     with contextlib.redirect_stdout(sys.stderr):
-        return common.measure(run_job, {**files, **settings, **keys, "log_level": "error"})[2]
+        if common.CUDA:
+            return f"{common.measure(run_job, config)[2]:,.0f}"
+        *_, allocated, resident = common.measure_resident(run_job, config)
+        return f"{allocated:,.0f} ({resident:,.0f})"
 
 
 def main():
@@ -58,7 +62,7 @@ def main():
             print(f"{pool.submit(save_model, Path(name), options).result():,} weights\n\n| | Peak MiB |\n|---|---|")
         for number, (title, keys) in enumerate(CHOICES.items()):
             with ProcessPoolExecutor(**fresh) as pool:
-                print(f"| {title} | {pool.submit(peak_of_job, Path(name), number, keys).result():,.0f} |", flush=True)
+                print(f"| {title} | {pool.submit(peak_of_job, Path(name), number, keys).result()} |", flush=True)
 
 
 if __name__ == "__main__":

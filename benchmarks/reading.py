@@ -8,7 +8,6 @@ import gzip
 import json
 import multiprocessing
 import tempfile
-import threading
 from concurrent.futures import ProcessPoolExecutor
 from itertools import islice
 from pathlib import Path
@@ -72,21 +71,11 @@ def write(layout, count, folder):
 def measure(model, corpus, count):
     """Seconds, then the peaks in MiB of allocated memory and of all resident memory, which counts mapped files."""
     tokenizer = common.load_tokenizer(model)
-    common.reset_resident_peak()
-    resident, allocated, began = common.status("VmRSS"), common.status("RssAnon"), common.now()
-    most, done = allocated, threading.Event()
-
-    def watch():
-        # Linux keeps no peak of allocated memory alone.
-        nonlocal most
-        while not done.wait(0.01):
-            most = max(most, common.status("RssAnon"))
-
-    threading.Thread(target=watch, daemon=True).start()
-    rows = load_tokenised(find_source(corpus), TextFormat(tokenizer, OPTIONS), corpus.cache_dir).dataset
-    done.set()
-    assert len(rows) == count
-    return common.now() - began, (most - allocated) / 2**20, (common.status("VmHWM") - resident) / 2**20
+    tokenised, *figures = common.measure_resident(
+        lambda: load_tokenised(find_source(corpus), TextFormat(tokenizer, OPTIONS), corpus.cache_dir)
+    )
+    assert len(tokenised.dataset) == count
+    return figures
 
 
 def long_row(model, characters):
