@@ -23,6 +23,7 @@ from transformers.training_args import ParallelMode
 from .arguments import Seq2SeqTrainingArguments, complete_arguments
 from .backends import choose_backend
 from .backends.launch import LOADING
+from .backends.loader_workers import with_lasting_workers
 from .batching.batcher import Batcher
 from .batching.checks import check_data, missing_column, warn_of_unknown_labels
 from .batching.lengths import GivenLengths, is_arrow
@@ -79,8 +80,8 @@ from .upstream.internals import NoBatches
 class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
     """``transformers.Seq2SeqTrainer`` with exact losses, sortish batches and fast generation.
 
-    It takes upstream's arguments, in upstream's order, and is subclassed in the same way. docs/migrating.md lists
-    where its results differ.
+    It takes upstream's arguments, in upstream's order, and is subclassed in the same way. The manual's page
+    "Differences from stock" lists where its results differ.
 
     Args:
         args: s2strain's arguments or upstream's, which then gain the added options with their defaults.
@@ -264,7 +265,8 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
             loader, self._run.order = batcher.sortish_loader(rows, trimmed, collate, limits)
             return loader
         with patches.collating_with(self, batcher.stock_collate(rows, collate, limits.rows)):
-            return super()._get_dataloader(dataset, description, limits.rows, sampler_fn, is_training)
+            loader = super()._get_dataloader(dataset, description, limits.rows, sampler_fn, is_training)
+        return with_lasting_workers(loader)
 
     def _for_model(self, rows: Rows, description: str, training: Batcher | None = None) -> tuple[Rows, Collator]:
         """The checked rows and their collator. One of them drops the columns that the model does not take."""

@@ -4,6 +4,7 @@ Usage: interrupt.py FOLDER KILLS. Prints what happened as JSON.
 """
 
 import json
+import multiprocessing
 import os
 import random
 import signal
@@ -35,7 +36,10 @@ class Killer(hf.TrainerCallback):
         if (event, step) == (self.event, self.step) and self.delay:
             threading.Timer(self.delay, os.kill, (os.getpid(), self.number)).start()
         elif (event, step) == (self.event, self.step):
-            # The group that `job` made for this rank, loader workers included, as a scheduler would.
+            if "SLURM_JOB_ID" in os.environ:
+                for worker in multiprocessing.active_children():
+                    os.kill(worker.pid, self.number)
+            # The group that `job` made for this rank, as torchrun would.
             os.killpg(os.getpid(), self.number)
 
     def on_step_begin(self, args, state, control, **kwargs):
@@ -55,7 +59,7 @@ def train(folder, killer, **options):
         torch.save((net.state_dict(), run.state.tokens_seen), f"{folder}/final.pt")
 
 
-def job(folder, killer=None, ranks=1, **options):
+def job(folder, killer=None, ranks=1, slurm=False, **options):
     """The exit code of each rank; the last rank gets the signal."""
     port, children = free_port(), []
     for rank in range(ranks):
@@ -63,6 +67,8 @@ def job(folder, killer=None, ranks=1, **options):
             try:
                 os.setpgrp()
                 os.dup2(2, 1)
+                if slurm:
+                    os.environ["SLURM_JOB_ID"] = "1"
                 if ranks > 1:
                     place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
                     os.environ.update({name: str(value) for name, value in place.items()})
@@ -99,18 +105,25 @@ def main(kills):
         report["kills"].append(
             {"killed": killed[-1] == -signal.SIGKILL, "mid_save": mid_save, "ok": whole and finished}
         )
-    for number, (ranks, step, workers) in enumerate([(1, 4, 0), (1, 12, 1), (2, 4, 0), (2, STEPS, 0)]):
-        folder, options = f"term{number}", {"save_steps": 100, "dataloader_num_workers": workers}
+    one_worker = {"dataloader_num_workers": 1}
+    under_slurm = {**one_worker, "slurm": True}
+    unsorted = {**under_slurm, "sortish_sampler": False}
+    assert job("unsorted", **unsorted) == [0]
+    cases = [(1, 4, {}), (1, 4, under_slurm), (1, 12, one_worker), (1, 4, unsorted), (2, 4, {}), (2, STEPS, {})]
+    for number, (ranks, step, own) in enumerate(cases):
+        folder, options = f"term{number}", {"save_steps": 100, **own}
+        whole = "unsorted" if own is unsorted else f"whole{ranks}"
         codes = job(folder, Killer("begin", step, 0, signal.SIGTERM), ranks, **options)
         left = sorted(
             path.name for path in Path(folder).iterdir() if path.name.startswith(("checkpoint", "final", "_"))
         )
-        finished = job(folder, ranks=ranks, **options) == [0] * ranks and same_end(folder, f"whole{ranks}")
+        finished = job(folder, ranks=ranks, **options) == [0] * ranks and same_end(folder, whole)
         report["terms"].append([codes, left, finished])
     return report
 
 
 if __name__ == "__main__":
     os.chdir(sys.argv[1])
+    os.environ.pop("SLURM_JOB_ID", None)
     assert s2strain.Seq2SeqTrainer and toys.model()
     print(json.dumps(main(int(sys.argv[2]))))

@@ -25,7 +25,23 @@ def test_sigterm_to_one_rank_saves_once_and_ends_all_as_terminated(report):
     terminated = -signal.SIGTERM
     assert report["terms"] == [
         [[terminated], ["checkpoint-5"], True],
+        [[terminated], ["checkpoint-5"], True],
         [[terminated], ["checkpoint-13"], True],
+        [[terminated], ["checkpoint-5"], True],
         [[terminated] * 2, ["checkpoint-5"], True],
         [[terminated] * 2, ["checkpoint-16"], True],
     ]
+
+
+def test_under_slurm_a_script_still_ends_its_persistent_workers():
+    script = """
+import multiprocessing, toys
+options = {"dataloader_num_workers": 1, "dataloader_persistent_workers": True}
+run = toys.trainer(toys.model(layers=1), toys.rows(8), max_steps=2, save_strategy="steps", **options)
+run.train()
+(worker,) = multiprocessing.active_children()
+worker.terminate()
+worker.join(60)
+print(worker.exitcode)
+"""
+    assert toys.python("-c", script, SLURM_JOB_ID="1").stdout.splitlines()[-1] == "0"

@@ -1,6 +1,5 @@
 """Build the loaders of our own samplers."""
 
-import os
 from functools import partial
 from typing import Any, cast
 
@@ -11,14 +10,8 @@ from transformers import TrainingArguments
 from transformers.trainer_pt_utils import AcceleratorConfig
 from transformers.trainer_utils import seed_worker
 
+from ..backends.loader_workers import lasting_worker_start
 from ..types import Collator, Inputs, Options, Row, Rows
-
-
-def _start_worker(worker: int, num_workers: int, rank: int) -> None:
-    # torchrun stops a rank by signalling its process group; the workers must live until the checkpoint is written.
-    if hasattr(os, "setpgrp"):
-        os.setpgrp()
-    seed_worker(worker, num_workers, rank)
 
 
 def worker_options(args: TrainingArguments) -> Options:
@@ -30,7 +23,7 @@ def worker_options(args: TrainingArguments) -> Options:
         "persistent_workers": args.dataloader_persistent_workers,
         "prefetch_factor": args.dataloader_prefetch_factor,
         "multiprocessing_context": args.dataloader_multiprocessing_context,
-        "worker_init_fn": partial(_start_worker, num_workers=workers, rank=args.process_index),
+        "worker_init_fn": lasting_worker_start(partial(seed_worker, num_workers=workers, rank=args.process_index)),
     }
 
 

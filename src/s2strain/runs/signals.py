@@ -11,6 +11,7 @@ from typing import NoReturn
 
 from ..backends import Backend
 from ..backends.launch import SIGTERM_TRAP, launched_rank
+from ..backends.loader_workers import keeping_workers
 
 
 class StopSignal:
@@ -40,7 +41,7 @@ class StopSignal:
                 if any(self._backend.gather(self.received)):
                     self.exit()
         elif wanted and on_main_thread:
-            with self._handling():
+            with self._handling(), keeping_workers():
                 yield
             if self.received:
                 self.exit()
