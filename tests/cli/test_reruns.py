@@ -416,3 +416,12 @@ def test_a_step_that_fp16_skips_is_no_divergence(monkeypatch):
     monkeypatch.setattr(JobTrainer, "__init__", with_a_scaler)
     steps = train("--fp16 --logging_steps 1")
     assert history()[0]["grad_norm"] is None and steps[1] == steps[2] != steps[20]
+
+
+@pytest.mark.parametrize("digits", [2, 3, 4, 5])
+def test_a_score_that_differs_only_by_its_rounding_is_not_called_better(digits, capsys):
+    """Checkpoints that are scored again keep all digits, and the log's later scores do not."""
+    flags = f"--learning_rate 0 --eval_steps 1 --metric_digits {digits}"
+    train(f"{flags} --max_steps 1")
+    train(f"{flags} --max_steps 2 --generation_max_length 5")
+    assert "is that of step 1 of 2, the best by loss.\n" in capsys.readouterr().out

@@ -9,6 +9,7 @@ from ..evaluation.means import MEAN
 from ..logs import console_is_uploaded, from_data, get_logger, say
 from ..metrics.scored import UNSEEN
 from ..reporting.console import show
+from ..reporting.records import rounded
 from ..reporting.trackers import Samples
 from ..runs.criterion import Criterion
 from ..runs.history import LineKind, lines_of
@@ -113,6 +114,10 @@ def _why_saved(setup: JobSetup, saved: ModelRecord) -> str:
         return why
     scores = setup.folder.stored().evaluations
     best = criterion.best_step(scores, scores)
-    if best and scores[best][criterion.key] != scores.get(saved.step, scores[best]).get(criterion.key):
+    if not best or saved.step not in scores:
+        return why
+    # The log's scores are rounded, and those that were made again are not.
+    theirs, ours = (rounded(scores[step].get(criterion.key), setup.args.metric_digits) for step in (best, saved.step))
+    if theirs != ours:
         return f"{why} of the steps that still have a checkpoint; step {best} scored better"
     return why
