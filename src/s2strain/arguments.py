@@ -56,7 +56,7 @@ def hide_token(args: transformers.TrainingArguments) -> None:
 
 @dataclass
 class Seq2SeqTrainingArguments(transformers.Seq2SeqTrainingArguments):
-    """``transformers.Seq2SeqTrainingArguments`` with the same defaults, and the options below.
+    """``transformers.Seq2SeqTrainingArguments`` with the same defaults, and more options.
 
     It also makes ``sortish_sampler`` work, accepts the spellings of older tutorials with a warning, and under
     ``torchrun`` without an accelerator forms one job over gloo. ``HfArgumentParser`` turns each option into a flag.

@@ -186,7 +186,7 @@ class DatasetSettings(Settings):
     dataset_name: Annotated[
         str | None, _reading("A data set on the Hub or in a folder, for the splits without a file.")
     ] = None
-    dataset_config_name: Annotated[str | None, _reading("Its configuration.")] = None
+    dataset_config_name: Annotated[str | None, _reading("The configuration of dataset_name.")] = None
 
 
 class HeldOutSettings(Settings):

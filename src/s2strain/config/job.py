@@ -53,7 +53,11 @@ class RunSettings(Settings):
     early_stopping_patience: Annotated[
         int | None,
         AtLeastOne,
-        Key("End the run after this many evaluations without a new best.", Effect.LENGTH, Trait.ON_CARD),
+        Key(
+            "End the run after this many evaluations in a row without a new best. A sweep ignores it.",
+            Effect.LENGTH,
+            Trait.ON_CARD,
+        ),
     ] = None
     xla_launch: Annotated[
         bool, Key("Start one process for each XLA device, with torch_xla.launch.", Effect.HARMLESS)

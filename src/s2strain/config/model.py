@@ -31,7 +31,7 @@ def _dropout(help: str, traits: Trait = Trait.NONE) -> Key:
 class LoadingSettings(Settings):
     """Training and predicting both take these."""
 
-    tokenizer_name: Annotated[str | None, _shape("If not the model's.", Trait.FOLDER)] = None
+    tokenizer_name: Annotated[str | None, _shape("A tokenizer in place of the model's.", Trait.FOLDER)] = None
     model_revision: Annotated[str | None, _shape("A branch, tag or commit on the Hub.")] = None
     trust_remote_code: Annotated[bool, Key("Run the model repository's own code.", Effect.HARMLESS)] = False
     cache_dir: Annotated[str | None, Key("For downloads and tokenised data.", Effect.HARMLESS)] = None
@@ -106,10 +106,12 @@ class ModelSettings(LoadingSettings, TokenizerSettings):
         AtLeastOne,
         _shape("Train LoRA adapters of this rank instead of the model.", Trait.ON_CARD | Trait.SWEPT),
     ] = None
-    lora_alpha: Annotated[int | None, AtLeastOne, _shape("Default: twice lora_r.", Trait.ON_CARD | Trait.SWEPT)] = None
+    lora_alpha: Annotated[
+        int | None, AtLeastOne, _shape("Scales the adapters. Default: twice lora_r.", Trait.ON_CARD | Trait.SWEPT)
+    ] = None
     lora_dropout: Annotated[float, _Rate, _dropout("On the adapters' inputs.", Trait.ON_CARD)] = 0.0
     lora_target_modules: Annotated[
-        list[str] | None, _shape("Default: every linear layer but the output's.", Trait.ON_CARD)
+        list[str] | None, _shape("Layers that get adapters. Default: every linear one but the output's.", Trait.ON_CARD)
     ] = None
     lora_modules_to_save: Annotated[
         list[str] | None, _shape("Modules that train whole beside the adapters, such as lm_head.", Trait.ON_CARD)

@@ -104,7 +104,7 @@ class Ceiling:
         for rule in rules_of(config):
             if rule not in _NOT_SIMULATED and breaks(Target(ids), config, rule):
                 ids = _obeying(ids, config, rule)
-                yield ids, _Cause(f"are forbidden by {rule}", f"generation_config can set {rule}.")
+                yield ids, _Cause(f"are forbidden by {rule}", f"To allow them, turn {rule} off in generation_config.")
         if self.limit is not None and len(ids) > self.limit:
             cure = "generation_max_length sets that, within the model's positions."
             yield ids[: self.limit], _Cause(f"are longer than the {self.limit} tokens that are generated", cure)

@@ -16,6 +16,8 @@ from ..logs import set_up_logging, warn
 from ..metrics.scored import UNSEEN
 from ..metrics.text import TextMetrics
 
+JOB_DEFAULTS: Values = {"sortish_sampler": True, "predict_with_generate": True, "logging_steps": 50}
+"""Where a job differs from a script, whatever its data is."""
 _WITHOUT_GENERATION = ["loss", "perplexity"]
 _RANGES: dict[str, tuple[int, float]] = {
     **dict.fromkeys(("learning_rate", "weight_decay", "adam_epsilon", "dataloader_num_workers"), (0, math.inf)),
@@ -30,7 +32,9 @@ _OF_GENERATION = ["gen_len", "gen_limit_ratio", "gen_empty_ratio"]
 def with_defaults(config: JobConfig, splits: Container[str], generation_limit: int | None) -> JobConfig:
     values = config.values
     own_order = values.get("group_by_length") or values.get("train_sampling_strategy", "random") != "random"
-    defaults: Values = {"sortish_sampler": not own_order, "predict_with_generate": True, "logging_steps": 50}
+    defaults = dict(JOB_DEFAULTS)
+    if own_order:
+        defaults["sortish_sampler"] = False
     if "generation_config" not in values and generation_limit is not None:
         defaults["generation_max_length"] = generation_limit
     has_old_spelling = "evaluation_strategy" in values or "evaluate_during_training" in values
