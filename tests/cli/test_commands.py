@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -224,7 +225,11 @@ def test_plot_draws_runs_also_while_they_write():
         s2strain("plot model")
 
 
-@pytest.mark.parametrize("recipe", sorted(path.name for path in (toys.ROOT / "configs").glob("*.yaml")))
+# The guides run those that have real data.
+RECIPES = [path.name for path in (toys.ROOT / "configs").glob("*.yaml") if not re.search("tico19|mts_", path.name)]
+
+
+@pytest.mark.parametrize("recipe", sorted(RECIPES))
 def test_each_recipe_runs_on_a_tiny_model_of_its_family(recipe):
     values = load_config(str(toys.ROOT / "configs" / recipe), [])
     save_model("marian" if "marian" in recipe else "bart" if "bart" in recipe else "t5")
