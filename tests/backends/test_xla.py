@@ -4,6 +4,7 @@ import json
 from importlib.util import find_spec
 from pathlib import Path
 
+import guides
 import pytest
 import toys
 import transformers as hf
@@ -140,3 +141,12 @@ def test_ways_to_start(start):
         toys.python("-m", "s2strain", "train", recipe, *flags.split(), **XLA, CPU_NUM_DEVICES="2")
     assert json.loads(Path("out/metrics.json").read_text())["latest"]["samples_seen"] == 6
     assert hf.AutoModelForSeq2SeqLM.from_pretrained("out").config.num_layers == 1
+
+
+def test_the_guides_command_for_a_tpu():
+    guides.create_translation()
+    # The environment with the newest transformers sees another's packages, but not its commands.
+    guides.install(s2strain='exec python -m s2strain "$@"')
+    (printed,) = guides.follow("scaling.md", lambda command: "--xla" in command, **XLA, CPU_NUM_DEVICES="2").values()
+    assert "One optimizer step is up to 2,048 tokens" in printed and "Trained to step 30" in printed
+    assert json.loads(Path("runs/tpu/metrics.json").read_text())["latest"]["xla_compilations"] > 0

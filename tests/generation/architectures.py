@@ -1,4 +1,4 @@
-"""A tiny random model of any architecture, and what s2strain does with it. Run it to write docs/models.md's table."""
+"""A tiny random model of any architecture, and what s2strain does with it. Run it to write models.md's table."""
 
 import logging
 import re
@@ -13,7 +13,7 @@ from transformers.models.auto import modeling_auto as auto
 from s2strain.generation.eligibility import check_search
 from s2strain.models import NotApplicable
 
-PAGE = toys.ROOT / "docs/models.md"
+PAGE = toys.ROOT / "docs/reference/models.md"
 CAUSAL = ("llama", "qwen2", "qwen3", "mistral", "gpt2", "gemma2", "gemma3_text", "phi3", "gpt_neox", "opt")
 CAUSAL += ("smollm3", "mixtral", "qwen3_moe", "olmo2", "granite", "falcon", "bloom", "mamba")
 LISTS = {

@@ -1,18 +1,16 @@
-"""Writes docs/api.md from the docstrings of the public names. With --check, fails if that page is out of date."""
+"""The API reference, from the docstrings of the public names."""
 
 import ast
 import inspect
 import sys
 import textwrap
-from dataclasses import fields, is_dataclass
-from pathlib import Path
+from dataclasses import is_dataclass
 
 import s2strain
 
-PAGE = Path(__file__).parent.parent / "docs/api.md"
 HEAD = """# API reference
 
-Made from the docstrings by `scripts/api_reference.py`.
+Made from the docstrings by `scripts/docs`.
 
 **Public,** and kept in every later release: the names on this page, which are `s2strain.__all__`; the modules
 `s2strain.trainer`, `s2strain.arguments`, `s2strain.state` and `s2strain.metrics`; a callback's `on_samples`; and every
@@ -59,13 +57,10 @@ def describe(name):
     value = getattr(s2strain, name)
     if inspect.isfunction(value):
         return [f"## {name}", signature(value, name), prose(value)]
-    is_arguments = value is s2strain.Seq2SeqTrainingArguments
     own_init = "__init__" in vars(value) and not is_dataclass(value)
     parts = [f"## {name}", *([signature(value.__init__, name)] if own_init else []), prose(value)]
-    if is_arguments:
-        added = (option for option in fields(value) if option.name in inspect.get_annotations(value))
-        rows = (f"| `{option.name}` | `{option.default!r}` | {option.metadata['help']} |" for option in added)
-        parts.append("\n".join(["| Option | Default | Meaning |", "|---|---|---|", *rows]))
+    if value is s2strain.Seq2SeqTrainingArguments:
+        parts.append("[Keys](keys.md#added-training-arguments) lists the options.")
     for member, found in vars(value).items():
         function = found.fget if isinstance(found, property) else getattr(found, "__func__", found)
         if inspect.isfunction(function) and function.__doc__ and (member == "__call__" or not member.startswith("_")):
@@ -74,13 +69,5 @@ def describe(name):
     return parts
 
 
-def main():
-    text = "\n\n".join([HEAD.rstrip(), *(part for name in s2strain.__all__ for part in describe(name))]) + "\n"
-    if "--check" not in sys.argv:
-        PAGE.write_text(text, encoding="utf-8")
-    elif PAGE.read_text(encoding="utf-8") != text:
-        sys.exit("docs/api.md is out of date: run .venv/bin/python scripts/api_reference.py")
-
-
-if __name__ == "__main__":
-    main()
+def page():
+    return "\n\n".join([HEAD.rstrip(), *(part for name in s2strain.__all__ for part in describe(name))]) + "\n"
