@@ -1,5 +1,6 @@
 """The TICO-19 recipe against transformers' own run_translation.py, with the same hyperparameters and seeds.
 
+The script runs as it is, and with only its trainer swapped by `s2strain run`.
 Each run is a new process, timed from its start to its end: loading, training, validation, saving and test predictions.
 Run it in the folder that has tico19/. All predictions are scored by sacreBLEU against the raw references.
 """
@@ -28,14 +29,16 @@ def commands(options, config):
     flags = [word for key, value in keys.items() for word in (f"--{key}", str(value))]
     # The script cannot filter rows or take a limit from its data.
     limit = ["--generation_max_length", str(options.limit)]
+    script = [options.script, *flags, *SCRIPT_ONLY.split(), *shared, *limit]
     return {
-        "run_translation.py": [options.script, *flags, *SCRIPT_ONLY.split(), *shared, *limit],
+        "run_translation.py": script,
+        "s2strain run": ["-m", "s2strain", "run", *script],
         "s2strain train": ["-m", "s2strain", "train", str(RECIPE), "--filters", "null", *shared, *limit],
     }
 
 
 def run(command, seed, references):
-    """(BLEU, chrF, seconds of training, seconds in all)."""
+    """(BLEU, chrF, seconds)."""
     with tempfile.TemporaryDirectory() as folder:
         began = time.perf_counter()
         flags = ["--seed", str(seed), "--output_dir", folder]
@@ -44,9 +47,8 @@ def run(command, seed, references):
         if done.returncode:
             sys.exit(done.stderr)
         texts = Path(folder, "generated_predictions.txt").read_text(encoding="utf-8").split("\n")[: len(references)]
-        training = json.loads(Path(folder, "train_results.json").read_text())["train_runtime"]
     scores = (metric(texts, [references]).score for metric in (sacrebleu.corpus_bleu, sacrebleu.corpus_chrf))
-    return *scores, training, seconds
+    return *scores, seconds
 
 
 def main():
@@ -69,11 +71,11 @@ def main():
     lines = []
     stock_seconds = [figures[-1] for figures in runs["run_translation.py"]]
     for name, own in runs.items():
-        bleu, chrf, training, seconds = zip(*own, strict=True)
+        bleu, chrf, seconds = zip(*own, strict=True)
         scores = [f"{statistics.mean(each):.2f} ({min(each):.2f} to {max(each):.2f})" for each in (bleu, chrf)]
-        times = [common.spread(training, 0), common.spread(seconds, 0), common.ratios(stock_seconds, seconds)]
+        times = [common.spread(seconds, 0), common.ratios(stock_seconds, seconds)]
         lines.append([name, *scores, *times])
-    print(common.table(["", "BLEU", "chrF", "train(), s", "all, s", "speed"], lines))
+    print(common.table(["", "BLEU", "chrF", "seconds", "speed"], lines))
 
 
 if __name__ == "__main__":
