@@ -32,6 +32,7 @@ from .config.keys import Values
 from .config.model import ModelUsage
 from .data.formats.recognition import has_clips
 from .errors import InputError
+from .evaluation.checks import check_evaluation, warn_of_large_logits
 from .evaluation.evaluation import EvalSetup
 from .evaluation.evaluator import Evaluator
 from .evaluation.gathering import model_to_evaluate
@@ -720,9 +721,9 @@ class Seq2SeqTrainer(transformers.Seq2SeqTrainer):
             stack.enter_context(patches.shadow(self, _objective=self._new_objective()))
             model = self._wrap_model(self.model, training=False)
             evaluation = self._evaluator.new(self._eval_setup(gathered), dataloader, loss_only, prefix)
-            evaluation.check(self._gen_kwargs)
+            check_evaluation(evaluation, self._gen_kwargs)
             if self.compute_metrics is not None and self.preprocess_logits_for_metrics is None:
-                evaluation.warn_of_large_logits()
+                warn_of_large_logits(evaluation)
             texts = evaluation.generates and self._reporter.wants_texts(handler.callbacks, evaluation.batcher.tokenizer)
             output = self._evaluator.run(evaluation, dataloader, self._gen_kwargs, step, after_batch, handler, texts)
             self._reporter.scoring = self._evaluator.scoring

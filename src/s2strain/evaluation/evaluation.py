@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, partial
-from typing import cast
 
 import numpy as np
 import torch
@@ -13,18 +12,17 @@ from transformers.trainer_utils import EvalLoopOutput
 from ..batching.batcher import Batcher
 from ..batching.lengths import Lengths, is_arrow
 from ..data.formats.sound_features import RECORDINGS
-from ..errors import InputError, checking_input
+from ..errors import InputError
 from ..generation.generator import Generated, Generator
 from ..generation.languages import Languages
 from ..generation.settings import GenerationSettings
 from ..generation.sharded import reshard
 from ..logs import LogOnce
-from ..metrics.references import check_column, check_count, list_for_set
 from ..metrics.text import TextMetrics
 from ..models import Language
 from ..models.whisper import Whisper
 from ..models.wrappers import is_sharded
-from ..types import IGNORED, Inputs, Loader, LogLine, Nested, Options, Row, Rows, TextRecord
+from ..types import IGNORED, Inputs, Loader, LogLine, Nested, Options, Rows, TextRecord
 from . import scoring
 from .built_rows import BuiltRows
 from .loop import BatchRunner
@@ -36,7 +34,6 @@ from .step import BatchScorer, Outcome, StepOutput
 from .texts import EvalTexts, name_among
 from .workers import Workers
 
-_LARGE_LOGITS = 2**30
 # Not the run's seed, so that the trials of a search score the same rows.
 _SUBSET_SEED = 42
 
@@ -127,14 +124,19 @@ class Evaluation:
         return _subset(len(self.data.indexed), self.subset)
 
     @cached_property
-    def _set_name(self) -> str | None:
+    def set_name(self) -> str | None:
         if self.data is None:
             return None
         return name_among(self.setup.eval_dataset, self.data.raw)
 
-    def _sharder(self, generator: Generator | None = None) -> EvalSharder:
+    @property
+    def sorts(self) -> bool:
         # Logits, and whatever a user's preprocessing makes of them, need not have a row for each row to sort back.
-        sorts = (self.generates or self.loss_only) and self.args.eval_do_concat_batches
+        if not (self.generates or self.loss_only):
+            return False
+        return self.args.eval_do_concat_batches and not self.args.batch_eval_metrics
+
+    def _sharder(self, generator: Generator | None = None) -> EvalSharder:
         may_enlarge = not (self.setup.own_step or self.setup.own_loss)
 
         def sizing(lengths: Lengths) -> int:
@@ -142,7 +144,7 @@ class Evaluation:
                 return generator.rows_in_batch(lengths)
             return self.batch_size
 
-        in_order = not sorts or self.args.batch_eval_metrics
+        in_order = not self.sorts
         return EvalSharder(self.backend.rank, self.backend.world_size, self.batch_size, sizing, in_order, self._in_step)
 
     @cached_property
@@ -153,7 +155,7 @@ class Evaluation:
         return BuiltRows(self.data, self._chosen, self._sharder(), reader, self.workers, self.backend)
 
     @cached_property
-    def _lengths(self) -> Lengths | None:
+    def lengths(self) -> Lengths | None:
         if self.data is None or self._chosen is None:
             return None
         if self._built_rows is not None:
@@ -174,7 +176,7 @@ class Evaluation:
             return self._generator
         settings = GenerationSettings.resolve(self.model, {"seed": self.args.seed}, *self.setup.layers, options)
         if settings.limit is None:
-            limit = settings.limit_for(self.model, self._lengths)
+            limit = settings.limit_for(self.model, self.lengths)
             self.derived_limit = limit
             settings = settings.with_options({"max_new_tokens": limit})
             self.log_once.info(
@@ -190,7 +192,7 @@ class Evaluation:
             cuda_graphs=self.args.cuda_graphs,
             batch_size=self.batch_size,
             pad_token_id=self.pad_token_id,
-            lengths=self._lengths,
+            lengths=self.lengths,
             labelled=self.batcher.adapter.decoder_only and self.data is not None and self.data.has_stored_labels,
         )
         self._generator_options = dict(options)
@@ -234,15 +236,15 @@ class Evaluation:
         sharder = self._sharder(self.generator(options) if self.generates else None)
         if data is None:
             return foreign_schedule(loader, batcher.counter, self.backend, sharder.in_step)
-        buckets = batcher.buckets(self._lengths, self.batch_size)
+        buckets = batcher.buckets(self.lengths, self.batch_size)
         collate = replace(batcher.collate(data.collate, buckets), tracks_order=True)
-        if self._chosen is None or self._lengths is None:
+        if self._chosen is None or self.lengths is None:
             measure = batcher.length_reader(data.collate).measure_rows
             return streamed_schedule(data, self.subset, measure, sharder, collate, self._languages)
         if self._built_rows is not None:
             return self._built_rows.schedule(sharder, collate, self._languages)
         load = partial(self.workers.loader, data, collate=collate, shapes=buckets.shapes if buckets else None)
-        return indexed_schedule(data, self._chosen, self._lengths, sharder, collate, self._languages, load)
+        return indexed_schedule(data, self._chosen, self.lengths, sharder, collate, self._languages, load)
 
     def run(
         self,
@@ -346,7 +348,7 @@ class Evaluation:
             row_numbers=numbers,
             set_size=size,
             eval_dataset=self.setup.eval_dataset,
-            set_name=self._set_name,
+            set_name=self.set_name,
             prefix=self.prefix,
             generation_config=self._generator.settings.config if self._generator else None,
             names_language=self._languages is not None and not isinstance(self.batcher.adapter, Whisper),
@@ -380,56 +382,3 @@ class Evaluation:
                 )
             self.log_once.warn(line)
         return {**found, "seen_rows": seen}
-
-    def check(self, options: Options) -> None:
-        """Raise what would otherwise go wrong only in or after the loop."""
-        if self.generates:
-            settings = GenerationSettings.resolve(self.model, *self.setup.layers, options)
-            with checking_input():
-                settings.config.validate()
-            self._check_options(settings)
-        compute_metrics = self.setup.compute_metrics
-        if isinstance(compute_metrics, TextMetrics) and not self.loss_only:
-            if not self.generates:
-                raise InputError("TextMetrics scores generated text: set predict_with_generate=True.")
-            list_for_set(compute_metrics.references, self.prefix, self._set_name)
-
-    def _check_options(self, settings: GenerationSettings) -> None:
-        languages = settings.options.get("language")
-        if isinstance(languages, list | tuple) and len(set(languages)) > 1 and not self._sharder().in_order:
-            raise InputError(
-                "A list of languages cannot follow rows that are sorted into batches. Put each row's language in a "
-                "column, and name that as target_language_from."
-            )
-        copies = (settings.config.num_return_sequences or 1) > 1 and not settings.options.get("temperature")
-        if copies and isinstance(self.batcher.adapter, Whisper):
-            self.log_once.warn(
-                "Whisper's generate returns copies of the best sequence, not the n best. With temperature it samples."
-            )
-
-    def rehearse(self) -> None:
-        """As ``check``, before training, where it is worth building a row and the set is the trainer's own."""
-        self.check({})
-        compute_metrics = self.setup.compute_metrics
-        data = self.data
-        if not isinstance(compute_metrics, TextMetrics) or self.loss_only or data is None:
-            return
-        references = compute_metrics.references
-        if isinstance(references, str):
-            first: Row = next(iter(data.stream), {}) if data.streamed else data.indexed[0]
-            check_column(references, [*data.table_columns, *first])
-            return
-        listed = list_for_set(references, self.prefix, self._set_name)
-        if listed is not None and not data.streamed:
-            check_count(len(listed), len(data.indexed), self.prefix)
-
-    def warn_of_large_logits(self) -> None:
-        vocabulary = getattr(getattr(self.batcher.adapter.model, "config", None), "vocab_size", None)
-        if self.generates or self.loss_only or self.args.batch_eval_metrics or not vocabulary or self._lengths is None:
-            return
-        size = 4 * len(cast(np.ndarray, self._chosen)) * self._lengths.longest_output * vocabulary
-        if size >= _LARGE_LOGITS:
-            self.log_once.warn(
-                f"compute_metrics will get logits of about {size / 2**30:,.1f} GiB, held in memory on every rank. Set "
-                "predict_with_generate=True to give it generated ids, or pass preprocess_logits_for_metrics."
-            )

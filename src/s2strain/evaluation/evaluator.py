@@ -14,6 +14,7 @@ from transformers.trainer_utils import EvalLoopOutput, PredictionOutput
 from ..arguments import Seq2SeqTrainingArguments
 from ..logs import LogOnce
 from ..types import Inputs, Loader, LogLine, Options, Rows
+from .checks import check_evaluation, check_references
 from .evaluation import EvalSetup, Evaluation
 from .schedule import CountedLoader, EvalSet
 from .step import StepOutput
@@ -80,7 +81,9 @@ class Evaluator:
         collator = setup.batcher.collator
         for prefix, rows in sets.items():
             data = EvalSet(rows, rows, collator, collator)
-            self._evaluation(setup, data, self._args.prediction_loss_only, prefix).rehearse()
+            evaluation = self._evaluation(setup, data, self._args.prediction_loss_only, prefix)
+            check_evaluation(evaluation, {})
+            check_references(evaluation)
 
     def run(
         self,
