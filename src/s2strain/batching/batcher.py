@@ -35,6 +35,8 @@ class BatchLimits(NamedTuple):
     """In this process's batch, over all its devices."""
     max_tokens: int | None
     """In one device's batch."""
+    budget: int | None
+    """The tokens in this process's batch, over all its devices."""
 
 
 @dataclass
@@ -64,13 +66,11 @@ class Batcher:
         max_tokens = self.args.max_tokens_per_batch
         if max_tokens is not None and self.args.auto_find_batch_size and in_training:
             max_tokens = batch_size
-        if max_tokens is not None:
-            max_tokens *= max(self.args.n_gpu, 1)
-        return BatchLimits(batch_size * self.backend.devices_per_process, max_tokens)
-
-    def _process_budget(self, max_tokens: int | None) -> int | None:
-        """The tokens in this process's batch, over all its devices."""
-        return None if max_tokens is None else max_tokens * self.backend.devices_per_process
+        devices = self.backend.devices_per_process
+        if max_tokens is None:
+            return BatchLimits(batch_size * devices, None, None)
+        max_tokens *= max(self.args.n_gpu, 1)
+        return BatchLimits(batch_size * devices, max_tokens, max_tokens * devices)
 
     def length_reader(self, collate: Collator, exact: bool = True) -> LengthReader:
         return LengthReader(self.args.length_column_name, exact, self.counter.decoder_only, collate)
@@ -113,9 +113,8 @@ class Batcher:
         self, raw: Rows, dataset: Rows, collate: Collator, limits: BatchLimits
     ) -> tuple[DataLoader[Inputs], DistributedSortishSampler | SortishStream]:
         """``raw`` is ``dataset`` with all its columns."""
-        batch_size, max_tokens = limits
+        batch_size, max_tokens, budget = limits
         exact = max_tokens is not None or self.backend.fixed_shapes
-        budget = self._process_budget(max_tokens)
         if isinstance(dataset, IterableDataset):
             buckets = self.buckets(None, batch_size, max_tokens)
             stream = self._stream(dataset, self.length_reader(collate, exact), buckets, batch_size, budget)
@@ -144,8 +143,7 @@ class Batcher:
         dataset = Concatenated({name: corpora[name] for name in raw})
         args = self.args
         backend = self.backend
-        batch_size, max_tokens = limits
-        budget = self._process_budget(max_tokens)
+        batch_size, max_tokens, budget = limits
         sizes = {name: len(cast(IndexedRows, rows)) for name, rows in raw.items()}
         multiple = batch_size if args.dataloader_drop_last and not budget else 1
         weights = cast(dict[str, float] | None, args.dataset_weights)

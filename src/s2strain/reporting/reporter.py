@@ -43,12 +43,10 @@ _PADDING_WORTH_A_HINT = 0.3
 _STEPS_BEFORE_HINT = 10
 
 
-def _opening_line(args: Arguments, run: TrainingRun, devices_per_process: int) -> str:
+def _opening_line(args: Arguments, run: TrainingRun) -> str:
     state = run.state
-    rows, max_tokens = run.limits
-    if max_tokens:
-        # The rows are a whole process's already.
-        max_tokens *= devices_per_process
+    rows = run.limits.rows
+    max_tokens = run.limits.budget
     batches = args.world_size * args.gradient_accumulation_steps
     size = f"up to {max_tokens * batches:,} tokens" if max_tokens else f"{rows * batches:,} rows"
     parts = (
@@ -112,7 +110,7 @@ class Reporter:
         self._earlier_closing = closing_line(state.log_history)
         if not run.trains:
             return
-        get_logger().info(_opening_line(self._args, run, self._backend.devices_per_process))
+        get_logger().info(_opening_line(self._args, run))
         mix = run.loader.mix
         if mix and run.steps_per_epoch:
             lines = map(printable, mix.describe(state.max_steps / run.steps_per_epoch))
