@@ -220,6 +220,20 @@ def test_broken_files_name_their_place(name, content, target, message):
         read(name, content, target)
 
 
+@pytest.mark.parametrize("shift", range(3))
+@pytest.mark.parametrize(
+    ("fault", "shown"),
+    [("// of 2015", "// of 2015"), ('"n": 1 2,', "1 2"), (r'"a\"b" "c\\"', r'"a\"b" "c\\"')],
+)
+def test_broken_json_is_quoted_as_it_was_written(fault, shown, shift):
+    """The parser cuts its excerpt by bytes, so also inside a character."""
+    content = f'[{{"source": "{"語" * 30}",{" " * shift} {fault} "target": "{"語" * 30}"}}]'
+    with pytest.raises(InputError, match="not JSON") as raised:
+        read("a.json", content)
+    assert shown in str(raised.value)
+    assert "\\x" not in str(raised.value) and "\ufdd0" not in str(raised.value)
+
+
 @pytest.mark.parametrize("layout", ['{"source": "%s", "target": ""}', '[{"source": "%s%s', "source,target\n%s,b"])
 def test_a_row_past_the_size_limit_is_refused(layout):
     with pytest.raises(ValueError, match="5,000,000 characters"):

@@ -175,9 +175,18 @@ def _document_rows(file: DataFile, is_column: Callable[[str], bool]) -> Iterator
             elif shape is _Shape.ROW:
                 yield from guarded.counted(ijson.items(guarded, "", multiple_values=True))
         except ijson.JSONError as error:
-            # Its second line is the text around the place, and its third an arrow.
-            why = " ".join(str(error).partition("(right here)")[0].split())
-            raise _not_json(guarded.where, why) from error
+            raise _not_json(guarded.where, _as_written(error.args[0])) from error
+
+
+def _as_written(message: str | bytes) -> str:
+    """ijson's message, which quotes the file as ``_GuardedText`` changed it."""
+    if isinstance(message, bytes):
+        # Its excerpt begins or ends inside a character.
+        message = message.decode(errors="ignore")
+    # Its second line is the excerpt, and its third an arrow.
+    text = " ".join(message.partition("(right here)")[0].split())
+    text = re.sub(f'"?{_BEFORE_NUMBER}([^"]*)"?', r"\1", text)
+    return text.replace("\\u0022", '\\"').replace("\\u005c", "\\\\")
 
 
 def _rows_under_a_key(guarded: _GuardedText, is_column: Callable[[str], bool]) -> Generator[object, None, _Shape]:
