@@ -15,6 +15,7 @@ import common
 import numpy as np
 
 from s2strain.config.job import UNNAMED, JobConfig
+from s2strain.data.alignment import find_slip
 from s2strain.data.fingerprints import FingerprintWriter, as_asked
 from s2strain.data.flaws import Flaws
 from s2strain.data.formats.text import TextFormat
@@ -55,6 +56,7 @@ def measure(model, corpus, tokenised_rows):
         began = common.now()
         sources = as_asked(survey.rows["source"], corpus.prompt)
         Flaws.find(survey, sources, np.sort(sources[:3000]))
+        find_slip(source, survey.rows, False)
         return len(sources), TimedWriter.seconds + common.now() - began
 
     (rows, checking), _, mebibytes = common.measure(check)

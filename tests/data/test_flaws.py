@@ -90,6 +90,7 @@ def test_what_is_usual_in_a_corpus_raises_no_alarm(target):
     rng = random.Random(0)
     write("train.jsonl", [(source, target(rng, source)) for source, _ in translations(300, 0)])
     assert check_data(KEYS)["train"] == {"rows": 300, "leaked": 0, "duplicate": 0, "copy": 0, "ratio": 0}
+    assert "out of line" not in str(check_data(KEYS))
 
 
 def test_a_source_with_another_prefix_is_no_leak():

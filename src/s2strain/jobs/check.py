@@ -112,7 +112,10 @@ def _describe(setup: JobSetup, split: str, name: str, checked: Checked) -> Itera
         rows = checked.flaws.examples(checked.source, [kind], split == "test")
         for example, _ in islice(rows, min(_EXAMPLES, counts[kind])):
             yield f"    {_shown(example)}"
-    if not any(counts[kind] for kind in FLAWS):
+    slip = setup.findings.slip(split, name)
+    if slip is not None:
+        yield f"  {printable(str(slip))}"
+    elif not any(counts[kind] for kind in FLAWS):
         yield "  No leaks, duplicates, copies or odd ratios of lengths."
 
 

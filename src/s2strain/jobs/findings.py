@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from ..config.data import FLAWS, CorpusSettings
+from ..data.alignment import Slip, find_slip
 from ..data.fingerprints import as_asked
 from ..data.flaws import Flaws, length_ratio
 from ..data.sources import RowSource
@@ -91,7 +92,15 @@ class Findings:
         ratios = [length_ratio(own.survey.rows) for own in self._training.values()]
         return None if None in ratios else min(filter(None, ratios), default=None)
 
+    def slip(self, split: str, name: str) -> Slip | None:
+        survey = self.sources.surveys(split)[self.sources.names(split).index(name)]
+        return find_slip(self.sources.found[split, name][1], survey.rows, split == "test")
+
     def report(self) -> None:
+        for split, name in self.sources.found:
+            slip = self.slip(split, name)
+            if slip is not None:
+                warn(printable(str(slip)))
         for own in self._training.values():
             counts = own.flaws.counts()
             kinds = [kind for kind in FLAWS if counts[kind]]
