@@ -51,6 +51,7 @@ from .corpora import JobSources, Splits, checksum_of, dataset_of, find_sources, 
 from .findings import Findings
 from .inheritance import trains
 from .precision import choose_precision
+from .task_prefixes import warn_of_missing_prefix
 from .tokens import JobTokens, add_new_languages, grow, tokens_to_look_for
 
 
@@ -233,6 +234,7 @@ def set_up_job(config: JobConfig, stand_in: Path | None = None) -> JobSetup:
         args.target_language_from = args.target_language_from or LANGUAGE
     tokens = JobTokens(new=growth.rows)
     if begins:
+        warn_of_missing_prefix(model.config, sources)
         tokens = grow(config, spec, kind, growth, sources.surveys("train"))
         set_languages(model.processor, spec, spec.model_name_or_path)
     findings = Findings(sources, config.files.filters or ())
