@@ -76,11 +76,16 @@ def check_changes(run: RunSnapshot, request: JobRequest, consent: bool) -> None:
     moves_data = with_effect(changed, Effect.BATCHES, Effect.READING)
     if not changed or (consent and (request.settings["ignore_data_skip"] or not moves_data)):
         return
-    extra = " --ignore_data_skip, which starts the epoch again," if moves_data else ""
+    extra = ", which starts the epoch again," if moves_data else ""
     raise InputError(
-        f"{run.path} holds a run with {describe(changed, run, request)}. Pass --resume_from_checkpoint true"
+        f"{run.path} holds a run with {describe(changed, run, request)}. Pass {consent_flags(changed)}"
         f"{extra} to go on with that change. Or {AFRESH[0].lower()}{AFRESH[1:]}"
     )
+
+
+def consent_flags(changed: list[str]) -> str:
+    moves_data = with_effect(changed, Effect.BATCHES, Effect.READING)
+    return "--resume_from_checkpoint true" + (" --ignore_data_skip" if moves_data else "")
 
 
 def describe(changed: list[str], run: RunSnapshot, request: JobRequest) -> str:

@@ -8,7 +8,7 @@ from ..config.keys import Effect, Trait
 from ..errors import InputError
 from ..key_table import with_effect, with_trait
 from ..runs.records import ModelRecord
-from .changes import AFRESH, changed_keys, check_changes, describe, real_changes, training_changes
+from .changes import AFRESH, changed_keys, check_changes, consent_flags, describe, real_changes, training_changes
 from .snapshot import JobRequest, RunSnapshot
 
 
@@ -132,7 +132,7 @@ def _finished(run: RunSnapshot, model: ModelRecord, request: JobRequest, consent
             f"{describe(changed, run, request)}. {AFRESH}"
         )
         if not with_effect(changed, Effect.FIXED):
-            message += " To train on with that change, make the run longer and pass --resume_from_checkpoint true."
+            message += f" To train on with that change, make the run longer and pass {consent_flags(changed)}."
         raise InputError(message)
     return RerunPlan(
         trains=False,
