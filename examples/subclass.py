@@ -1,6 +1,7 @@
 """A trainer with a loss of its own: a penalty that keeps the softmax's normaliser near 1.
 
-Takes the flags of translate.py.
+Takes the flags of translate.py, and its rows of "source" and "target".
+It needs the logits, so its batches keep their padding.
 """
 
 from translate import main

@@ -25,6 +25,7 @@ def test_import():
     assert stock == same and len(stock) == 32
     ours = [Path("runs", name, "metrics.json").exists() for name in ("stock", "same", "fast")]
     assert ours == [False, True, True]
+    assert "eval_bleu" in read("runs/scored/metrics.json")["latest"]
 
 
 def lines_of(path):

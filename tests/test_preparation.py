@@ -60,7 +60,7 @@ def test_speech_from_a_file_and_from_samples():
         ({"train": []}, {}, "Pass one split"),
         ([], {}, "no usable rows"),
         ([], {"language": "fr"}, "are for Whisper"),
-        ([], {"split": "test"}, "there is Predictor"),
+        ([], {"split": "test"}, "Test data takes validation"),
         ([], {"source_colum": "a"}, "Did you mean 'source_column'"),
     ],
 )

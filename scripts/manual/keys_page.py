@@ -52,7 +52,7 @@ def shown(value):
     if isinstance(value, enum.Enum):
         value = value.value
     if value in (None, ""):
-        return "none"
+        return "unset"
     return f"`{value if isinstance(value, str) else json.dumps(value)}`"
 
 
@@ -96,7 +96,8 @@ def page():
         "These are fields of `Seq2SeqTrainingArguments` too. Old spellings warn, as does `tokenizer=`.",
         described(name for name, key in arguments.items() if key.help),
         "## transformers' training arguments",
-        "They mean what they do in transformers. In a script, `run_name` defaults to `output_dir`.",
+        "They mean what they do in [transformers](https://huggingface.co/docs/transformers/main_classes/trainer). "
+        "On a CPU, `bf16` needs `use_cpu`. In a script, `run_name` defaults to `output_dir`.",
         inherited(name for name, key in arguments.items() if not key.help and name in key_types().types),
     ]
     return "\n\n".join(parts) + "\n"

@@ -113,7 +113,10 @@ class Seq2SeqTrainingArguments(transformers.Seq2SeqTrainingArguments):
         0.5, Effect.TUNING, "With a teacher, the share of the loss that is the divergence from it.", Trait.ON_CARD
     )
     distill_temperature: float = _option(
-        2.0, Effect.TUNING, "Divides the teacher's and the model's logits in that divergence.", Trait.ON_CARD
+        2.0,
+        Effect.TUNING,
+        "With a teacher, divides its logits and the model's before they are compared.",
+        Trait.ON_CARD,
     )
     fast_decoding: bool = _option(
         True, Effect.HARMLESS, "Generate with the fast decoder where it applies. False calls model.generate."

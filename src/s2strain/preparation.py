@@ -67,8 +67,8 @@ def prepare_data(
     Args:
         data: Data files or patterns, a list of dicts, a ``datasets.Dataset`` or a pandas ``DataFrame``.
         processing_class: The tokenizer, or Whisper's processor.
-        split: "train" or "validation". Validation rows keep their texts, and only a conversation's last answer has
-            labels.
+        split: "train", or "validation" for any rows to score. Those keep their texts, and only a conversation's last
+            answer has labels.
         max_source_length: By default 1,024.
         max_target_length: By default no target is cut, and a row that the model has no room for is left out.
         keys: The config keys for columns, languages and reading a file, such as ``source_column``, ``target_lang``,
@@ -82,7 +82,7 @@ def prepare_data(
     given |= {"max_source_length": max_source_length, "max_target_length": max_target_length}
     check_names(given, _KEYS)
     if split not in ("train", "validation"):
-        raise InputError(f"split must be train or validation, but is {split!r}. For test data, there is Predictor.")
+        raise InputError(f"split must be train or validation, but is {split!r}. Test data takes validation too.")
     tokenizer = tokenizer_of(processing_class)
     if not isinstance(model, nn.Module) or not isinstance(tokenizer, PreTrainedTokenizerBase):
         found = f"{type(model).__name__} and {type(processing_class).__name__}"
@@ -112,7 +112,9 @@ def prepare_data(
     set_template(tokenizer, kind, changes)
     source = find_source(settings, kind is Kind.SPEECH)
     if source is None:
-        source = from_rows(cast(Iterable[Row], data), f"The {split} data", columns_of(settings, kind is Kind.SPEECH))
+        source = from_rows(
+            cast(Iterable[Row], data), f"prepare_data's {split} data", columns_of(settings, kind is Kind.SPEECH)
+        )
         source = source.held_out(settings)
     survey = _grow(model, tokenizer, kind, changes, settings, source)
     corpus = Corpus.of(settings, source, lengths, ModelParts(base.config, processing_class, base.generation_config))

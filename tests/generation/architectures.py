@@ -155,7 +155,7 @@ def outcome(cls):
         assert toys.trimmed(output.predictions, ends, first) == toys.trimmed(ids, ends, first)
         assert abs(output.metrics["test_loss"] - loss) < 1e-4 * loss
     fallen = [f"`generate`: {line.partition(': ')[2][:-1]}" for line in said if "decoder falls back" in line]
-    tier = "own forward" if any("own forward" in line for line in said) else "adapter"
+    tier = "own forward" if any("own forward" in line for line in said) else "native"
     lean = not any("lean loss falls back" in line for line in said)
     return (*fallen, tier)[0].replace(cls, "it"), "lean" if lean else "full logits"
 

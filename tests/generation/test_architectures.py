@@ -7,7 +7,7 @@ import transformers as hf
 DOCUMENTED = f"With transformers {hf.__version__}:" in architectures.PAGE.read_text()
 # Every other architecture must step through its own forward.
 PATHS = {
-    "adapter": "bart m2m_100 marian mbart mt5 pegasus t5 whisper llama qwen2 qwen3 mistral smollm3",
+    "native": "bart m2m_100 marian mbart mt5 pegasus t5 whisper llama qwen2 qwen3 mistral smollm3",
     "`generate`: it does not generate text": "dia pop2piano",
     "`generate`: it does not know EncoderNoRepeatNGramLogitsProcessor": "blenderbot",
     "`generate`: it has a generation loop of its own": "voxtral_realtime kyutai_speech_to_text vibevoice",

@@ -134,7 +134,7 @@ class ColumnSettings(Settings):
     language_column: Annotated[
         str | None, _reading("Gives each row's language. Default: language or locale, unless the key language is set.")
     ] = None
-    task_column: Annotated[str | None, _reading("As language_column.")] = None
+    task_column: Annotated[str | None, _reading("Gives each row's task, for Whisper.")] = None
 
     _named = field_validator("target_column")(_refuse_empty_list)
 

@@ -53,7 +53,7 @@ class TokenizerSettings(Settings):
     ] = True
     new_tokens: Annotated[list[str] | None, _shape("Texts that become one token each, such as tags.")] = None
     new_languages: Annotated[
-        dict[str, str] | None, _shape("code: a related language, which the new one starts as a copy of.")
+        dict[str, str] | None, _shape("Each new language's code, with a related one that it starts as a copy of.")
     ] = None
     chat_template: Annotated[
         str | None, Key("A Jinja file, in place of the tokenizer's template.", Effect.BATCHES, Trait.OF_MODEL)

@@ -74,7 +74,7 @@ class FastDecoding:
         self.memory: MemoryBudget | None = None
         self.layered: LayeredAdapter | None = None
         self._plans: dict[object, tuple[GenerationPlan, Tensor]] = {}
-        self._why_forward = "the batch has inputs that the adapter does not know"
+        self._why_forward = "the batch has inputs that the native steps do not know"
         self._room = LEAST_ROOM
         # Where upstream's processors keep their tensors.
         self._plan_device = torch.device("cpu") if backend.fixed_shapes else self._base.device

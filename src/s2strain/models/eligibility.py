@@ -47,7 +47,7 @@ def check_plain_attention(adapter: LayeredAdapter) -> None:
 def layered_adapter(model: nn.Module) -> LayeredAdapter:
     adapter = adapter_for(model)
     if not (isinstance(adapter, LayeredAdapter) and adapter.knows_layers):
-        raise NotApplicable(f"it has no adapter for {type(adapter.model).__name__}")
+        raise NotApplicable(f"it has no native steps for {type(adapter.model).__name__}")
     check_plain_forward(model)
     check_plain_attention(adapter)
     return adapter
