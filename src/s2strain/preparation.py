@@ -13,6 +13,7 @@ from .config.job import ScoringSettings, with_own_names
 from .config.keys import Values
 from .config.model import TokenizerSettings
 from .config.values import as_data
+from .data.alignment import find_slip
 from .data.ceiling import Ceiling
 from .data.corpus import Corpus, ModelParts
 from .data.needs import needs_of, spelling_cure
@@ -21,6 +22,7 @@ from .data.sources import RowSource, columns_of, find_source, from_rows
 from .data.survey import Survey, survey_of
 from .data.unknown import REPORTED
 from .errors import InputError, WrongTypeError
+from .logs import warn
 from .metrics.defaults import default_metrics
 from .metrics.from_config import ConfigMetrics
 from .models.kinds import Kind
@@ -57,8 +59,9 @@ def prepare_data(
     max_target_length: int | None = None,
     **keys: object,
 ) -> "Dataset":
-    """Text pairs, conversations or clips as a data set for the trainer, checked and cached as ``s2strain train`` does.
+    """Text pairs, conversations or clips as a data set for the trainer, read and cached as ``s2strain train`` does.
 
+    It warns of rows that are out of line; ``check_data`` also finds leaks, duplicates, copies and odd ratios.
     A decoder-only model's tokenizer gains a pad token and a chat template if it has none, and the model learns where an
     answer ends. The trainer saves the training rows' prefix and languages with the model, for ``Predictor``.
     The rows carry them in a column called ``s2strain``. A model that was loaded from a run, a checkpoint or an export
@@ -117,6 +120,9 @@ def prepare_data(
         )
         source = source.held_out(settings)
     survey = _grow(model, tokenizer, kind, changes, settings, source)
+    slip = find_slip(source, survey.rows, keep_all=False)
+    if slip is not None:
+        warn(slip.message)
     corpus = Corpus.of(settings, source, lengths, ModelParts(base.config, processing_class, base.generation_config))
     set_up_generation(base, tokenizer, kind, PromptSettings())
     used = {**settings.prompt.known(), **dict(lengths), "source_template": settings.reading.source_template}

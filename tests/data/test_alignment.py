@@ -7,11 +7,12 @@ from pathlib import Path
 import project
 import pytest
 import spellers
+import transformers as hf
 
-from s2strain import check_data, run_job
+from s2strain import UserError, check_data, prepare_data, run_job
 
 KEYS = {"model_name_or_path": "base", "output_dir": "out", "cache_dir": "cache", "use_cpu": True, "max_steps": 1}
-SLIP = r"out of line from about (\S+), line (\d+)\. For some (\d+) rows, .* target (\d) row\(s\) (later|earlier)"
+SLIP = r"out of line from about (?:\S+, )?line (\d+), for some (\d+) rows .* the (sources|targets) lack (\d) line"
 
 
 @pytest.fixture(autouse=True)
@@ -44,17 +45,18 @@ def slip_in(sources, targets):
 def test_a_slip_is_found_near_its_line(start, shift):
     sources, targets = translations(500, start + shift)
     del (sources if shift > 0 else targets)[start : start + abs(shift)]
-    _, line, rows, distance, way = slip_in(sources, targets).groups()
+    line, rows, short, distance = slip_in(sources, targets).groups()
     assert abs(int(line) - 1 - start) <= 15 and abs(int(rows) - (500 - start)) <= 25
-    assert (int(distance), way) == (abs(shift), "later" if shift > 0 else "earlier")
+    assert (int(distance), short) == (abs(shift), "sources" if shift > 0 else "targets")
+    assert check_data(KEYS, train_file="train.jsonl")["train"]["shifted"] == int(rows)
 
 
 def test_the_first_of_two_slips_is_named_and_ends_where_the_files_meet_again(monkeypatch):
-    monkeypatch.setattr("s2strain.data.alignment._ROWS_AT_ONCE", 500)
+    monkeypatch.setattr("s2strain.data.shifts._ROWS_AT_ONCE", 500)
     sources, targets = translations(1500, 0)
     del sources[1100], sources[750], targets[600]
-    _, line, rows, _, way = slip_in(sources, targets).groups()
-    assert abs(int(line) - 601) <= 15 and abs(int(rows) - 150) <= 25 and way == "earlier"
+    line, rows, short, _ = slip_in(sources, targets).groups()
+    assert abs(int(line) - 601) <= 15 and abs(int(rows) - 150) <= 25 and short == "targets"
 
 
 def test_training_warns_of_a_slip_in_any_split(said):
@@ -64,6 +66,31 @@ def test_training_warns_of_a_slip_in_any_split(said):
     keys = {"validation_file": "dev.en", "validation_target_file": "dev.fr", "predict_with_generate": False}
     run_job(KEYS, train_file=write("train.jsonl", *translations(200, 1)), **keys)
     assert said("out of line from about dev.en") and not said("out of line from about train.jsonl")
+
+
+def test_prepare_data_warns_too(said):
+    sources, targets = translations(200, 0)
+    rows = [{"source": source, "target": target} for source, target in zip(sources[1:], targets, strict=False)]
+    prepare_data(rows, hf.AutoModelForSeq2SeqLM.from_pretrained("base"), spellers.tokenizer("t5"), cache_dir="cache")
+    assert said("the sources lack 1 line")
+
+
+@pytest.mark.parametrize(("name", "short"), [("a.en", "sources"), ("a.fr", "targets"), ("b.fr", "targets")])
+def test_files_of_unequal_length_are_refused_with_the_place(name, short):
+    sources, targets = translations(400, 0)
+    for own, lines in {"a.en": sources, "a.fr": targets, "b.fr": targets}.items():
+        Path(own).write_text("\n".join(lines[:200] + lines[200 + (own == name) :]))
+    with pytest.raises(UserError, match=f"{name} has only 399") as raised:
+        check_data(KEYS, validation_file="a.en", validation_target_file=["a.fr", "b.fr"])
+    line, _, found, _ = re.search(SLIP, str(raised.value)).groups()
+    assert abs(int(line) - 201) <= 15 and found == short
+
+
+def test_a_shift_too_wide_to_place_gets_no_clean_report():
+    sources, targets = translations(200, 0)
+    shifted = str(check_data(KEYS, train_file=write("shifted.jsonl", sources, targets[9:])))
+    assert "do not follow" in shifted and "odd ratios" not in shifted
+    assert "do not follow" not in str(check_data(KEYS, train_file=write("sound.jsonl", sources, targets)))
 
 
 def dialogue(turns, _):

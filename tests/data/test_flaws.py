@@ -55,10 +55,10 @@ def dirty():
 def test_check_counts_each_kind_and_shows_it_by_line_without_weights(dirty, capsys):
     Path("base/model.safetensors").unlink()
     s2strain("check config.json --json counts.json --bf16 --deepspeed absent.json")
-    none = dict.fromkeys(("duplicate", "copy", "ratio"), 0)
+    none = dict.fromkeys(("duplicate", "copy", "ratio", "shifted"), 0)
     assert read("counts.json") == {
         "format": 1,
-        "train": {"rows": 78, "leaked": 4, "duplicate": 7, "copy": 5, "ratio": 2},
+        "train": {"rows": 78, "leaked": 4, "duplicate": 7, "copy": 5, "ratio": 2, "shifted": 0},
         "validation": {"rows": 6, "leaked": 3, **none},
         "test": {"rows": 4, "leaked": 1, **none},
     }
@@ -89,8 +89,7 @@ def test_what_is_usual_in_a_corpus_raises_no_alarm(target):
     spellers.save("t5")
     rng = random.Random(0)
     write("train.jsonl", [(source, target(rng, source)) for source, _ in translations(300, 0)])
-    assert check_data(KEYS)["train"] == {"rows": 300, "leaked": 0, "duplicate": 0, "copy": 0, "ratio": 0}
-    assert "out of line" not in str(check_data(KEYS))
+    assert {kind: count for kind, count in check_data(KEYS)["train"].items() if count} == {"rows": 300}
 
 
 def test_a_source_with_another_prefix_is_no_leak():

@@ -117,8 +117,8 @@ def test_falls_back_with_one_line(make, options, reason, fast_rows, said):
     ("make", "reason", "beams"),
     [
         (lambda: toys.model(cls=OwnForward), "OwnForward.forward is overridden", 1),
-        (lambda: toys.model("mvp"), "no adapter", 1),
-        (lambda: toys.model("mvp"), "no adapter", 3),
+        (lambda: toys.model("mvp"), "no native steps", 1),
+        (lambda: toys.model("mvp"), "no native steps", 3),
     ],
 )
 def test_other_models_step_through_their_own_forward_as_rows_leave(make, reason, beams, fast_rows, said):

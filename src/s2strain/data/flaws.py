@@ -131,8 +131,7 @@ class _UsualLengths:
     @classmethod
     def of(cls, rows: np.ndarray) -> "_UsualLengths | None":
         """``None`` where a target's length does not follow its source's."""
-        sample = rows[:: len(rows) // _SAMPLED_ROWS + 1]
-        sample = sample[~sample["copies"] & (sample["source_size"] > 0) & (sample["target_size"] > 0)]
+        sample = _sampled_pairs(rows)
         if len(sample) < _LEAST_ROWS:
             return None
         sources = sample["source_size"].astype(float)
@@ -150,6 +149,16 @@ class _UsualLengths:
 
     def are_odd(self, rows: np.ndarray) -> np.ndarray:
         return (np.abs(self.ratios(rows) - self.centre) > self.bound) & ~rows["copies"] & (rows["target_size"] > 0)
+
+
+def _sampled_pairs(rows: np.ndarray) -> np.ndarray:
+    sample = rows[:: len(rows) // _SAMPLED_ROWS + 1]
+    return sample[~sample["copies"] & (sample["source_size"] > 0) & (sample["target_size"] > 0)]
+
+
+def has_unrelated_lengths(rows: np.ndarray) -> bool:
+    """Then no ratio is odd, however badly the rows are paired."""
+    return len(_sampled_pairs(rows)) >= _LEAST_ROWS and _UsualLengths.of(rows) is None
 
 
 def _spread(values: np.ndarray) -> float:

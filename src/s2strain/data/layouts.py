@@ -7,6 +7,8 @@ from contextlib import suppress
 from itertools import islice, zip_longest
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from ..config.data import ReadingSettings
 from ..errors import InputError
 from ..textfiles import DataFile
@@ -17,6 +19,7 @@ from .columns import Columns
 from .delimited import read_delimited, top_lines
 from .example import Example, Examples
 from .json_rows import is_one_document, read_json
+from .shifts import shifted_stretches
 from .tables import LINES_ABOVE_HEADER, find_header
 from .tools import without_nulls
 from .workbook import read_workbook
@@ -168,12 +171,21 @@ def _read_lines(files: list[DataFile], columns: Columns) -> Examples:
             source, *references = (line[:-1] for line in lines)
             yield columns.example_of_lines(source, references or None, f"{files[0].path}, line {number}")
         elif any(line and line.strip() for line in lines):
-            sizes = [(sum(1 for _ in file.lines()), file.path) for file in files]
-            few, shorter = min(sizes)
-            many, longer = max(sizes)
-            raise InputError(
-                f"{longer} has {many:,} lines, but {shorter} has only {few:,}. Paired files must match line for line."
-            )
+            raise _unequal_files(files)
+
+
+def _unequal_files(files: list[DataFile]) -> InputError:
+    sizes = [np.fromiter(map(len, file.lines()), np.uint32) for file in files]
+    counts = [(len(own), file.path) for own, file in zip(sizes, files, strict=True)]
+    few, shorter = min(counts)
+    many, longer = max(counts)
+    message = f"{longer} has {many:,} lines, but {shorter} has only {few:,}. Paired files must match line for line."
+    sources = sizes[0]
+    targets = next((own for own in sizes if len(own) != len(sources)), sources)
+    stretch = next(shifted_stretches(sources, targets), None)
+    if stretch is not None:
+        message += " " + stretch.describe(f"line {stretch.start + 1}")
+    return InputError(message)
 
 
 def numbered_rows(rows: Iterable[object], name: str, columns: Columns, names: list[str] | None = None) -> Examples:

@@ -12,9 +12,11 @@ from transformers import GenerationConfig
 from ..config.data import FLAWS
 from ..config.job import SPLITS, UNNAMED
 from ..config.keys import Values
+from ..data.alignment import Slip
 from ..data.ceiling import Ceiling
 from ..data.corpus import Corpus
 from ..data.example import Example
+from ..data.flaws import has_unrelated_lengths
 from ..data.needs import spelling_cure
 from ..escaping import printable, to_json
 from ..key_table import key_types
@@ -27,6 +29,7 @@ from .inheritance import complete_config
 from .setup import JobSetup, set_up_job
 
 _FORMAT = 1
+_SHIFTED = "shifted"
 _EXAMPLES = 3
 _SHOWN_CHARACTERS = 70
 Counts = dict[str, int]
@@ -37,8 +40,8 @@ class DataCheck(Mapping[str, Counts]):
     """What ``check_data`` found. Print it for the report, or read it by split: ``check["train"]["leaked"]``.
 
     Attributes:
-        sets: By split and then by set: its ``rows``, and how many are ``leaked``, ``duplicate``, ``copy`` and
-            ``ratio``. A split without named sets has one, called "".
+        sets: By split and then by set: its ``rows``, and how many are ``leaked``, ``duplicate``, ``copy``,
+            ``ratio`` and ``shifted``. A split without named sets has one, called "".
         report: With lengths, ceilings and examples.
     """
 
@@ -46,7 +49,7 @@ class DataCheck(Mapping[str, Counts]):
     report: str
 
     def __getitem__(self, split: str) -> Counts:
-        return {key: sum(own[key] for own in self.sets[split].values()) for key in ("rows", *FLAWS)}
+        return {key: sum(own[key] for own in self.sets[split].values()) for key in ("rows", *FLAWS, _SHIFTED)}
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.sets)
@@ -82,12 +85,13 @@ def check_config(given: Values) -> DataCheck:
         setup = set_up_job(complete_config({**here, "use_cpu": True, "resume_from_checkpoint": False}))
         setup.datasets  # noqa: B018
     sets = {split: setup.findings.of_split(split) for split in SPLITS if split in setup.splits}
-    parts = [
-        "\n".join(_describe(setup, split, name, checked))
-        for split, own in sets.items()
-        for name, checked in own.items()
-    ]
-    counts = {split: {name: checked.flaws.counts() for name, checked in own.items()} for split, own in sets.items()}
+    parts = []
+    counts: dict[str, dict[str, Counts]] = {split: {} for split in sets}
+    for split, own in sets.items():
+        for name, checked in own.items():
+            slip = setup.findings.slip(split, name)
+            parts.append("\n".join(_describe(setup, split, name, checked, slip)))
+            counts[split][name] = {**checked.flaws.counts(), _SHIFTED: slip.rows if slip else 0}
     check = DataCheck(counts, "")
     left = [kind for kind in FLAWS if "train" in check and check["train"][kind] and kind not in setup.findings.filters]
     if left:
@@ -95,7 +99,7 @@ def check_config(given: Values) -> DataCheck:
     return DataCheck(counts, "\n\n".join(parts))
 
 
-def _describe(setup: JobSetup, split: str, name: str, checked: Checked) -> Iterator[str]:
+def _describe(setup: JobSetup, split: str, name: str, checked: Checked, slip: Slip | None) -> Iterator[str]:
     corpus = setup.splits[split][name]
     counts = checked.flaws.counts()
     yield printable(f"{split}{f' {name}' if name else ''}: {checked.source.name}, {counts['rows']:,} rows")
@@ -112,10 +116,14 @@ def _describe(setup: JobSetup, split: str, name: str, checked: Checked) -> Itera
         rows = checked.flaws.examples(checked.source, [kind], split == "test")
         for example, _ in islice(rows, min(_EXAMPLES, counts[kind])):
             yield f"    {_shown(example)}"
-    slip = setup.findings.slip(split, name)
+    is_clean = not any(counts[kind] for kind in FLAWS)
     if slip is not None:
-        yield f"  {printable(str(slip))}"
-    elif not any(counts[kind] for kind in FLAWS):
+        yield f"  {slip.message}"
+    elif has_unrelated_lengths(checked.survey.rows):
+        yield "  The targets' lengths do not follow the sources'. Translations would then be out of line."
+        if is_clean:
+            yield "  No leaks, duplicates or copies."
+    elif is_clean:
         yield "  No leaks, duplicates, copies or odd ratios of lengths."
 
 

@@ -100,7 +100,7 @@ class Findings:
         for split, name in self.sources.found:
             slip = self.slip(split, name)
             if slip is not None:
-                warn(printable(str(slip)))
+                warn(slip.message)
         for own in self._training.values():
             counts = own.flaws.counts()
             kinds = [kind for kind in FLAWS if counts[kind]]

@@ -132,7 +132,8 @@ def _finished(run: RunSnapshot, model: ModelRecord, request: JobRequest, consent
             f"{describe(changed, run, request)}. {AFRESH}"
         )
         if not with_effect(changed, Effect.FIXED):
-            message += f" To train on with that change, make the run longer and pass {consent_flags(changed)}."
+            flags = consent_flags(changed)
+            message += f" To train on with that change, raise num_train_epochs or max_steps and pass {flags}."
         raise InputError(message)
     return RerunPlan(
         trains=False,
