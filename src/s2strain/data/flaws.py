@@ -11,6 +11,7 @@ import numpy as np
 from ..config.data import FLAWS
 from .example import Example, Examples
 from .fingerprints import are_among, plain
+from .shifts import SMOOTHING
 from .sources import RowSource
 from .survey import Survey
 from .tokenised import usable_examples
@@ -21,8 +22,6 @@ _COMPARED_CHARACTERS = 1000
 _LIKE_AN_EDIT = 0.65
 _LEAST_ROWS = 30
 _SAMPLED_ROWS = 100_000
-# Of the usual length. It keeps "Yes." and "Jawohl!" from seeming odd.
-_SMOOTHING = 0.15
 # In the logarithm of the ratio. Translations have about 0.15, and summaries and answers 0.5 or more.
 _WIDEST_SPREAD = 0.35
 _DEVIATIONS = 4
@@ -136,7 +135,7 @@ class _UsualLengths:
             return None
         sources = sample["source_size"].astype(float)
         targets = sample["target_size"].astype(float)
-        added = _SMOOTHING * float(np.median(sources)), _SMOOTHING * float(np.median(targets))
+        added = SMOOTHING * float(np.median(sources)), SMOOTHING * float(np.median(targets))
         ratios = cls(added).ratios(sample)
         spread = _spread(ratios)
         # Labels and short answers have about one length, whatever their source's.

@@ -8,8 +8,8 @@ import numpy as np
 
 _SHIFTS = (1, -1, 2, -2, 3, -3)
 _ROWS_AT_ONCE = 2**18
-# Of the usual length, as for odd ratios.
-_SMOOTHING = 0.15
+# Of the usual length. It keeps "Yes." and "Jawohl!" from seeming odd.
+SMOOTHING = 0.15
 # In the logarithm of a length: twice the spread of translations.
 _CLOSE = 0.3
 _CLEARLY_BETTER = 0.1
@@ -60,7 +60,7 @@ def shifted_stretches(source_sizes: np.ndarray, target_sizes: np.ndarray) -> Ite
 
 def _relative(sizes: np.ndarray) -> np.ndarray:
     """Each side is set against its own mean, which a shift does not change."""
-    logs = np.log(sizes + _SMOOTHING * sizes.mean() + 1)
+    logs = np.log(sizes + SMOOTHING * sizes.mean() + 1)
     return logs - logs.mean()
 
 

@@ -73,7 +73,7 @@ def check_changes(run: RunSnapshot, request: JobRequest, consent: bool) -> None:
         raise InputError(
             f"{run.path} holds a run with {describe(refused, run, request)}, which a resume cannot change. {AFRESH}"
         )
-    moves_data = with_effect(changed, Effect.BATCHES, Effect.READING)
+    moves_data = _moves_data(changed)
     if not changed or (consent and (request.settings["ignore_data_skip"] or not moves_data)):
         return
     extra = ", which starts the epoch again," if moves_data else ""
@@ -83,9 +83,12 @@ def check_changes(run: RunSnapshot, request: JobRequest, consent: bool) -> None:
     )
 
 
+def _moves_data(changed: list[str]) -> bool:
+    return bool(with_effect(changed, Effect.BATCHES, Effect.READING))
+
+
 def consent_flags(changed: list[str]) -> str:
-    moves_data = with_effect(changed, Effect.BATCHES, Effect.READING)
-    return "--resume_from_checkpoint true" + (" --ignore_data_skip" if moves_data else "")
+    return "--resume_from_checkpoint true" + (" --ignore_data_skip" if _moves_data(changed) else "")
 
 
 def describe(changed: list[str], run: RunSnapshot, request: JobRequest) -> str:

@@ -31,7 +31,7 @@ class JobSources:
 
     def __post_init__(self) -> None:
         self.splits = {split for split, _ in self.found}
-        self._surveys: dict[str, list[Survey]] = {}
+        self._surveys: dict[tuple[str, str], Survey] = {}
 
     def has(self, split: str) -> bool:
         return split in self.splits
@@ -39,14 +39,15 @@ class JobSources:
     def names(self, split: str) -> list[str]:
         return [name for own, name in self.found if own == split]
 
-    def surveys(self, split: str) -> list[Survey]:
-        if split not in self._surveys:
-            corpora = (self.found[split, name] for name in self.names(split))
+    def survey(self, split: str, name: str) -> Survey:
+        if (split, name) not in self._surveys:
+            own, rows = self.found[split, name]
             tokens = self.tokens if split == "train" else ()
-            self._surveys[split] = [
-                survey_of(rows, own.max_samples, tokens, own.cache_dir, split == "test") for own, rows in corpora
-            ]
-        return self._surveys[split]
+            self._surveys[split, name] = survey_of(rows, own.max_samples, tokens, own.cache_dir, split == "test")
+        return self._surveys[split, name]
+
+    def surveys(self, split: str) -> list[Survey]:
+        return [self.survey(split, name) for name in self.names(split)]
 
     def corpora(self, lengths: LengthSettings, model: ModelParts, filtered: Mapping[str, RowSource]) -> Splits:
         """``filtered`` take the place of the training rows."""

@@ -54,7 +54,8 @@ class Findings:
     filters: Sequence[str]
 
     def _fingerprints(self, split: str) -> Iterator[np.ndarray]:
-        for name, survey in zip(self.sources.names(split), self.sources.surveys(split), strict=True):
+        for name in self.sources.names(split):
+            survey = self.sources.survey(split, name)
             yield as_asked(survey.rows["source"], self.sources.found[split, name][0].prompt)
 
     def of_split(self, split: str) -> dict[str, Checked]:
@@ -93,7 +94,7 @@ class Findings:
         return None if None in ratios else min(filter(None, ratios), default=None)
 
     def slip(self, split: str, name: str) -> Slip | None:
-        survey = self.sources.surveys(split)[self.sources.names(split).index(name)]
+        survey = self.sources.survey(split, name)
         return find_slip(self.sources.found[split, name][1], survey.rows, split == "test")
 
     def report(self) -> None:

@@ -11,11 +11,12 @@ from .corpora import JobSources
 
 def warn_of_missing_prefix(model: PreTrainedConfig, sources: JobSources) -> None:
     """It is not simply applied, since a model that was tuned without it still has it in its config."""
-    for name, survey in zip(sources.names("train"), sources.surveys("train"), strict=True):
+    for name in sources.names("train"):
         corpus, rows = sources.found["train", name]
         if corpus.prompt.source_prefix is not None:
             continue
         prefix = _prefix_for(model, corpus)
+        survey = sources.survey("train", name)
         if prefix is None or any(text.startswith(prefix.strip()) for text in survey.sources):
             continue
         warn(
