@@ -275,6 +275,7 @@ def test_a_changed_setting_is_applied_or_refused():
     assert rates == approx([1e-5 * left / 20 for left in range(10, 0, -1)]) and resolved()["learning_rate"] == 1e-5
     assert [line["step"] for line in history() if "eval_loss" in line] == [5, 10, 12, 16, 20] and 18 in checkpoints()
     refused("--learning_rate 1e-4 --resume_from_checkpoint true", "finished at step 20")
+    refused("--per_device_train_batch_size 4", "max_steps and pass --resume_from_checkpoint true --ignore_data_skip")
 
 
 def test_the_training_rows_count_and_not_their_files_name():

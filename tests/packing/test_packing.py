@@ -208,6 +208,15 @@ def test_a_changed_model_keeps_its_padding_with_one_line(change, reason, said):
     assert [reason in line for line in said("Batches keep their padding")] == [True]
 
 
+@pytest.mark.parametrize(("shortest", "packs"), [(40, False), (39, False), (10, True)])
+def test_a_batch_with_little_padding_keeps_it_silently(shortest, packs, plans, said):
+    net = toys.model()
+    rows = [{"input_ids": [5] * size, "labels": [6] * size} for size in (40, 40, 40, shortest)]
+    loss = toys.trainer(net).compute_loss(net, padded(rows))
+    assert loss.item() == approx(net(**padded(rows)).loss.item(), rel=1e-5)
+    assert bool(plans()) == packs and not said("Batches keep their padding")
+
+
 @pytest.mark.parametrize("change", ["holes", "decoder_attention_mask", "window"])
 def test_a_mask_of_ones_own_is_obeyed(change, plans):
     net = toys.model("mistral", sliding_window=3) if change == "window" else toys.model()
