@@ -35,11 +35,13 @@ SLURM = {
             tasks+=($!)
         done
         if [ ! -e requeued ]; then
-            until [ -s runs/slurm/log_history.jsonl ]; do kill -0 $! || exit 1; sleep 0.02; done
+            until [ -s runs/slurm/log_history.jsonl ] || ! kill -0 "${tasks[0]}"; do sleep 0.02; done
             kill -TERM "${tasks[@]}"
         fi
         wait "${tasks[0]}"
         first=$?
+        # As with --kill-on-bad-exit. The other task would wait half an hour for this one.
+        [ $first = 1 ] && kill -KILL "${tasks[1]}"
         wait "${tasks[1]}"
         exit $(($? > first ? $? : first))
     """,

@@ -13,6 +13,7 @@ import threading
 import traceback
 from pathlib import Path
 
+import psutil
 import torch
 import toys
 import transformers as hf
@@ -47,6 +48,30 @@ class Killer(hf.TrainerCallback):
 
     def on_step_end(self, args, state, control, **kwargs):
         self.fire("end", state.global_step)
+
+
+class WorkerLister(Killer):
+    """Stops the run in the middle of an epoch, and writes down its loader's workers."""
+
+    def __init__(self, freezes):
+        super().__init__("begin", 2, 0, signal.SIGTERM)
+        self.freezes = freezes
+
+    def on_save(self, args, state, control, **kwargs):
+        workers = [worker.pid for worker in multiprocessing.active_children()]
+        Path("workers.json").write_text(json.dumps(workers))
+        if self.freezes:
+            os.kill(workers[0], signal.SIGSTOP)
+
+
+class KillerAtFork(hf.TrainerCallback):
+    """Signals a worker and its rank before the worker has run any code of its own."""
+
+    def on_train_begin(self, args, state, control, **kwargs):
+        def terminate():
+            signal.raise_signal(signal.SIGTERM)
+
+        os.register_at_fork(after_in_child=terminate, after_in_parent=terminate)
 
 
 def train(folder, killer, **options):
@@ -91,8 +116,24 @@ def same_end(folder, reference):
     return same and tokens == expected_tokens and steps == list(range(1, STEPS + 1))
 
 
+def orphans(folder, freezes=False, **options):
+    codes = job(folder, WorkerLister(freezes), ranks=2, dataloader_num_workers=2, save_steps=100, **options)
+    workers = json.loads(Path("workers.json").read_text())
+    alive = [pid for pid in workers if psutil.pid_exists(pid)]
+    return {"codes": codes, "workers": len(workers), "alive": len(alive)}
+
+
+def stopped_at_fork(folder, **options):
+    codes = job(folder, KillerAtFork(), dataloader_num_workers=1, save_steps=100, **options)
+    return [codes, [path.name for path in list_checkpoints(folder)]]
+
+
 def main(kills):
     report = {"kills": [], "terms": []}
+    loaders = {"sortish": {}, "stock": {"sortish_sampler": False}, "slurm": {"slurm": True}}
+    report["orphans"] = {name: orphans(f"orphans-{name}", **own) for name, own in loaders.items()}
+    report["orphans"]["stuck"] = orphans("orphans-stuck", freezes=True)
+    report["births"] = {name: stopped_at_fork(f"births-{name}", **own) for name, own in loaders.items()}
     for ranks in (1, 2):
         assert job(f"whole{ranks}", ranks=ranks) == [0] * ranks
     for number in range(kills):

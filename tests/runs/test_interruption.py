@@ -45,3 +45,25 @@ worker.join(60)
 print(worker.exitcode)
 """
     assert toys.python("-c", script, SLURM_JOB_ID="1").stdout.splitlines()[-1] == "0"
+
+
+@pytest.mark.parametrize("case", ["sortish", "stock", "slurm", "stuck"])
+def test_no_worker_outlives_a_stopped_run(report, case):
+    """One that did would hold rank 0's port, which the job needs when it starts again."""
+    assert report["orphans"][case] == {"codes": [-signal.SIGTERM] * 2, "workers": 2, "alive": 0}
+
+
+@pytest.mark.parametrize("case", ["sortish", "stock", "slurm"])
+def test_sigterm_while_a_worker_starts_still_saves(report, case):
+    assert report["births"][case] == [[-signal.SIGTERM], ["checkpoint-2"]]
+
+
+def test_a_loader_that_borrows_the_start_method_has_ordinary_workers():
+    script = """
+import signal, toys, torch
+run = toys.trainer(toys.model(layers=1), toys.rows(8), dataloader_num_workers=1)
+context = run.get_train_dataloader().multiprocessing_context
+blocked = lambda rows: signal.SIGTERM in signal.pthread_sigmask(signal.SIG_BLOCK, [])
+print(list(torch.utils.data.DataLoader([0], collate_fn=blocked, num_workers=1, multiprocessing_context=context)))
+"""
+    assert toys.python("-c", script).stdout.splitlines()[-1] == "[False]"

@@ -10,7 +10,7 @@ from transformers import TrainingArguments
 from transformers.trainer_pt_utils import AcceleratorConfig
 from transformers.trainer_utils import seed_worker
 
-from ..backends.loader_workers import lasting_worker_start
+from ..backends.loader_workers import lasting_worker_options
 from ..types import Collator, Inputs, Options, Row, Rows
 
 
@@ -18,12 +18,12 @@ def worker_options(args: TrainingArguments) -> Options:
     workers = args.dataloader_num_workers
     if not workers:
         return {}
+    seed = partial(seed_worker, num_workers=workers, rank=args.process_index)
     return {
         "num_workers": workers,
         "persistent_workers": args.dataloader_persistent_workers,
         "prefetch_factor": args.dataloader_prefetch_factor,
-        "multiprocessing_context": args.dataloader_multiprocessing_context,
-        "worker_init_fn": lasting_worker_start(partial(seed_worker, num_workers=workers, rank=args.process_index)),
+        **lasting_worker_options(seed, args.dataloader_multiprocessing_context),
     }
 
 

@@ -11,7 +11,7 @@ from typing import NoReturn
 
 from ..backends import Backend
 from ..backends.launch import SIGTERM_TRAP, launched_rank
-from ..backends.loader_workers import keeping_workers
+from ..backends.loader_workers import end_workers, keeping_workers
 
 
 class StopSignal:
@@ -69,6 +69,7 @@ class StopSignal:
         if callable(self._previous):
             self._previous(signal.SIGTERM, None)
         self._clean_up()
+        end_workers()
         sys.stdout.flush()
         sys.stderr.flush()
         if self._trapped:
