@@ -82,6 +82,7 @@ def training():
         "history": run.state.log_history,
         "resumed": [toys.logged(resumed, "loss")[-1], resumed.state.tokens_seen],
         "tied": run.model.lm_head.weight is run.model.shared.weight,
+        "packing": [run.args.pack_batches, run._objective.packer.enabled],
     }
 
 

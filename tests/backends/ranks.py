@@ -58,6 +58,15 @@ def loss():
     return {**results, "lora": one_step(lora(toys.model())), "untied": one_step(toys.model("bart", **untied))}
 
 
+def packing():
+    results = {}
+    for packs in (True, False):
+        runs = []
+        step = one_step(toys.model(), runs.append, pack_batches=packs)
+        results[str(packs)] = [runs[0]._objective.packer.has_packed, step]
+    return results
+
+
 def closing_loss():
     """The last step comes after the last log."""
     options = {"per_device_train_batch_size": 6 // WORLD, "max_steps": 3, "logging_steps": 2}

@@ -29,6 +29,7 @@ def launch(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     scenarios = [
         "loss",
+        "packing",
         "closing_loss",
         "pasts",
         "evaluation",
@@ -56,6 +57,12 @@ def test_loss_gradient_and_counters_with_a_filler(launch, case):
     net = special.get(case, lambda: toys.model("mbart"))()
     expected = step_by_hand(net, ROWS[:13], 0.1 if case == "smoothed" else 0.0)
     assert [result[case] for result in results(launch[0], "loss")] == [expected] * 2
+
+
+@pytest.mark.parametrize("packs", [True, False])
+def test_each_rank_packs_its_batches_unless_told_not_to(launch, packs):
+    expected = [packs, step_by_hand(toys.model(), ROWS[:13])]
+    assert [result[str(packs)] for result in results(launch[0], "packing")] == [expected] * 2
 
 
 def test_the_mean_loss_of_a_run_is_that_of_one_process(launch):

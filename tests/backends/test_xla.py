@@ -75,6 +75,10 @@ def test_training_compiles_for_buckets_not_steps_and_reads_only_at_logs(single):
     assert "XLA buckets" in single["log"] and "past warm-up" not in single["log"]
 
 
+def test_batches_keep_their_fixed_shapes_although_packing_is_the_default(single):
+    assert single["training"]["packing"] == [True, False]
+
+
 def test_checkpoints_resume_on_xla_and_load_on_the_cpu(single):
     result = single["training"]
     last = [line for line in result["history"] if "loss" in line][-1]
