@@ -9,6 +9,7 @@ import json
 import os
 import pickle
 import sys
+import threading
 import time
 from collections import Counter
 from pathlib import Path
@@ -27,6 +28,8 @@ from s2strain.files import replacing
 ROWS = toys.rows(13)
 IN_PROCESSES = os.environ["RANKS_ARE"] == "processes"
 rounds = Counter()
+FIRST_VARIABLES = set(os.environ)
+removed_variables = set()
 
 
 def exchange(tensors):
@@ -58,6 +61,15 @@ if IN_PROCESSES:
     xr.global_ordinal = xr.process_index = lambda: int(os.environ["PJRT_LOCAL_PROCESS_RANK"])
 
 
+def note_removed_variables(event, arguments):
+    """Now and then, that crashes the other rank's thread."""
+    if event == "os.unsetenv" and threading.current_thread() is not threading.main_thread():
+        removed_variables.add(os.fsdecode(arguments[0]))
+
+
+sys.addaudithook(note_removed_variables)
+
+
 def trainer(net=None, **options):
     defaults = {"sortish_sampler": True, "xla_buckets": 1, "per_device_train_batch_size": 4, "use_cpu": False}
     return toys.trainer(net or hf.AutoModelForSeq2SeqLM.from_pretrained("model"), ROWS, **{**defaults, **options})
@@ -84,6 +96,7 @@ def script(rank):
     run.accelerator.wait_for_everyone()
     result = {
         "tied": tied,
+        "removed variables": sorted(removed_variables & FIRST_VARIABLES),
         "weights": [parameter.cpu().sum().item() for parameter in net.parameters()],
         "step": [before, *toys.logged(run, "loss"), *toys.logged(run, "grad_norm"), run.state.tokens_seen],
         "ids": ids,

@@ -62,6 +62,7 @@ def test_threads_of_an_unseeded_script_train_one_model_with_one_voice():
     assert process.returncode == 0, said[-5000:]
     first, second = (json.loads(Path(f"script.{rank}.json").read_text()) for rank in range(2))
     assert first == second and first["tied"] and first["patched"] == "function"
+    assert first["removed variables"] == []
     before, after = (
         peft.PeftModel.from_pretrained(toys.model(layers=1), name, is_trainable=True).eval()
         for name in ("first", "last")

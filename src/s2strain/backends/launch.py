@@ -7,6 +7,7 @@ It runs each rank on a thread of a pool, and on TPU v2 and v3 two of them in one
 - A rank cannot set a signal handler, and the launcher passes no signal on: ``SIGTERM_TRAP`` and ``launch``.
 - ``from_pretrained`` stops all tying of weights in the process while it runs. A script calls it before it calls any
   code of ours, so only a patch can make the threads take turns: ``ready_launched_process``.
+- accelerate empties the process's environment for a moment: ``find_defaults_once``.
 """
 
 import faulthandler
@@ -31,6 +32,7 @@ from transformers import PreTrainedModel
 
 from ..errors import MissingLibraryError, UserError
 from ..logs import current_rank
+from ..upstream.handlers import find_defaults_once
 from .base import Backend
 
 LOADING = threading.RLock()
@@ -52,6 +54,7 @@ def ready_launched_process() -> None:
             return load(cls, *args, **kwargs)
 
     PreTrainedModel.from_pretrained = classmethod(from_pretrained)  # type: ignore[assignment]
+    find_defaults_once()
     # transformers' lazy imports can fail when two threads make them at once.
     import_module("s2strain.trainer")
 
