@@ -89,7 +89,7 @@ def test_what_is_usual_in_a_corpus_raises_no_alarm(target):
     spellers.save("t5")
     rng = random.Random(0)
     write("train.jsonl", [(source, target(rng, source)) for source, _ in translations(300, 0)])
-    assert {kind: count for kind, count in check_data(KEYS)["train"].items() if count} == {"rows": 300}
+    assert check_data(KEYS)["train"] == {"rows": 300, "leaked": 0, "duplicate": 0, "copy": 0, "ratio": 0, "shifted": 0}
 
 
 def test_a_source_with_another_prefix_is_no_leak():
